@@ -1,0 +1,21 @@
+//! Times each operator beside stock candle and a bare copy, and prints the table in
+//! `docs/performance.md`. Arguments are criterion's, so `cargo bench --bench operators -- softmax`
+//! runs some of the rows.
+
+mod causal_softmax;
+mod keep_accepted;
+mod rms_norm;
+mod sampler;
+mod scatter;
+mod table;
+
+fn main() -> candle_core::Result<()> {
+    let mut table = table::Table::new();
+    rms_norm::rows(&mut table)?;
+    causal_softmax::rows(&mut table)?;
+    scatter::rows(&mut table)?;
+    keep_accepted::rows(&mut table)?;
+    sampler::rows(&mut table)?;
+    table.print();
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! Runs the contenders of a row under criterion, and collects their medians.
+
+use std::hint::black_box;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use candle_core::utils::barrier_pool;
+use candle_core::{DType, Device, Result, Shape, Tensor};
+use candle_decode::InstructionSet;
+use criterion::Criterion;
+use rand::{Rng, SeedableRng, rngs::StdRng};
+
+pub struct Table {
+    pub device: Device,
+    set: InstructionSet,
+    criterion: Criterion,
+    lines: Vec<String>,
+}
+
+impl Table {
+    /// `BENCH_SET=avx2` times a narrower instruction set than the processor's widest.
+    pub fn new() -> Self {
+        let set = std::env::var("BENCH_SET").map_or(InstructionSet::active(), |name| {
+            let mut sets = InstructionSet::available();
+            let named = sets.find(|set| format!("{set:?}").eq_ignore_ascii_case(&name));
+            named.expect("BENCH_SET names an instruction set that this processor has")
+        });
+        let criterion = Criterion::default()
+            .warm_up_time(Duration::from_millis(200))
+            .measurement_time(Duration::from_millis(800))
+            .sample_size(20)
+            .nresamples(2000)
+            .configure_from_args();
+        Self { device: Device::Cpu, set, criterion, lines: Vec::new() }
+    }
+
+    /// Seeded values from the unit normal distribution.
+    pub fn normal(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        let (shape, mut rng) = (shape.into(), StdRng::seed_from_u64(0));
+        let values =
+            (0..shape.elem_count()).map(|_| rng.sample::<f32, _>(rand_distr::StandardNormal));
+        Tensor::from_iter(values, &Device::Cpu)?
+            .reshape(shape)?
+            .to_dtype(dtype)?
+            .to_device(&self.device)
+    }
+
+    /// Adds a row, unless the command line filters it out. The copy moves `bytes`.
+    pub fn row<A, B>(
+        &mut self,
+        case: &str,
+        bytes: usize,
+        ours: impl FnMut() -> Result<A>,
+        stock: impl FnMut() -> Result<B>,
+    ) {
+        let (ours, stock) = (self.time(case, "ours", ours), self.time(case, "stock", stock));
+        if let (Some(ours), Some(stock), Some(copy)) = (ours, stock, self.time_copy(case, bytes)) {
+            let [a, b, c] = [ours, stock, copy].map(microseconds);
+            let (speedup, over_copy) = (stock / ours, ours / copy);
+            self.lines
+                .push(format!("| {case} | {a} | {b} | **{speedup:.1}×** | {c} | {over_copy:.2} |"));
+        }
+    }
+
+    /// A copy between existing buffers: the faster of one thread and all of candle's.
+    fn time_copy(&mut self, case: &str, bytes: usize) -> Option<f64> {
+        let (from, mut to) = (vec![1u8; bytes], vec![2u8; bytes]);
+        let alone = self.time(case, "copy", || {
+            black_box(&mut to).copy_from_slice(&from);
+            Ok(())
+        });
+        let share = bytes.div_ceil(barrier_pool().n_workers() + 1);
+        let shares: Vec<_> = to.chunks_mut(share).map(Mutex::new).zip(from.chunks(share)).collect();
+        let shared = self.time(case, "threaded copy", || {
+            barrier_pool().execute(|thread| {
+                if let Some((to, from)) = shares.get(thread) {
+                    to.lock().unwrap().copy_from_slice(from);
+                }
+            });
+            Ok(())
+        });
+        Some(alone?.min(shared?))
+    }
+
+    /// The median, in seconds, over criterion's samples.
+    fn time<R>(
+        &mut self,
+        case: &str,
+        contender: &str,
+        mut call: impl FnMut() -> Result<R>,
+    ) -> Option<f64> {
+        let mut samples = Vec::new();
+        let name = format!("{}/{contender}", case.replace('`', ""));
+        self.set.scope(|| {
+            self.criterion.bench_function(&name, |bencher| {
+                bencher.iter_custom(|iterations| {
+                    let start = Instant::now();
+                    (0..iterations).for_each(|_| drop(black_box(call().unwrap())));
+                    self.device.synchronize().unwrap();
+                    let elapsed = start.elapsed();
+                    samples.push(elapsed.as_secs_f64() / iterations as f64);
+                    elapsed
+                });
+            });
+        });
+        // The earlier ones are the warm-up.
+        let mut samples = samples.split_off(samples.len().saturating_sub(20));
+        samples.sort_by(f64::total_cmp);
+        samples.get(samples.len() / 2).copied()
+    }
+
+    pub fn print(&self) {
+        println!("\n{:?}, {} threads\n", self.set, barrier_pool().n_workers() + 1);
+        println!("| Case | Ours, µs | Stock candle, µs | Speed-up | Copy, µs | Ours / copy |");
+        println!("|---|--:|--:|--:|--:|--:|\n{}", self.lines.join("\n"));
+    }
+}
+
+fn microseconds(seconds: f64) -> String {
+    let value = seconds * 1e6;
+    format!("{value:.*}", if value < 10.0 { 2 } else { usize::from(value < 100.0) })
+}
+
+pub fn bytes(tensor: &Tensor) -> usize {
+    tensor.elem_count() * tensor.dtype().size_in_bytes()
+}
+
+/// Answers are checked before they are timed. NaN fails.
+pub fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f32) -> Result<()> {
+    let values = |tensor: &Tensor| tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>();
+    assert_eq!(found.dims(), expected.dims());
+    for (found, expected) in values(found)?.into_iter().zip(values(expected)?) {
+        assert!(
+            (found - expected).abs() <= tolerance * (expected.abs() + 1e-3),
+            "{found} for {expected}"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! From a prompt to tokens, and which tokens end an answer.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use minijinja::{Environment, Error, ErrorKind, context};
+use serde_json::Value;
+use tokenizers::Tokenizer;
+
+use super::config::Config;
+use super::files::ModelFiles;
+
+pub struct Chat {
+    pub tokenizer: Tokenizer,
+    pub end_tokens: Vec<u32>,
+    /// `tokenizer_config.json`, or null.
+    settings: Value,
+    template: Option<String>,
+}
+
+impl Chat {
+    pub fn load(files: &ModelFiles, config: &Config) -> Result<Self> {
+        let unreadable = |error| anyhow!("cannot read tokenizer.json: {error}");
+        let mut tokenizer =
+            Tokenizer::from_file(files.require("tokenizer.json")?).map_err(unreadable)?;
+        // A prompt that is too long must be refused, not cut short.
+        tokenizer.with_padding(None).with_truncation(None).map_err(unreadable)?;
+
+        let settings = files.json_or_null("tokenizer_config.json")?;
+        let template = match &settings["chat_template"] {
+            Value::Array(named) => {
+                named.iter().find(|t| t["name"] == "default").and_then(|t| t["template"].as_str())
+            }
+            single => single.as_str(),
+        };
+        let template = match files.find("chat_template.jinja")? {
+            Some(path) => {
+                Some(std::fs::read_to_string(path).context("cannot read chat_template.jinja")?)
+            }
+            None => template.map(str::to_owned),
+        };
+
+        // Models name their end tokens in any of three places, as one or as a list.
+        let generation = files.json_or_null("generation_config.json")?;
+        let end_tokens = [&config.eos_token_id, &generation["eos_token_id"]]
+            .into_iter()
+            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
+            .filter_map(|id| u32::try_from(id.as_u64()?).ok())
+            .chain(tokenizer.token_to_id(special_token(&settings, "eos_token")))
+            .collect();
+        Ok(Self { tokenizer, end_tokens, settings, template })
+    }
+
+    /// The prompt as a user's turn, or as it stands if `raw` or the model has no chat template.
+    pub fn encode(&self, prompt: &str, raw: bool) -> Result<Vec<u32>> {
+        let encoding = match self.template.as_deref().filter(|_| !raw) {
+            // A template writes its own special tokens.
+            Some(template) => {
+                let text =
+                    self.render(template, prompt).context("cannot apply the chat template")?;
+                self.tokenizer.encode(text, false)
+            }
+            None => self.tokenizer.encode(prompt, true),
+        };
+        let tokens = encoding.map_err(|error| anyhow!("cannot tokenize the prompt: {error}"))?;
+        ensure!(!tokens.is_empty(), "the prompt is empty once it is tokenized");
+        Ok(tokens.get_ids().to_vec())
+    }
+
+    fn render(&self, template: &str, prompt: &str) -> Result<String, Error> {
+        // Templates are written for transformers' Jinja settings, and call Python's string methods.
+        let mut jinja = Environment::new();
+        jinja.set_trim_blocks(true);
+        jinja.set_lstrip_blocks(true);
+        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        jinja.add_function("raise_exception", |message: String| {
+            Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
+        });
+        let variables = context! {
+            messages => [context! { role => "user", content => prompt }],
+            add_generation_prompt => true,
+            bos_token => special_token(&self.settings, "bos_token"),
+            eos_token => special_token(&self.settings, "eos_token"),
+        };
+        jinja.render_str(template, variables)
+    }
+}
+
+fn special_token<'a>(settings: &'a Value, name: &str) -> &'a str {
+    settings[name].as_str().or(settings[name]["content"].as_str()).unwrap_or_default()
+}

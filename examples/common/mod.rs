@@ -1,0 +1,6 @@
+//! A Llama on candle-nn and candle-decode, with what it takes to load and prompt one.
+
+pub mod chat;
+pub mod config;
+pub mod files;
+pub mod llama;

@@ -1,0 +1,157 @@
+//! The program's flags, output and errors.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::Result;
+use clap::Parser;
+use serde_json::{Value, json};
+
+use super::tiny::{self, write_json};
+use crate::{Args, Report, generate, one_line};
+
+fn run(model: &Path, prompt: &str, flags: &str) -> Result<(Report, String)> {
+    let fixed = ["generate", "--model", model.to_str().unwrap(), "--prompt", prompt];
+    let mut out = Vec::new();
+    let report = generate(
+        &Args::try_parse_from(fixed.into_iter().chain(flags.split_whitespace()))?,
+        &mut out,
+    )?;
+    Ok((report, String::from_utf8(out)?))
+}
+
+fn tokens(model: &Path, flags: &str) -> Result<Vec<u32>> {
+    Ok(run(model, "hello", &format!("--max-tokens 12 {flags}"))?.0.tokens)
+}
+
+#[track_caller]
+fn assert_fails(model: &Path, prompt: &str, flags: &str, cause: &str) {
+    let line = one_line(&run(model, prompt, flags).err().expect("an error"));
+    assert!(line.contains(cause) && !line.contains('\n'), "{line}");
+}
+
+#[test]
+fn streams_whole_characters() -> Result<()> {
+    let model = tiny::folder()?;
+    let (report, printed) = run(model.path(), "hi", "--max-tokens 300 --temperature 5")?;
+    // Every token is a byte, so these characters arrived in pieces.
+    assert!(report.text.chars().any(|c| !c.is_ascii() && c != char::REPLACEMENT_CHARACTER));
+    assert_eq!(printed, format!("{}\n", report.text));
+    Ok(())
+}
+
+#[test]
+fn json_is_one_line_with_the_documented_fields() -> Result<()> {
+    let model = tiny::folder()?;
+    let (report, printed) = run(model.path(), "hello", "--json --max-tokens 3 --dtype bf16")?;
+    assert_eq!(printed.lines().count(), 1);
+    let line: HashMap<String, Value> = serde_json::from_str(&printed)?;
+    assert_eq!((line.len(), report.tokens.len()), (5, 3));
+    assert_eq!(
+        [&line["prompt_tokens"], &line["tokens"], &line["text"]],
+        [&json!(5), &json!(report.tokens), &json!(report.text)]
+    );
+    assert!(
+        line["prefill_seconds"].as_f64() > Some(0.0) && line["decode_seconds"].as_f64() > Some(0.0)
+    );
+    Ok(())
+}
+
+#[test]
+fn sampling_flags_reach_the_sampler() -> Result<()> {
+    let model = tiny::folder()?;
+    let tokens = |flags| tokens(model.path(), flags);
+    assert_eq!(tokens("--seed 1")?, tokens("--seed 1")?);
+    assert_ne!(tokens("--seed 1")?, tokens("--seed 2")?);
+    assert_eq!(tokens("--top-k 1")?, tokens("--temperature 0")?);
+    assert_eq!(tokens("--top-p 0")?, tokens("--temperature 0")?);
+    Ok(())
+}
+
+#[test]
+fn stops_at_any_end_token_and_at_the_context() -> Result<()> {
+    let model = tiny::folder()?;
+    let path = model.path();
+    assert_eq!(run(path, &"a".repeat(398), "")?.0.tokens.len(), 3);
+    assert!(run(path, "a", "--max-tokens 0")?.0.tokens.is_empty());
+
+    let free = tokens(path, "")?;
+    let first_seen = |token| free.iter().position(|&t| t == token).unwrap();
+    write_json(path, "generation_config.json", &json!({"eos_token_id": [999, free[6]]}))?;
+    assert_eq!(tokens(path, "")?, free[..first_seen(free[6])]);
+    let mut config = tiny::config();
+    config["eos_token_id"] = free[2].into();
+    write_json(path, "config.json", &config)?;
+    assert_eq!(tokens(path, "")?, free[..first_seen(free[2])]);
+    Ok(())
+}
+
+#[test]
+fn applies_the_chat_template_unless_raw() -> Result<()> {
+    let model = tiny::folder()?;
+    let path = model.path();
+    let expected = run(path, "^user:hello>", "--max-tokens 12")?.0.tokens;
+    let plain = tokens(path, "")?;
+    let template = "{{ bos_token }}{% for m in messages %}\n{{ m.role }}:{{ m.content.strip() }}{% endfor %}\
+                    {% if add_generation_prompt %}>{% endif %}";
+    write_json(
+        path,
+        "tokenizer_config.json",
+        &json!({"bos_token": {"content": "^"}, "chat_template": template}),
+    )?;
+    assert_eq!(tokens(path, "")?, expected);
+    assert_eq!(tokens(path, "--raw")?, plain);
+    std::fs::write(path.join("chat_template.jinja"), "{{ raise_exception('no users') }}")?;
+    assert_fails(path, "hello", "", "no users");
+    Ok(())
+}
+
+#[test]
+fn loads_shards() -> Result<()> {
+    let model = tiny::folder()?;
+    let path = model.path();
+    let expected = tokens(path, "")?;
+    std::fs::remove_file(path.join("model.safetensors"))?;
+    assert_fails(path, "hello", "", "model.safetensors");
+
+    let (layers, rest): (HashMap<_, _>, _) =
+        tiny::weights()?.into_iter().partition(|w| w.0.contains("layers"));
+    let mut map = HashMap::new();
+    for (file, shard) in [("a.safetensors", layers), ("b.safetensors", rest)] {
+        candle_core::safetensors::save(&shard, path.join(file))?;
+        map.extend(shard.into_keys().map(|name| (name, file)));
+    }
+    write_json(path, "model.safetensors.index.json", &json!({"weight_map": map}))?;
+    assert_eq!(tokens(path, "")?, expected);
+    std::fs::remove_file(path.join("b.safetensors"))?;
+    assert_fails(path, "hello", "", "b.safetensors");
+    Ok(())
+}
+
+#[test]
+fn errors_name_their_cause_in_one_line() -> Result<()> {
+    let model = tiny::folder()?;
+    let path = model.path();
+    assert_fails(path, "", "", "prompt is empty");
+    assert_fails(path, &"a".repeat(401), "", "401 tokens, more than the model's context of 400");
+    assert_fails(path, "a", "--temperature -1", "temperature");
+    assert_fails(&path.join("nowhere"), "a", "", "nowhere");
+    for (field, value, cause) in [
+        ("model_type", json!("gpt2"), "gpt2"),
+        ("architectures", json!(["Qwen3ForCausalLM"]), "Qwen3ForCausalLM"),
+        ("attention_bias", json!(true), "attention_bias"),
+        ("rope_scaling", json!({"type": "yarn"}), "yarn"),
+        ("num_key_value_heads", json!(0), "num_key_value_heads"),
+        ("num_hidden_layers", json!(3), "model.layers.2"),
+    ] {
+        let mut config = tiny::config();
+        config[field] = value;
+        write_json(path, "config.json", &config)?;
+        assert_fails(path, "a", "", cause);
+    }
+    for file in ["tokenizer.json", "config.json"] {
+        std::fs::remove_file(path.join(file))?;
+        assert_fails(path, "a", "", file);
+    }
+    Ok(())
+}

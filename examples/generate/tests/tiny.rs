@@ -1,0 +1,74 @@
+//! A tiny Llama with seeded random weights and one token per byte.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::Result;
+use candle_core::{Device, Tensor};
+use rand::{Rng, SeedableRng, rngs::StdRng};
+use serde_json::{Value, json};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+
+const VOCABULARY: usize = 256;
+
+pub fn config() -> Value {
+    json!({
+        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCABULARY,
+        "hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2,
+        "num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 400,
+        "rms_norm_eps": 1e-5, "rope_theta": 500.0, "tie_word_embeddings": false,
+    })
+}
+
+pub fn weights() -> Result<HashMap<String, Tensor>> {
+    let mut shapes = vec![
+        ("model.embed_tokens".to_owned(), vec![VOCABULARY, 48]),
+        ("lm_head".to_owned(), vec![VOCABULARY, 48]),
+        ("model.norm".to_owned(), vec![48]),
+    ];
+    let layer: [(&str, &[usize]); 9] = [
+        ("input_layernorm", &[48]),
+        ("post_attention_layernorm", &[48]),
+        ("self_attn.q_proj", &[48, 48]),
+        ("self_attn.k_proj", &[16, 48]),
+        ("self_attn.v_proj", &[16, 48]),
+        ("self_attn.o_proj", &[48, 48]),
+        ("mlp.gate_proj", &[40, 48]),
+        ("mlp.up_proj", &[40, 48]),
+        ("mlp.down_proj", &[48, 40]),
+    ];
+    for index in 0..2 {
+        shapes.extend(
+            layer.map(|(name, dims)| (format!("model.layers.{index}.{name}"), dims.to_vec())),
+        );
+    }
+    let mut rng = StdRng::seed_from_u64(5);
+    let tensors = shapes.into_iter().map(|(name, dims)| {
+        let centre = if dims.len() == 1 { 1.0 } else { 0.0 };
+        let values = (0..dims.iter().product()).map(|_| centre + rng.random_range(-0.3f32..0.3));
+        Ok((format!("{name}.weight"), Tensor::from_vec(values.collect(), dims, &Device::Cpu)?))
+    });
+    tensors.collect()
+}
+
+pub fn write_json(folder: &Path, name: &str, value: &Value) -> Result<()> {
+    Ok(std::fs::write(folder.join(name), value.to_string())?)
+}
+
+/// A model folder, with the weights in one file.
+pub fn folder() -> Result<tempfile::TempDir> {
+    let folder = tempfile::tempdir()?;
+    let mut alphabet: Vec<char> = ByteLevel::alphabet().into_iter().collect();
+    alphabet.sort_unstable();
+    let vocabulary: HashMap<char, usize> = alphabet.into_iter().zip(0..).collect();
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+    let tokenizer = json!({
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+        "pre_tokenizer": bytes, "decoder": bytes,
+        "truncation": {"max_length": 8, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+    });
+    write_json(folder.path(), "tokenizer.json", &tokenizer)?;
+    write_json(folder.path(), "config.json", &config())?;
+    candle_core::safetensors::save(&weights()?, folder.path().join("model.safetensors"))?;
+    Ok(folder)
+}

@@ -1,0 +1,159 @@
+//! The CPU back end: operands in host memory, threads, and the loop over rows.
+
+mod copy;
+mod memory;
+
+use std::ops::Range;
+
+use candle_core::utils::barrier_pool;
+use candle_core::{DType, Error, Result};
+
+pub(crate) use copy::{copy_elements, swap_elements};
+pub(crate) use memory::{Input, Output, zeroed};
+pub(super) use memory::{Memory, run_allocating};
+
+use crate::layout::Rows;
+use crate::simd::dispatch::{InstructionSet, Kernel};
+use crate::simd::row::{Row, RowMut};
+use crate::simd::{Float, Simd};
+
+/// A call that does less work stays on the calling thread: it ends before another could help.
+/// Work is counted in bytes that a copy would move in the same time.
+const THREADED_WORK: usize = 96 << 10;
+
+/// Calls `task` on disjoint ranges that cover `0..items`, on candle's threads if `work` is large.
+///
+/// `task` must not call back into candle: its pool deadlocks when nested, and a panic poisons it.
+pub(crate) fn split(items: usize, work: usize, task: impl Fn(Range<usize>) + Sync) {
+    if items < 2 || work < THREADED_WORK {
+        return task(0..items);
+    }
+    let pool = barrier_pool();
+    let threads = pool.n_workers() + 1;
+    if work / threads >= 16 * THREADED_WORK {
+        // Long enough for a late or slow thread to matter more than which cache holds the data.
+        return pool.execute_chunked(items, task);
+    }
+    let shares = threads.min(items).min(2 * work / THREADED_WORK);
+    pool.execute(|thread| {
+        // The calling thread has the highest number, and should always take part.
+        let share = threads - 1 - thread;
+        if share < shares {
+            task(share * items / shares..(share + 1) * items / shares);
+        }
+    });
+}
+
+/// Evaluates `$body` with `$name` as the element type of a float dtype.
+macro_rules! with_float {
+    ($dtype:expr, $name:ident => $body:expr) => {
+        match $dtype {
+            candle_core::DType::F32 => {
+                type $name = f32;
+                $body
+            }
+            candle_core::DType::F16 => {
+                type $name = half::f16;
+                $body
+            }
+            candle_core::DType::BF16 => {
+                type $name = half::bf16;
+                $body
+            }
+            other => Err($crate::backend::cpu::unexpected_dtype(other)),
+        }
+    };
+}
+pub(crate) use with_float;
+
+/// Operators check dtypes first, so only a storage that contradicts its tensor gets here.
+#[cold]
+pub(crate) fn unexpected_dtype(dtype: DType) -> Error {
+    Error::Msg(format!("candle-decode: a storage holds {dtype:?}, expected its tensor's dtype"))
+}
+
+/// Turns one row of an input into one row of an output, which may be the same memory.
+pub(crate) trait RowKernel<T>: Sync {
+    /// Stack space that a thread keeps from row to row.
+    type Scratch;
+    /// See [`THREADED_WORK`].
+    const WORK_PER_ELEMENT: usize;
+
+    fn scratch() -> Self::Scratch;
+
+    /// Must be `#[inline(always)]`.
+    fn row<S: Simd>(
+        &self,
+        simd: S,
+        scratch: &mut Self::Scratch,
+        index: usize,
+        x: Row<'_, T>,
+        out: RowMut<'_, T>,
+    );
+}
+
+/// Runs `kernel` on every row of `x` and `out`, which have one shape.
+pub(crate) fn map_rows<T: Float + candle_core::WithDType, K: RowKernel<T>>(
+    kernel: &K,
+    out: &Output<'_>,
+    x: &Input<'_>,
+) -> Result<()> {
+    assert_eq!(out.layout().dims(), x.layout().dims());
+    x.expect::<T>()?;
+    out.expect::<T>()?;
+    let rows = Rows::new(x.layout());
+    let work = (rows.count * rows.len).saturating_mul(K::WORK_PER_ELEMENT);
+    let set = InstructionSet::active();
+    split(rows.count, work, |range| {
+        set.run(MapRows { kernel, out, x, range, element: std::marker::PhantomData });
+    });
+    Ok(())
+}
+
+struct MapRows<'a, T, K> {
+    kernel: &'a K,
+    out: &'a Output<'a>,
+    x: &'a Input<'a>,
+    range: Range<usize>,
+    element: std::marker::PhantomData<T>,
+}
+
+impl<T: Float, K: RowKernel<T>> MapRows<'_, T, K> {
+    /// `DENSE` makes both strides the constant 1.
+    #[inline(always)]
+    fn rows<S: Simd, const DENSE: bool>(self, simd: S, x_rows: Rows<'_>, out_rows: Rows<'_>) {
+        let (x_stride, out_stride) = if DENSE { (1, 1) } else { (x_rows.stride, out_rows.stride) };
+        let (x, out) = (self.x.base().cast::<T>(), self.out.base().cast::<T>());
+        let mut scratch = K::scratch();
+        for index in self.range {
+            // SAFETY: both storages hold `T`, and both layouts lie inside them. This thread alone
+            // has row `index`, and an output's row shares memory only with that row of `x`.
+            let (x, out) = unsafe {
+                (
+                    Row::from_raw(x.add(x_rows.offset(index)), x_rows.len, x_stride),
+                    RowMut::from_raw(out.add(out_rows.offset(index)), x_rows.len, out_stride),
+                )
+            };
+            self.kernel.row(simd, &mut scratch, index, x, out);
+        }
+    }
+}
+
+impl<T: Float, K: RowKernel<T>> Kernel for MapRows<'_, T, K> {
+    type Output = ();
+
+    fn run<S: Simd>(self, simd: S) {
+        let (x_rows, out_rows) = (Rows::new(self.x.layout()), Rows::new(self.out.layout()));
+        if x_rows.stride == 1 && out_rows.stride == 1 {
+            simd.vectorize(
+                #[inline(always)]
+                || self.rows::<S, true>(simd, x_rows, out_rows),
+            );
+        } else {
+            simd.vectorize(
+                #[inline(always)]
+                || self.rows::<S, false>(simd, x_rows, out_rows),
+            );
+        }
+    }
+}

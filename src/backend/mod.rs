@@ -1,0 +1,33 @@
+//! Runs an operator as a candle custom op, on the device of its tensors.
+//!
+//! An operator checks its arguments and describes itself as an [`Operator`]. Then [`allocate`] or
+//! [`write`] takes candle's locks and hands the memory to the kernel of the right back end.
+
+pub(crate) mod cpu;
+mod custom_op;
+mod sharing;
+
+use candle_core::{DType, Result, Shape};
+
+pub(crate) use custom_op::{allocate, write};
+pub(crate) use sharing::{apart_from, apart_or_same, first_overlap};
+
+/// A checked call: everything that its kernels need beside the tensors.
+pub(crate) trait Operator {
+    fn name(&self) -> &'static str;
+
+    /// No operand is empty. Outputs are apart from each other, and an input is apart from each
+    /// output unless the operator has asked for the very same view.
+    fn cpu(&self, outputs: &[cpu::Output<'_>], inputs: &[cpu::Input<'_>]) -> Result<()>;
+}
+
+/// An operator whose result is a new tensor.
+///
+/// # Safety
+/// When a kernel returns `Ok`, it has written every element of its one output and read none.
+pub(crate) unsafe trait Allocating: Operator + Send + Sync + 'static {
+    /// The shape and dtype of the result, from those of the first input.
+    fn result(&self, shape: &Shape, dtype: DType) -> (Shape, DType) {
+        (shape.clone(), dtype)
+    }
+}

@@ -1,0 +1,50 @@
+//! Operands that share storage.
+
+use std::borrow::Cow;
+
+use candle_core::{Result, Tensor};
+
+use crate::layout::{may_overlap, same_elements};
+
+/// Equal for tensors of one storage, and ordered as candle orders its locks.
+pub(super) fn storage_address(tensor: &Tensor) -> usize {
+    // The guard ends here: holding two of them can deadlock with a waiting writer.
+    std::ptr::from_ref(&*tensor.storage_and_layout().0).addr()
+}
+
+fn overlaps(a: &Tensor, b: &Tensor) -> bool {
+    storage_address(a) == storage_address(b) && may_overlap(a.layout(), b.layout())
+}
+
+/// `input`, or a copy of it if writing `outputs` could change it.
+pub(crate) fn apart_from<'a>(input: &'a Tensor, outputs: &[&Tensor]) -> Result<Cow<'a, Tensor>> {
+    if outputs.iter().any(|output| overlaps(input, output)) {
+        return input.detach().force_contiguous().map(Cow::Owned);
+    }
+    Ok(Cow::Borrowed(input))
+}
+
+/// [`apart_from`] for a kernel that can work in place: the very same view needs no copy.
+pub(crate) fn apart_or_same<'a>(input: &'a Tensor, output: &Tensor) -> Result<Cow<'a, Tensor>> {
+    if same_elements(input.layout(), output.layout()) {
+        return Ok(Cow::Borrowed(input));
+    }
+    apart_from(input, &[output])
+}
+
+/// The indices of two tensors that may share an element, lower first.
+pub(crate) fn first_overlap<'a>(
+    tensors: impl IntoIterator<Item = &'a Tensor>,
+) -> Option<(usize, usize)> {
+    let located = tensors.into_iter().enumerate();
+    let mut located: Vec<_> = located.map(|(i, t)| (storage_address(t), i, t.layout())).collect();
+    located.sort_unstable_by_key(|&(address, index, _)| (address, index));
+    for storage in located.chunk_by(|a, b| a.0 == b.0) {
+        for (at, &(_, first, a)) in storage.iter().enumerate() {
+            if let Some(other) = storage[at + 1..].iter().find(|b| may_overlap(a, b.2)) {
+                return Some((first, other.1));
+            }
+        }
+    }
+    None
+}

@@ -1,0 +1,147 @@
+//! What a refusal says: the operator, the argument, its value and what was expected.
+
+use std::fmt::{Debug, Display};
+
+use candle_core::{DType, Error, Result, Tensor};
+
+/// The argument checks of one operator.
+#[derive(Clone, Copy)]
+pub(crate) struct Check(pub(crate) &'static str);
+
+impl Check {
+    /// Reads as `{operator}: {argument} {found}, expected {expected}`.
+    #[cold]
+    pub(crate) fn refusal(
+        self,
+        argument: impl Display,
+        found: impl Display,
+        expected: impl Display,
+    ) -> Error {
+        Error::Msg(format!("{}: `{argument}` {found}, expected {expected}", self.0))
+    }
+
+    pub(crate) fn value(
+        self,
+        holds: bool,
+        argument: impl Display,
+        value: impl Debug,
+        expected: impl Display,
+    ) -> Result<()> {
+        if holds {
+            return Ok(());
+        }
+        Err(self.refusal(argument, format_args!("is {value:?}"), expected))
+    }
+
+    /// Refuses NaN too.
+    pub(crate) fn fraction(self, argument: impl Display, value: f32) -> Result<()> {
+        self.value((0.0..=1.0).contains(&value), argument, value, "a value from 0 to 1")
+    }
+
+    /// Refuses NaN too.
+    pub(crate) fn non_negative(self, argument: impl Display, value: f32) -> Result<()> {
+        let holds = (0.0..=f32::MAX).contains(&value);
+        self.value(holds, argument, value, "a finite value of 0 or more")
+    }
+
+    pub(crate) fn wrong_shape(
+        self,
+        argument: impl Display,
+        tensor: &Tensor,
+        expected: impl Display,
+    ) -> Error {
+        self.refusal(argument, format_args!("has shape {:?}", tensor.dims()), expected)
+    }
+
+    pub(crate) fn shape(
+        self,
+        argument: impl Display,
+        tensor: &Tensor,
+        dims: &[usize],
+    ) -> Result<()> {
+        if tensor.dims() == dims {
+            return Ok(());
+        }
+        Err(self.wrong_shape(argument, tensor, format_args!("{dims:?}")))
+    }
+
+    /// The number of elements. A broadcast view can have more than fit a `usize`.
+    pub(crate) fn element_count(self, argument: impl Display, tensor: &Tensor) -> Result<usize> {
+        if tensor.dims().contains(&0) {
+            return Ok(0);
+        }
+        let count = tensor
+            .dims()
+            .iter()
+            .try_fold(1isize, |count, &dim| count.checked_mul(dim.try_into().ok()?));
+        let expected = format_args!("at most {} elements", isize::MAX);
+        count
+            .map(|count| count as usize)
+            .ok_or_else(|| self.wrong_shape(argument, tensor, expected))
+    }
+
+    pub(crate) fn wrong_dtype(
+        self,
+        argument: impl Display,
+        dtype: DType,
+        expected: impl Display,
+    ) -> Error {
+        self.refusal(argument, format_args!("has dtype {dtype:?}"), expected)
+    }
+
+    pub(crate) fn dtype(self, argument: impl Display, tensor: &Tensor, dtype: DType) -> Result<()> {
+        if tensor.dtype() == dtype {
+            return Ok(());
+        }
+        Err(self.wrong_dtype(argument, tensor.dtype(), format_args!("{dtype:?}")))
+    }
+
+    pub(crate) fn float(self, argument: impl Display, dtype: DType) -> Result<()> {
+        match dtype {
+            DType::F32 | DType::F16 | DType::BF16 => Ok(()),
+            other => Err(self.wrong_dtype(argument, other, "F32, F16 or BF16")),
+        }
+    }
+
+    pub(crate) fn whole_bytes(self, argument: impl Display, dtype: DType) -> Result<()> {
+        if dtype.size_in_bytes() > 0 {
+            return Ok(());
+        }
+        Err(self.wrong_dtype(argument, dtype, "a dtype of whole bytes"))
+    }
+
+    pub(crate) fn same_device(
+        self,
+        argument: impl Display,
+        tensor: &Tensor,
+        like: &Tensor,
+    ) -> Result<()> {
+        let (found, expected) = (tensor.device(), like.device());
+        if found.same_device(expected) {
+            return Ok(());
+        }
+        Err(self.refusal(argument, format_args!("is on {found:?}"), format_args!("{expected:?}")))
+    }
+
+    /// What every tensor that is written in place must be.
+    pub(crate) fn writable(self, argument: impl Display, tensor: &Tensor) -> Result<()> {
+        if tensor.track_op() {
+            let expected = "a detached tensor, because `backward` cannot see a write in place";
+            return Err(self.refusal(argument, "tracks gradients", expected));
+        }
+        if !tensor.dims().contains(&0) && tensor.layout().has_internal_overlap() {
+            let (dims, strides) = (tensor.dims(), tensor.stride());
+            let found = format_args!("has shape {dims:?} with strides {strides:?}");
+            return Err(self.refusal(argument, found, "a view that repeats no element"));
+        }
+        Ok(())
+    }
+
+    /// `out` can take the result of an operator that keeps the shape and dtype of `x`.
+    pub(crate) fn output_like(self, out: &Tensor, x: &Tensor) -> Result<()> {
+        self.shape("out", out, x.dims())?;
+        self.dtype("out", out, x.dtype())?;
+        self.same_device("out", out, x)?;
+        self.writable("out", out)
+    }
+}

@@ -1,0 +1,74 @@
+//! The error that a scheduler can match on.
+
+use std::fmt;
+
+use super::SequenceId;
+
+/// Why a cache could not take a sequence or a step. It is unchanged.
+///
+/// `?` converts this into candle's error, which keeps only the text.
+///
+/// ```
+/// use candle_core::{DType, Device};
+/// use candle_decode::kv_cache::{CacheConfig, CacheError, Capacity, KvCache, LayerShape};
+///
+/// let config = CacheConfig::new([LayerShape::new(1, 8)], DType::F32, Capacity::dense(1, 16));
+/// let mut cache = KvCache::new(&config, &Device::Cpu)?;
+/// let sequence = cache.add_sequence()?;
+/// match cache.begin_step(&[(sequence, 17)]) {
+///     Err(CacheError::Full { sequence: too_long, .. }) => assert_eq!(too_long, Some(sequence)),
+///     other => panic!("{other:?}"),
+/// }
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum CacheError {
+    /// There is no room.
+    #[non_exhaustive]
+    Full {
+        /// The further pages that the call needs.
+        needed_pages: usize,
+        /// The pages that it could have taken. A dense sequence can never take a second one.
+        free_pages: usize,
+        /// The tokens in a page.
+        page_size: usize,
+        /// The sequence that would outgrow its own limit, if that is the cause. Removing other
+        /// sequences does not help then.
+        sequence: Option<SequenceId>,
+    },
+    /// An argument was refused, or the device failed.
+    Other(candle_core::Error),
+}
+
+impl fmt::Display for CacheError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Full { needed_pages, free_pages, page_size, sequence } => {
+                write!(f, "KvCache: cache full")?;
+                if let Some(sequence) = sequence {
+                    write!(f, " for {sequence:?}")?;
+                }
+                write!(f, ": pages of {page_size} tokens needed {needed_pages}, free {free_pages}")
+            }
+            Self::Other(error) => error.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for CacheError {}
+
+impl From<candle_core::Error> for CacheError {
+    fn from(error: candle_core::Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+impl From<CacheError> for candle_core::Error {
+    fn from(error: CacheError) -> Self {
+        match error {
+            CacheError::Other(error) => error,
+            full => Self::Msg(full.to_string()),
+        }
+    }
+}

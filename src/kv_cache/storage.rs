@@ -1,0 +1,76 @@
+//! The cache's tensors: one `[pages, 2, heads, page_size, head_dim]` per layer.
+
+use candle_core::{Device, Result, Tensor};
+
+use super::sequences::Sequence;
+use super::{CacheConfig, Capacity, LayerShape};
+use crate::backend::cpu::{with_float, zeroed};
+use crate::error::Check;
+
+#[derive(Debug)]
+pub(super) struct Storage {
+    pub(super) layers: Vec<Tensor>,
+    /// The K and V views of each layer, made once so that appending makes none.
+    halves: Vec<[Tensor; 2]>,
+}
+
+impl Storage {
+    pub(super) fn new(config: &CacheConfig, device: &Device) -> Result<Self> {
+        let bytes = config.bytes()?;
+        let refusal = |cause: &dyn std::fmt::Display| {
+            let found = format_args!("takes {bytes} bytes");
+            Check("KvCache::new").refusal(
+                "config",
+                found,
+                format_args!("a size that can be allocated ({cause})"),
+            )
+        };
+        // A system that overcommits would grant the layers one by one, and kill the process when
+        // they fill. It does refuse a single request for more than it has.
+        if device.is_cpu() && std::hint::black_box(zeroed::<u8>(bytes)).is_none() {
+            return Err(refusal(&"out of memory"));
+        }
+        let Capacity { pages, page_size } = config.capacity;
+        let allocate = |&LayerShape { heads, head_dim }: &LayerShape| {
+            let dims = [pages, 2, heads, page_size, head_dim];
+            if !device.is_cpu() {
+                return Tensor::zeros(&dims, config.dtype, device).map_err(|error| refusal(&error));
+            }
+            // `Tensor::zeros` aborts when host memory is short.
+            with_float!(config.dtype, T => {
+                let zeros = zeroed::<T>(dims.iter().product()).ok_or_else(|| refusal(&"out of memory"))?;
+                Tensor::from_vec(zeros, &dims, device)
+            })
+        };
+        let layers = config.layers.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        let half = |layer: &Tensor, index| layer.narrow(1, index, 1)?.squeeze(1);
+        let halves = layers.iter().map(|layer| Ok([half(layer, 0)?, half(layer, 1)?]));
+        let halves = halves.collect::<Result<_>>()?;
+        Ok(Self { layers, halves })
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        self.layers[0].device()
+    }
+
+    /// A layer's keys and values, each `[pages, heads, page_size, head_dim]`.
+    pub(super) fn halves(&self, check: Check, layer: usize) -> Result<&[Tensor; 2]> {
+        let layers = self.halves.len();
+        check.value(layer < layers, "layer", layer, format_args!("an index below {layers}"))?;
+        Ok(&self.halves[layer])
+    }
+
+    /// The first `length` keys and values of a sequence.
+    pub(super) fn read(
+        &self,
+        check: Check,
+        layer: usize,
+        sequence: &Sequence,
+        length: usize,
+    ) -> Result<(Tensor, Tensor)> {
+        let [keys, values] = self.halves(check, layer)?;
+        let view =
+            |half: &Tensor| half.narrow(0, sequence.page, 1)?.squeeze(0)?.narrow(1, 0, length);
+        Ok((view(keys)?, view(values)?))
+    }
+}

@@ -1,0 +1,73 @@
+//! Geometry of strided tensors: where their rows start, and whether two views share an element.
+
+mod overlap;
+mod rows;
+
+use candle_core::Layout;
+
+pub(crate) use overlap::{may_overlap, same_elements};
+pub(crate) use rows::Rows;
+
+/// How many elements a storage needs to hold `layout`, or `None` if that overflows.
+pub(crate) fn extent(layout: &Layout) -> Option<usize> {
+    if layout.dims().contains(&0) {
+        return Some(0);
+    }
+    let mut axes = layout.dims().iter().zip(layout.stride());
+    axes.try_fold(layout.start_offset().checked_add(1)?, |end, (dim, &stride)| {
+        end.checked_add((dim - 1).checked_mul(stride)?)
+    })
+}
+
+/// A place in a cache whose layers are `[pages, .., page_size, head_dim]`.
+/// In a dense cache a sequence is one page, and a slot is a position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) page: usize,
+    pub(crate) slot: usize,
+}
+
+/// A view as `[outer, heads, tokens, head_dim]`: one half of a cache, or new rows for it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Heads {
+    pub(crate) dims: [usize; 4],
+    pub(crate) strides: [usize; 4],
+    pub(crate) start: usize,
+}
+
+impl Heads {
+    /// `layout` has those four dimensions, or lacks `tokens`, which then is 1.
+    pub(crate) fn new(layout: &Layout) -> Self {
+        let (dims, strides) = match (layout.dims(), layout.stride()) {
+            (&[n, h, d], &[ns, hs, ds]) => ([n, h, 1, d], [ns, hs, d, ds]),
+            (&[n, h, t, d], &[ns, hs, ts, ds]) => ([n, h, t, d], [ns, hs, ts, ds]),
+            _ => unreachable!("operators check ranks first"),
+        };
+        let [ns, hs, ts, ds] = strides;
+        let strides = [ns, hs, ts, if dims[3] == 1 { 1 } else { ds }];
+        Self { dims, strides, start: layout.start_offset() }
+    }
+
+    /// The keys and the values of a layer `[pages, 2, heads, page_size, head_dim]`.
+    pub(crate) fn halves(layer: &Layout) -> [Self; 2] {
+        let (&[p, 2, h, s, d], &[ps, half, hs, ss, ds]) = (layer.dims(), layer.stride()) else {
+            unreachable!("operators check ranks first")
+        };
+        let strides = [ps, hs, ss, if d == 1 { 1 } else { ds }];
+        [0, half].map(|at| Self { dims: [p, h, s, d], strides, start: layer.start_offset() + at })
+    }
+
+    /// The offset of one head's row.
+    #[inline(always)]
+    pub(crate) fn offset(&self, place: Place, head: usize) -> usize {
+        let [page_stride, head_stride, slot_stride, _] = self.strides;
+        self.start + place.page * page_stride + head * head_stride + place.slot * slot_stride
+    }
+
+    /// Whether `count` slots from `place` on exist.
+    pub(crate) fn holds(&self, place: Place, count: usize) -> bool {
+        place.page < self.dims[0]
+            && place.slot <= self.dims[2]
+            && count <= self.dims[2] - place.slot
+    }
+}

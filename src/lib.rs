@@ -1,0 +1,85 @@
+//! What an LLM server needs around [candle](https://github.com/huggingface/candle)'s matrix
+//! products, as fast custom ops.
+//!
+//! | For | Use |
+//! |---|---|
+//! | Normalisation | [`nn::RmsNorm`], [`rms_norm`], [`rms_norm_into`] |
+//! | Attention weights | [`causal_softmax`], [`causal_softmax_into`] |
+//! | Keys and values | [`kv_cache::KvCache`], or [`kv_cache::scatter`] on your own tensors |
+//! | Speculative decoding | [`kv_cache::KvCache::keep_accepted`], [`kv_cache::keep_accepted`] |
+//! | The next token | [`sampler::Sampler`], [`sampler::random_sample`] |
+//!
+//! ```
+//! use candle_core::{DType, Device, Tensor};
+//! use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+//! use candle_decode::sampler::{Sampler, SamplingParams};
+//!
+//! let config = CacheConfig::new([LayerShape::new(2, 8)], DType::F32, Capacity::dense(1, 128));
+//! let mut cache = KvCache::new(&config, &Device::Cpu)?;
+//! let sequence = cache.add_sequence()?;
+//! let mut sampler = Sampler::new(SamplingParams::default().top_p(0.9), 42)?;
+//!
+//! // One attention layer over a prompt of three tokens, as [tokens, heads, head_dim].
+//! let qkv = Tensor::randn(0f32, 1., (3, 2, 8), &Device::Cpu)?;
+//! let mut step = cache.begin_step(&[(sequence, 3)])?;
+//! step.append(0, &qkv, &qkv)?;
+//! let (keys, values) = step.read(0, sequence)?;
+//! let scores = qkv.transpose(0, 1)?.matmul(&keys.t()?)?;
+//! let attended = candle_decode::causal_softmax(&scores)?.matmul(&values)?;
+//! step.commit()?;
+//!
+//! let logits = attended.narrow(1, 2, 1)?.flatten_all()?;
+//! assert!(sampler.sample(&logits)? < 16);
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+//!
+//! # What every operator promises
+//!
+//! - Any view works, as input or output: narrowed, offset or transposed, and broadcast for inputs.
+//!   Rows with a stride of 1 are fastest. Nothing outside an output's view is written.
+//! - F32, F16 and BF16 are computed in f32 and rounded once. Operators that only move data take
+//!   every dtype of whole bytes, and keep the bits.
+//! - Arguments are checked before anything is written, so a refused call changes nothing. An empty
+//!   batch succeeds, and offsets are 64-bit.
+//! - Operands may share storage, and inputs are read as they were before the call. An input that
+//!   partly overlaps an output is copied first. Outputs that overlap each other are refused.
+//! - A row's result has the same bits whatever else is in the batch, and however many threads run.
+//! - They are for inference: asking for a gradient is an error. `backward` cannot see a write in
+//!   place, so such calls refuse a destination that tracks gradients, and treat sources as detached.
+//!
+//! # Writing in place with candle
+//!
+//! - A write shows through every tensor that shares the storage, and `clone` shares it. For a
+//!   snapshot, use `force_contiguous`.
+//! - `reshape` of a view that is not contiguous makes a copy, and a write to that copy is lost.
+//!   Reshape a fused projection first, then `narrow` it.
+//! - Operators may be called from many threads at once, on any tensors. But two uses of candle's own
+//!   operators can hang beside any in-place op. One is *rayon* workers that both write a storage in
+//!   place and `matmul` from it: use plain threads, or separate storages. The other is reading two
+//!   tensors in one operation, such as `a + b`, while other threads write both in place.
+//!
+//! # Threads and instruction sets
+//!
+//! Small calls stay on the calling thread. Large ones use candle's own pool, whose size
+//! `CANDLE_NUM_THREADS` or `RAYON_NUM_THREADS` sets, so do not call operators from a task that is
+//! already running on `candle_core::utils::barrier_pool`. The widest [`InstructionSet`] that the
+//! processor has is picked at run time: no compiler flags are needed.
+
+pub mod kv_cache;
+pub mod nn;
+pub mod sampler;
+
+mod backend;
+mod error;
+mod layout;
+mod ops;
+mod simd;
+
+pub use ops::causal_softmax::{causal_softmax, causal_softmax_into};
+pub use ops::rms_norm::{rms_norm, rms_norm_into};
+pub use simd::dispatch::InstructionSet;
+
+/// Compiles and runs the README's example with the other doc tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

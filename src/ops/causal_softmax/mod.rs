@@ -1,0 +1,85 @@
+//! Softmax under a causal mask.
+
+mod cpu;
+
+use candle_core::{Result, Tensor};
+
+use crate::backend::cpu::{Input, Output};
+use crate::backend::{self, Allocating, Operator};
+use crate::error::Check;
+
+/// Softmax over the last dimension of `[.., R, C]`, in which row `i` sees columns `j <= C - R + i`.
+///
+/// These are attention scores of the last `R` of `C` tokens. Hidden columns are never read, and
+/// become exactly 0. A row whose visible values are all `-inf` becomes zeros, and a visible NaN or
+/// `+inf` makes the visible part of that row NaN. `x` is any view in F32, F16 or BF16; the result is
+/// computed in f32 and rounded once.
+///
+/// # Errors
+/// If `x` has another dtype, fewer than two dimensions, or more rows than columns.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+///
+/// let scores = Tensor::new(&[[3f32, 9.], [5., 5.]], &Device::Cpu)?;
+/// let weights = candle_decode::causal_softmax(&scores)?;
+/// assert_eq!(weights.to_vec2::<f32>()?, [[1., 0.], [0.5, 0.5]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn causal_softmax(x: &Tensor) -> Result<Tensor> {
+    check(Check("causal_softmax"), x)?;
+    backend::allocate(CausalSoftmax, x, None)
+}
+
+/// [`causal_softmax`] into `out`, a view with `x`'s shape and dtype. `out` may be `x`.
+///
+/// `x` counts as detached: no gradient flows to it.
+///
+/// # Errors
+/// As [`causal_softmax`], and if `out` tracks gradients or repeats an element. Nothing is written
+/// then.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+///
+/// let scores = Tensor::new(&[[3f32, 9.], [5., 5.]], &Device::Cpu)?;
+/// candle_decode::causal_softmax_into(&scores, &scores)?;
+/// assert_eq!(scores.to_vec2::<f32>()?, [[1., 0.], [0.5, 0.5]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn causal_softmax_into(out: &Tensor, x: &Tensor) -> Result<()> {
+    const CHECK: Check = Check("causal_softmax_into");
+    let elements = check(CHECK, x)?;
+    CHECK.output_like(out, x)?;
+    if elements == 0 {
+        return Ok(());
+    }
+    let x = backend::apart_or_same(x, out)?;
+    backend::write(&CausalSoftmax, &[out], &[&x])
+}
+
+/// Returns the number of elements.
+fn check(check: Check, x: &Tensor) -> Result<usize> {
+    if !matches!(x.dims(), [.., rows, columns] if rows <= columns) {
+        return Err(check.wrong_shape("x", x, "[.., rows, columns] with rows <= columns"));
+    }
+    check.float("x", x.dtype())?;
+    check.element_count("x", x)
+}
+
+/// Input: the scores, which may be the output.
+struct CausalSoftmax;
+
+impl Operator for CausalSoftmax {
+    fn name(&self) -> &'static str {
+        "causal_softmax"
+    }
+
+    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(&outputs[0], &inputs[0])
+    }
+}
+
+// SAFETY: the kernel stores the visible columns of every row and zeroes the rest. It loads only
+// from its input.
+unsafe impl Allocating for CausalSoftmax {}

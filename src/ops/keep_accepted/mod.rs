@@ -1,0 +1,108 @@
+//! Compaction of a cache after speculative decoding.
+
+mod cpu;
+mod moves;
+
+use candle_core::{Result, Tensor};
+
+pub(crate) use moves::Moves;
+
+use crate::backend::cpu::{Input, Output};
+use crate::backend::{self, Operator};
+use crate::error::Check;
+use crate::layout::Place;
+
+const CHECK: Check = Check("keep_accepted");
+
+/// Which of a sequence's drafted tokens stay in the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Draft<'a> {
+    /// The tokens in the cache, drafted ones included.
+    pub length: usize,
+    /// How many of them, at the end, are drafts.
+    pub drafted: usize,
+    /// Indices into the drafts, in the order in which they are to stand.
+    pub accepted: &'a [usize],
+}
+
+/// Moves each sequence's accepted draft tokens to the front of its drafts, in every layer.
+///
+/// Layers are `[B, 2, H, S, D]`, as any views in any dtype of whole bytes, with one [`Draft`] per
+/// sequence. With `base = length - drafted`, slot `base + i` receives what slot `base + accepted[i]`
+/// held before the call. `accepted` comes in any order, and all other slots keep their bits.
+///
+/// # Errors
+/// If a shape or device does not fit, `length > S`, `drafted > length`, an index is repeated or out
+/// of range, or layers overlap, repeat an element or track gradients. Nothing is written then.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// use candle_decode::kv_cache::{Draft, keep_accepted};
+///
+/// let layer = Tensor::arange(0u8, 8, &Device::Cpu)?.reshape((1, 2, 1, 4, 1))?;
+/// keep_accepted(&[layer.clone()], &[Draft { length: 4, drafted: 3, accepted: &[2, 0] }])?;
+/// assert_eq!(layer.flatten_all()?.to_vec1::<u8>()?, [0, 3, 1, 3, 4, 7, 5, 7]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn keep_accepted(layers: &[Tensor], drafts: &[Draft<'_>]) -> Result<()> {
+    let mut capacity = usize::MAX;
+    for (index, layer) in layers.iter().enumerate() {
+        let name = format_args!("layers[{index}]");
+        match *layer.dims() {
+            [batch, 2, _, slots, _] if batch == drafts.len() => capacity = capacity.min(slots),
+            _ => {
+                let batch = drafts.len();
+                let expected =
+                    format_args!("[{batch}, 2, heads, slots, head_dim] for {batch} drafts");
+                return Err(CHECK.wrong_shape(name, layer, expected));
+            }
+        }
+        CHECK.whole_bytes(name, layer.dtype())?;
+        CHECK.same_device(name, layer, &layers[0])?;
+        CHECK.writable(name, layer)?;
+    }
+    if let Some((first, second)) = backend::first_overlap(layers) {
+        let found = format_args!("overlaps `layers[{first}]`");
+        return Err(CHECK.refusal(format_args!("layers[{second}]"), found, "separate elements"));
+    }
+
+    let mut moves = Moves::default();
+    for (page, draft) in drafts.iter().enumerate() {
+        CHECK.value(
+            draft.length <= capacity,
+            format_args!("drafts[{page}].length"),
+            draft.length,
+            format_args!("at most the {capacity} slots of a layer"),
+        )?;
+        moves.push(CHECK, page, draft, |slot| Place { page, slot })?;
+    }
+    apply(layers, &moves)
+}
+
+/// Makes `moves` in every layer.
+///
+/// The caller has checked that the layers are `[pages, 2, H, page_size, D]`, writable, apart and on
+/// one device, that they hold every place, and that no two sequences share one.
+pub(crate) fn apply(layers: &[Tensor], moves: &Moves) -> Result<()> {
+    if moves.all().is_empty() {
+        return Ok(());
+    }
+    let mut layers = layers.iter().filter(|layer| !layer.dims().contains(&0));
+    layers.try_for_each(|layer| backend::write(&KeepAccepted { moves }, &[layer], &[]))
+}
+
+/// The outputs are the layers.
+struct KeepAccepted<'a> {
+    moves: &'a Moves,
+}
+
+impl Operator for KeepAccepted<'_> {
+    fn name(&self) -> &'static str {
+        CHECK.0
+    }
+
+    fn cpu(&self, outputs: &[Output<'_>], _: &[Input<'_>]) -> Result<()> {
+        outputs.iter().for_each(|layer| cpu::run(layer, self.moves));
+        Ok(())
+    }
+}

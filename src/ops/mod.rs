@@ -1,0 +1,7 @@
+//! The operators. Each `mod.rs` checks the arguments, once for every back end.
+
+pub(crate) mod causal_softmax;
+pub(crate) mod keep_accepted;
+pub(crate) mod random_sample;
+pub(crate) mod rms_norm;
+pub(crate) mod scatter;

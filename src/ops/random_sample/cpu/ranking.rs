@@ -1,0 +1,112 @@
+//! Finds a place in a row's ranking without sorting the row.
+//!
+//! At least `n` tokens reach the `n`-th highest tile maximum, and usually few more. That *head*
+//! answers nearly every question about a model's logits. For a flat row, a histogram of levels names
+//! the one bin that holds the answer.
+
+use super::passes::{BINS, Logits};
+use super::weights::Weigher;
+use super::window::{Found, Goal, Prefix, Window};
+use crate::ops::random_sample::selection::LOWEST_LEVEL;
+use crate::simd::scalar::Scalar;
+use crate::simd::{Float, Simd};
+
+/// The first head that is tried for a mass reaches into this many tiles.
+const FIRST_HEAD_TILES: usize = 32;
+/// Gathering a row this short costs less than a histogram.
+const GATHERED_WHOLE: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Scratch {
+    head: Window,
+    bin: Window,
+    /// Empty until a question needs it.
+    histogram: Vec<Prefix>,
+    tile_maxima: Vec<f32>,
+}
+
+pub(super) struct Ranking<'a, S, T> {
+    logits: &'a Logits<'a, S, T>,
+    weigher: Weigher,
+    scratch: &'a mut Scratch,
+    /// The head is every token from this level up.
+    head_level: f32,
+}
+
+impl<'a, S: Simd, T: Float> Ranking<'a, S, T> {
+    pub(super) fn new(
+        logits: &'a Logits<'a, S, T>,
+        weigher: Weigher,
+        scratch: &'a mut Scratch,
+    ) -> Self {
+        scratch.head.clear();
+        scratch.bin.clear();
+        scratch.histogram.clear();
+        Self { logits, weigher, scratch, head_level: f32::INFINITY }
+    }
+
+    /// A count beyond the tokens that have weight gives the mass of the whole row.
+    pub(super) fn find(&mut self, goal: Goal) -> Option<Found> {
+        let tiles = self.logits.tile_maxima.len();
+        let heads = match goal {
+            Goal::Count(count) => [count as usize; 2],
+            Goal::Mass(_) => [FIRST_HEAD_TILES.min(tiles / 4), tiles * 3 / 4],
+        };
+        for head_tiles in heads {
+            if !self.head_holds(goal) && self.scratch.histogram.is_empty() {
+                self.widen_head(head_tiles);
+            }
+        }
+        if self.head_holds(goal) {
+            return self.scratch.head.find(goal);
+        }
+        if !self.scratch.bin.holds(goal) {
+            self.gather_bin(goal)?;
+        }
+        self.scratch.bin.find(goal)
+    }
+
+    fn head_holds(&self, goal: Goal) -> bool {
+        self.head_level == LOWEST_LEVEL || self.scratch.head.holds(goal)
+    }
+
+    /// Makes the head at least `tiles` tokens long, if the row has that many tiles.
+    fn widen_head(&mut self, tiles: usize) {
+        let (logits, weigher) = (self.logits, self.weigher);
+        let level = if logits.len() <= GATHERED_WHOLE {
+            LOWEST_LEVEL
+        } else if (1..=logits.tile_maxima.len()).contains(&tiles) {
+            let maxima = &mut self.scratch.tile_maxima;
+            logits.tile_maxima.clone_into(maxima);
+            let (_, &mut logit, _) =
+                maxima.select_nth_unstable_by(tiles - 1, |a, b| b.total_cmp(a));
+            weigher.level(Scalar, logit).max(LOWEST_LEVEL)
+        } else {
+            return;
+        };
+        if level < self.head_level {
+            self.head_level = level;
+            let gather = |found: &mut _| logits.gather_from_level(weigher, level, found);
+            self.scratch.head.refill(Prefix::default(), gather);
+        }
+    }
+
+    /// Gathers the bin that holds `goal`, or else the last that has weight.
+    fn gather_bin(&mut self, goal: Goal) -> Option<()> {
+        let Scratch { histogram, bin: window, .. } = self.scratch;
+        if histogram.is_empty() {
+            self.logits.histogram(self.weigher, histogram);
+        }
+        let (mut through, mut found) = (Prefix::default(), None);
+        for (bin, &size) in histogram[..BINS - 1].iter().enumerate().filter(|bin| bin.1.mass > 0) {
+            found = Some((bin, through));
+            through += size;
+            if through.reaches(goal) {
+                break;
+            }
+        }
+        let (bin, before) = found?;
+        window.refill(before, |found| self.logits.gather_bin(self.weigher, bin, found));
+        Some(())
+    }
+}

@@ -1,0 +1,118 @@
+//! A stretch of the ranking, held unsorted, and weighted selection inside it.
+
+use std::ops::AddAssign;
+
+/// Below this many candidates, sorting beats halving.
+const SORTED_BELOW: usize = 24;
+
+/// The size of a set of tokens.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Prefix {
+    pub(super) count: u64,
+    pub(super) mass: u64,
+}
+
+impl Prefix {
+    #[inline(always)]
+    pub(super) fn plus(self, other: Self) -> Self {
+        Self { count: self.count + other.count, mass: self.mass + other.mass }
+    }
+
+    fn of(candidates: &[Candidate]) -> Self {
+        Self { count: candidates.len() as u64, mass: candidates.iter().map(|c| c.weight).sum() }
+    }
+
+    pub(super) fn reaches(self, goal: Goal) -> bool {
+        match goal {
+            Goal::Count(count) => self.count >= count.into(),
+            Goal::Mass(mass) => self.mass >= mass,
+        }
+    }
+}
+
+impl AddAssign for Prefix {
+    #[inline(always)]
+    fn add_assign(&mut self, other: Self) {
+        *self = self.plus(other);
+    }
+}
+
+/// Asks for the shortest prefix of the ranking with at least this count or mass, which is not 0.
+#[derive(Clone, Copy)]
+pub(super) enum Goal {
+    Count(u32),
+    Mass(u64),
+}
+
+/// The last token of a prefix of the ranking, and the mass of that prefix.
+pub(super) struct Found {
+    pub(super) token: u32,
+    pub(super) mass: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Candidate {
+    /// Ascends with rank: the logit's order reversed, then the token.
+    key: u64,
+    weight: u64,
+}
+
+impl Candidate {
+    #[inline(always)]
+    pub(super) fn new(token: u32, logit: f32, weight: u64) -> Self {
+        // Adding zero turns -0 into +0, so that the two tie.
+        let bits = (logit + 0.0).to_bits();
+        let descending = if bits >> 31 == 0 { bits ^ 0x7fff_ffff } else { bits };
+        Self { key: u64::from(descending) << 32 | u64::from(token), weight }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Window {
+    candidates: Vec<Candidate>,
+    /// The tokens that rank above the window.
+    before: Prefix,
+    /// Those, and the window's own.
+    through: Prefix,
+}
+
+impl Window {
+    /// `gather` gives the tokens that directly follow `before` in rank.
+    pub(super) fn refill(&mut self, before: Prefix, gather: impl FnOnce(&mut Vec<Candidate>)) {
+        gather(&mut self.candidates);
+        (self.before, self.through) = (before, before.plus(Prefix::of(&self.candidates)));
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.refill(Prefix::default(), Vec::clear);
+    }
+
+    pub(super) fn holds(&self, goal: Goal) -> bool {
+        !self.before.reaches(goal) && self.through.reaches(goal)
+    }
+
+    /// Takes linear time. A goal beyond the window gives its last token, and an empty window `None`.
+    pub(super) fn find(&mut self, goal: Goal) -> Option<Found> {
+        let (mut before, mut rest) = (self.before, &mut self.candidates[..]);
+        while rest.len() >= SORTED_BELOW {
+            let middle = rest.len() / 2;
+            rest.select_nth_unstable_by_key(middle, |candidate| candidate.key);
+            let (better, worse) = rest.split_at_mut(middle);
+            let through_better = before.plus(Prefix::of(better));
+            (before, rest) = match through_better.reaches(goal) {
+                true => (before, better),
+                false => (through_better, worse),
+            };
+        }
+        rest.sort_unstable_by_key(|candidate| candidate.key);
+        let mut found = None;
+        for candidate in rest {
+            before += Prefix { count: 1, mass: candidate.weight };
+            found = Some(Found { token: candidate.key as u32, mass: before.mass });
+            if before.reaches(goal) {
+                break;
+            }
+        }
+        found
+    }
+}

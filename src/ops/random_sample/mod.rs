@@ -1,0 +1,118 @@
+//! Draws one token from each row of logits.
+
+mod cpu;
+mod selection;
+
+use candle_core::{DType, Result, Shape, Tensor};
+
+pub(crate) use selection::{Fraction, Rule, Selection};
+
+use crate::backend::cpu::{Input, Output};
+use crate::backend::{self, Allocating, Operator};
+use crate::error::Check;
+
+/// What [`random_sample`] gives a row that holds a NaN, or nothing above `-inf`.
+pub const NO_TOKEN: u32 = u32::MAX;
+
+/// Weights have 40 bits, and this many of them add up within 64.
+const MAX_VOCABULARY: usize = (1 << 24) - 1;
+
+/// How [`random_sample`] draws from one row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Draw {
+    /// The random number, from 0 to 1.
+    pub uniform: f32,
+    /// The probability mass to draw from, from 0 to 1. 0 is greedy.
+    pub top_p: f32,
+    /// How many tokens to draw from. 0 and 1 are greedy, and more than the vocabulary is all of it.
+    pub top_k: usize,
+    /// Divides the logits. Finite, and 0 or more; 0 is greedy.
+    pub temperature: f32,
+}
+
+/// Draws a token from each row, with the caller's random numbers.
+///
+/// Tokens rank by logit, and equal logits by lower index. With `cum` the cumulative probabilities in
+/// that order, the result is the first token at which `cum` reaches
+/// `uniform * min(cum[top_k - 1], top_p)`. [`Sampler`](crate::sampler::Sampler) has the different
+/// rule of transformers and vLLM; the [module's page](crate::sampler) compares them.
+///
+/// `logits` is any view of `[V]` or `[B, V]` in F32, F16 or BF16, with one [`Draw`] per row. The
+/// tokens are `[]` or `[B]` in U32, on the same device. A token at `-inf` is never drawn, and one at
+/// `+inf` wins. A row with a NaN, or with nothing above `-inf`, gets [`NO_TOKEN`].
+///
+/// # Errors
+/// If the shape or dtype does not fit, `V` is 0 or above 2²⁴ - 1, or a draw's field is out of range.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// use candle_decode::sampler::{Draw, random_sample};
+///
+/// let logits = Tensor::new(&[0.1f32, 0.4, 0.2, 0.3], &Device::Cpu)?.log()?;
+/// let draw = Draw { uniform: 0.6, top_p: 0.75, top_k: 3, temperature: 1.0 };
+/// assert_eq!(random_sample(&logits, &[draw])?.to_scalar::<u32>()?, 3);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn random_sample(logits: &Tensor, draws: &[Draw]) -> Result<Tensor> {
+    const CHECK: Check = Check("random_sample");
+    let vocabulary = check_logits(CHECK, logits, draws.len(), "draw")?;
+    let selections = draws.iter().enumerate().map(|(row, draw)| {
+        CHECK.fraction(format_args!("draws[{row}].uniform"), draw.uniform)?;
+        CHECK.fraction(format_args!("draws[{row}].top_p"), draw.top_p)?;
+        CHECK.non_negative(format_args!("draws[{row}].temperature"), draw.temperature)?;
+        Ok(Selection::new(Rule::Clipped, draw.temperature, Fraction::new(draw.uniform))
+            .top_k(draw.top_k.max(1), vocabulary)
+            .top_p(draw.top_p))
+    });
+    select(logits, selections.collect::<Result<_>>()?)
+}
+
+/// Checks that `logits` has `rows` rows, one per `item`, and returns the size of the vocabulary.
+pub(crate) fn check_logits(
+    check: Check,
+    logits: &Tensor,
+    rows: usize,
+    item: &str,
+) -> Result<usize> {
+    let vocabulary = match *logits.dims() {
+        [vocabulary] if rows == 1 => vocabulary,
+        [batch, vocabulary] if batch == rows => vocabulary,
+        _ => {
+            let expected = format_args!("[{rows}, vocabulary]: one row per {item}");
+            return Err(check.wrong_shape("logits", logits, expected));
+        }
+    };
+    if rows > 0 && !(1..=MAX_VOCABULARY).contains(&vocabulary) {
+        let expected = format_args!("a vocabulary of 1 to {MAX_VOCABULARY} tokens");
+        return Err(check.wrong_shape("logits", logits, expected));
+    }
+    check.float("logits", logits.dtype())?;
+    Ok(vocabulary)
+}
+
+/// The tokens of `logits`, which have passed [`check_logits`] for this many selections.
+pub(crate) fn select(logits: &Tensor, selections: Vec<Selection>) -> Result<Tensor> {
+    backend::allocate(RandomSample { selections }, logits, None)
+}
+
+/// Input: the logits.
+struct RandomSample {
+    selections: Vec<Selection>,
+}
+
+impl Operator for RandomSample {
+    fn name(&self) -> &'static str {
+        "random_sample"
+    }
+
+    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(&outputs[0], &inputs[0], &self.selections)
+    }
+}
+
+// SAFETY: the kernel stores one token for every row, and loads only from its input.
+unsafe impl Allocating for RandomSample {
+    fn result(&self, logits: &Shape, _: DType) -> (Shape, DType) {
+        (logits.dims()[..logits.rank() - 1].into(), DType::U32)
+    }
+}

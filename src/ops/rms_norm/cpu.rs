@@ -1,0 +1,82 @@
+//! Two passes over a row: the sum of squares, then the scaling, which finds the row in cache.
+
+use candle_core::Result;
+
+use crate::backend::cpu::{Input, Output, RowKernel, map_rows, with_float};
+use crate::simd::row::{Row, RowMut, fold_spans, for_each_span};
+use crate::simd::{Float, Simd};
+
+/// Squares are summed in blocks of this many vectors, so that rounding errors do not pile up in
+/// a long row.
+const VECTORS_PER_BLOCK: usize = 256;
+
+pub(super) fn run(out: &Output<'_>, x: &Input<'_>, weight: &Input<'_>, eps: f32) -> Result<()> {
+    with_float!(x.dtype(), T => with_float!(weight.dtype(), W => {
+        // SAFETY: the operator keeps its weight apart from its output.
+        let weight = unsafe { weight.row::<W>(0) };
+        map_rows::<T, _>(&Normalize { weight, eps }, out, x)
+    }))
+}
+
+struct Normalize<'a, W> {
+    weight: Row<'a, W>,
+    eps: f32,
+}
+
+impl<T: Float, W: Float> RowKernel<T> for Normalize<'_, W> {
+    type Scratch = ();
+    const WORK_PER_ELEMENT: usize = 4;
+
+    fn scratch() {}
+
+    #[inline(always)]
+    fn row<S: Simd>(&self, simd: S, _: &mut (), _: usize, x: Row<'_, T>, out: RowMut<'_, T>) {
+        let mean_square = sum_of_squares(simd, x) / x.len() as f32;
+        let factor = 1.0 / (mean_square + self.eps).sqrt();
+        match self.weight.dense() {
+            Some(weight) => scale(simd, x, factor, weight, out),
+            None => scale(simd, x, factor, self.weight, out),
+        }
+    }
+}
+
+#[inline(always)]
+fn sum_of_squares<S: Simd, T: Float>(simd: S, x: Row<'_, T>) -> f32 {
+    let block_len = VECTORS_PER_BLOCK * S::LANES;
+    let mut total = 0f64;
+    for start in (0..x.len()).step_by(block_len) {
+        let block = x.part(start, block_len.min(x.len() - start));
+        let squares = fold_spans::<S, _>(
+            block.len(),
+            simd.splat(0.0),
+            #[inline(always)]
+            |sum, span| {
+                let value = block.load(simd, span);
+                simd.mul_add(value, value, sum)
+            },
+            #[inline(always)]
+            |a, b| simd.add(a, b),
+        );
+        total += f64::from(simd.sum_lanes(squares));
+    }
+    total as f32
+}
+
+#[inline(always)]
+fn scale<S: Simd, T: Float, W: Float>(
+    simd: S,
+    x: Row<'_, T>,
+    factor: f32,
+    weight: Row<'_, W>,
+    out: RowMut<'_, T>,
+) {
+    let (weight, out, factor) = (weight.part(0, x.len()), out.part(0, x.len()), simd.splat(factor));
+    for_each_span::<S>(
+        x.len(),
+        #[inline(always)]
+        |span| {
+            let normalized = simd.mul(x.load(simd, span), factor);
+            out.store(simd, span, simd.mul(normalized, weight.load(simd, span)));
+        },
+    );
+}

@@ -1,0 +1,90 @@
+//! Root-mean-square normalisation.
+
+mod cpu;
+
+use candle_core::{Result, Tensor};
+
+use crate::backend::cpu::{Input, Output};
+use crate::backend::{self, Allocating, Operator};
+use crate::error::Check;
+
+/// `x / sqrt(mean(x²) + eps) * weight` over the last dimension.
+///
+/// `x` is any view of rank 1 or more, and `weight` has the length of its last dimension. Each is
+/// F32, F16 or BF16, independently. The result is computed in f32 and rounded once to `x`'s dtype.
+///
+/// # Errors
+/// If a shape, dtype or device does not fit, or `eps` is negative or not finite.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+///
+/// let x = Tensor::new(&[[2f32, -2.], [8., 8.]], &Device::Cpu)?;
+/// let weight = Tensor::new(&[1f32, 3.], &Device::Cpu)?;
+/// let y = candle_decode::rms_norm(&x, &weight, 0.0)?;
+/// assert_eq!(y.to_vec2::<f32>()?, [[1., -3.], [1., 3.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
+    check(Check("rms_norm"), x, weight, eps)?;
+    backend::allocate(RmsNorm { eps }, x, Some(weight))
+}
+
+/// [`rms_norm`] into `out`, a view with `x`'s shape and dtype. `out` may be `x`.
+///
+/// `x` and `weight` count as detached: no gradient flows to them.
+///
+/// # Errors
+/// As [`rms_norm`], and if `out` tracks gradients or repeats an element. Nothing is written then.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+///
+/// let x = Tensor::new(&[4f32, -4.], &Device::Cpu)?;
+/// let weight = Tensor::new(&[1f32, 3.], &Device::Cpu)?;
+/// candle_decode::rms_norm_into(&x, &x, &weight, 0.0)?;
+/// assert_eq!(x.to_vec1::<f32>()?, [1., -3.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn rms_norm_into(out: &Tensor, x: &Tensor, weight: &Tensor, eps: f32) -> Result<()> {
+    const CHECK: Check = Check("rms_norm_into");
+    let elements = check(CHECK, x, weight, eps)?;
+    CHECK.output_like(out, x)?;
+    if elements == 0 {
+        return Ok(());
+    }
+    let x = backend::apart_or_same(x, out)?;
+    let weight = backend::apart_from(weight, &[out])?;
+    backend::write(&RmsNorm { eps }, &[out], &[&x, &weight])
+}
+
+/// Returns the number of elements.
+fn check(check: Check, x: &Tensor, weight: &Tensor, eps: f32) -> Result<usize> {
+    let Some(&columns) = x.dims().last() else {
+        return Err(check.wrong_shape("x", x, "at least one dimension"));
+    };
+    check.float("x", x.dtype())?;
+    check.shape("weight", weight, &[columns])?;
+    check.float("weight", weight.dtype())?;
+    check.same_device("weight", weight, x)?;
+    check.non_negative("eps", eps)?;
+    check.element_count("x", x)
+}
+
+/// Inputs: `x`, which may be the output, and the weight, which is apart from it.
+struct RmsNorm {
+    eps: f32,
+}
+
+impl Operator for RmsNorm {
+    fn name(&self) -> &'static str {
+        "rms_norm"
+    }
+
+    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(&outputs[0], &inputs[0], &inputs[1], self.eps)
+    }
+}
+
+// SAFETY: the kernel stores every column of every row, and loads only from its inputs.
+unsafe impl Allocating for RmsNorm {}

@@ -1,0 +1,115 @@
+//! One task per run and head: a single copy where its tokens adjoin, and else one per token.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use candle_core::Result;
+
+use crate::backend::cpu::{Input, Output, copy_elements, split, with_float};
+use crate::layout::{Heads, Place};
+use crate::simd::dispatch::{InstructionSet, Kernel};
+use crate::simd::row::{Row, RowMut};
+use crate::simd::{Float, Simd};
+
+pub(super) fn run(cache: &Output<'_>, new: &Input<'_>, places: &[Place]) -> Result<()> {
+    let (to, from) = (Heads::new(cache.layout()), Heads::new(new.layout()));
+    let [runs, heads, tokens, head_dim] = from.dims;
+    assert!(runs == places.len() && heads == to.dims[1] && head_dim == to.dims[3]);
+    assert!(places.iter().all(|&place| to.holds(place, tokens)));
+
+    let job = Job { cache, new, to, from, places };
+    let (tasks, size) = (runs * heads, cache.dtype().size_in_bytes());
+    let work = tasks * tokens * head_dim * size;
+    if cache.dtype() == new.dtype() {
+        split(tasks, work, |tasks| job.copy(tasks, size));
+        return Ok(());
+    }
+    let set = InstructionSet::active();
+    with_float!(new.dtype(), F => with_float!(cache.dtype(), T => {
+        split(tasks, work, |tasks| set.run(Convert::<F, T> { job: &job, tasks, types: PhantomData }));
+        Ok(())
+    }))
+}
+
+struct Job<'a> {
+    cache: &'a Output<'a>,
+    new: &'a Input<'a>,
+    to: Heads,
+    from: Heads,
+    places: &'a [Place],
+}
+
+impl Job<'_> {
+    /// Calls `visit(from, to, len)` with the offsets and length of each stretch of elements.
+    ///
+    /// Every stretch lies inside both views. The caller of `write_runs` keeps the runs apart, so no
+    /// two tasks write one element, and the new rows are apart from the cache.
+    #[inline(always)]
+    fn for_each_stretch(&self, tasks: Range<usize>, mut visit: impl FnMut(usize, usize, usize)) {
+        let [_, heads, tokens, head_dim] = self.from.dims;
+        let adjoin = |view: &Heads| view.strides[2] == head_dim * view.strides[3];
+        let (stretches, len) = match adjoin(&self.from) && adjoin(&self.to) {
+            true => (1, tokens * head_dim),
+            false => (tokens, head_dim),
+        };
+        let (mut run, mut head) = (tasks.start / heads, tasks.start % heads);
+        for _ in tasks {
+            let from = self.from.offset(Place { page: run, slot: 0 }, head);
+            let to = self.to.offset(self.places[run], head);
+            for token in 0..stretches {
+                visit(from + token * self.from.strides[2], to + token * self.to.strides[2], len);
+            }
+            head += 1;
+            if head == heads {
+                (run, head) = (run + 1, 0);
+            }
+        }
+    }
+
+    fn copy(&self, tasks: Range<usize>, size: usize) {
+        let strides = (self.from.strides[3], self.to.strides[3]);
+        // SAFETY: see `for_each_stretch`. Both storages hold elements of `size` bytes.
+        self.for_each_stretch(tasks, |from, to, len| unsafe {
+            let (from, to) = (self.new.base().add(from * size), self.cache.base().add(to * size));
+            copy_elements(from, to, strides, len, size);
+        });
+    }
+}
+
+/// The new rows hold `F`, and the cache `T`.
+struct Convert<'a, F, T> {
+    job: &'a Job<'a>,
+    tasks: Range<usize>,
+    types: PhantomData<(F, T)>,
+}
+
+impl<F: Float, T: Float> Kernel for Convert<'_, F, T> {
+    type Output = ();
+
+    fn run<S: Simd>(self, simd: S) {
+        let job = self.job;
+        let (new, cache) = (job.new.base().cast::<F>(), job.cache.base().cast::<T>());
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                job.for_each_stretch(
+                    self.tasks,
+                    #[inline(always)]
+                    |from, to, len| {
+                        // SAFETY: see `for_each_stretch`. `run` took `F` and `T` from the dtypes.
+                        let (from, to) = unsafe {
+                            (
+                                Row::from_raw(new.add(from), len, job.from.strides[3]),
+                                RowMut::from_raw(cache.add(to), len, job.to.strides[3]),
+                            )
+                        };
+                        match (from.dense(), to.dense()) {
+                            (Some(from), Some(to)) => to.convert_from(simd, from),
+                            _ => to.convert_from(simd, from),
+                        }
+                    },
+                )
+            },
+        );
+    }
+}

@@ -1,0 +1,122 @@
+//! Writes new keys and values into a cache.
+
+mod cpu;
+
+use candle_core::{DType, Result, Tensor};
+
+use crate::backend::cpu::{Input, Output};
+use crate::backend::{self, Operator};
+use crate::error::Check;
+use crate::layout::Place;
+
+const CHECK: Check = Check("scatter");
+
+/// Appends to caches in place: `cache[b, :, past[b]..past[b] + T] = new[b]`, for K and for V.
+///
+/// The caches are `[B, H, S, D]` and the new rows `[B, H, T, D]`, as any views. They may be the two
+/// halves of one tensor, and V's `D` may differ from K's. Every dtype of whole bytes works, and
+/// bits are kept. `k` and `v` count as detached: no gradient flows to them.
+///
+/// `past_lengths` is `[B]` in I64, I32 or U32, on the CPU or the caches' device. It is always
+/// checked, so lengths on a GPU cost a read-back; [`KvCache`](crate::kv_cache::KvCache) needs none.
+///
+/// # Errors
+/// If a shape, dtype or device does not fit, a sequence has no room, or the caches overlap, repeat
+/// an element or track gradients. Nothing is written then.
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor};
+///
+/// let k_cache = Tensor::zeros((2, 1, 3, 1), DType::F32, &Device::Cpu)?;
+/// let v_cache = k_cache.zeros_like()?;
+/// let new = Tensor::new(&[7f32, 8.], &Device::Cpu)?.reshape((2, 1, 1, 1))?;
+/// let past_lengths = Tensor::new(&[0u32, 2], &Device::Cpu)?;
+/// candle_decode::kv_cache::scatter(&k_cache, &v_cache, &new, &new, &past_lengths)?;
+/// assert_eq!(k_cache.flatten_all()?.to_vec1::<f32>()?, [7., 0., 0., 0., 0., 8.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn scatter(
+    k_cache: &Tensor,
+    v_cache: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    past_lengths: &Tensor,
+) -> Result<()> {
+    let &[batch, heads, capacity, k_dim] = k_cache.dims() else {
+        return Err(CHECK.wrong_shape("k_cache", k_cache, "[batch, heads, slots, head_dim]"));
+    };
+    let v_dim = v_cache.dims().get(3).copied().unwrap_or(k_dim);
+    CHECK.shape("v_cache", v_cache, &[batch, heads, capacity, v_dim])?;
+    let &[_, _, tokens, _] = k.dims() else {
+        return Err(CHECK.wrong_shape("k", k, format_args!("[{batch}, {heads}, tokens, {k_dim}]")));
+    };
+    CHECK.whole_bytes("k_cache", k_cache.dtype())?;
+    CHECK.shape("k", k, &[batch, heads, tokens, k_dim])?;
+    CHECK.shape("v", v, &[batch, heads, tokens, v_dim])?;
+    for (name, tensor) in [("v_cache", v_cache), ("k", k), ("v", v)] {
+        CHECK.dtype(name, tensor, k_cache.dtype())?;
+        CHECK.same_device(name, tensor, k_cache)?;
+    }
+    CHECK.writable("k_cache", k_cache)?;
+    CHECK.writable("v_cache", v_cache)?;
+    if backend::first_overlap([k_cache, v_cache]).is_some() {
+        return Err(CHECK.refusal("v_cache", "overlaps `k_cache`", "separate elements"));
+    }
+
+    CHECK.shape("past_lengths", past_lengths, &[batch])?;
+    if !past_lengths.device().is_cpu() {
+        CHECK.same_device("past_lengths", past_lengths, k_cache)?;
+    }
+    let places = read_lengths(past_lengths)?.into_iter().enumerate().map(|(page, past)| {
+        let has_room = |slot: &usize| slot.checked_add(tokens).is_some_and(|end| end <= capacity);
+        let slot = usize::try_from(past).ok().filter(has_room).ok_or_else(|| {
+            CHECK.refusal(
+                format_args!("past_lengths[{page}]"),
+                format_args!("is {past}"),
+                format_args!("0 or more, with room for {tokens} new tokens in {capacity} slots"),
+            )
+        })?;
+        Ok(Place { page, slot })
+    });
+    write_runs([k_cache, v_cache], [k, v], &places.collect::<Result<Vec<_>>>()?)
+}
+
+fn read_lengths(lengths: &Tensor) -> Result<Vec<i64>> {
+    match lengths.dtype() {
+        DType::I64 | DType::I32 | DType::U32 if lengths.elem_count() == 0 => Ok(Vec::new()),
+        DType::I64 => lengths.to_vec1(),
+        DType::I32 => Ok(lengths.to_vec1::<i32>()?.into_iter().map(i64::from).collect()),
+        DType::U32 => Ok(lengths.to_vec1::<u32>()?.into_iter().map(i64::from).collect()),
+        other => Err(CHECK.wrong_dtype("past_lengths", other, "I64, I32 or U32")),
+    }
+}
+
+/// Copies run `n` of the new keys and values to the slots from `places[n]` on.
+///
+/// The caches are `[pages, H, page_size, D]`, writable and apart. New rows are `[runs, H, T, D]`, or
+/// `[runs, H, D]` for runs of one token, in the cache's dtype or, for floats, any other float. The
+/// caller has checked this, and that the runs fit their pages and do not overlap.
+pub(crate) fn write_runs(caches: [&Tensor; 2], new: [&Tensor; 2], places: &[Place]) -> Result<()> {
+    let new = [backend::apart_from(new[0], &caches)?, backend::apart_from(new[1], &caches)?];
+    for (cache, new) in caches.into_iter().zip(&new) {
+        if !new.dims().contains(&0) {
+            backend::write(&Scatter { places }, &[cache], &[new])?;
+        }
+    }
+    Ok(())
+}
+
+/// Each input goes into the output of its index.
+struct Scatter<'a> {
+    places: &'a [Place],
+}
+
+impl Operator for Scatter<'_> {
+    fn name(&self) -> &'static str {
+        CHECK.0
+    }
+
+    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        outputs.iter().zip(inputs).try_for_each(|(cache, new)| cpu::run(cache, new, self.places))
+    }
+}

@@ -1,0 +1,124 @@
+//! Eight lanes: AVX2 with FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use super::{Float, Format, Simd, register_ops};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    #[inline]
+    pub(crate) fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+
+    register_ops! {
+        fn widen_bf16(halves: __m128i) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves)))
+        }
+        fn round_to_bf16(a: __m256) -> __m128i {
+            let bits = _mm256_castps_si256(a);
+            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, odd), _mm256_set1_epi32(0x7fff));
+            // Rounding could carry a NaN's payload into its sign, or cut it down to infinity.
+            // All ones is a NaN too, and cheaper than a blend.
+            let nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, a));
+            let halves = _mm256_srli_epi32::<16>(_mm256_or_si256(rounded, nan));
+            _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves))
+        }
+    }
+
+    /// Combines all lanes into the first.
+    #[inline(always)]
+    fn fold(self, a: __m256, combine: impl Fn(Self, __m256, __m256) -> __m256) -> f32 {
+        // SAFETY: `self` proves that the instructions exist, and they touch no memory.
+        unsafe {
+            let a = combine(self, a, _mm256_permute2f128_ps::<1>(a, a));
+            let a = combine(self, a, _mm256_permute_ps::<0b01_00_11_10>(a));
+            _mm256_cvtss_f32(combine(self, a, _mm256_movehdup_ps(a)))
+        }
+    }
+}
+
+impl Simd for Avx2 {
+    type Vector = __m256;
+    type Mask = __m256;
+    const LANES: usize = 8;
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` found each of these features.
+        unsafe { enabled(body) }
+    }
+
+    register_ops! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn mul_sub(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmsub_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn add_bits(a: __m256, b: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
+        }
+        fn bits_to_exponent(a: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)))
+        }
+        fn at_least(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_GE_OQ>(a, b) }
+        fn equal(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b) }
+        fn either_nan(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_UNORD_Q>(a, b) }
+        fn or(a: __m256, b: __m256) -> __m256 { _mm256_or_ps(a, b) }
+        fn keep(mask: __m256, a: __m256) -> __m256 { _mm256_and_ps(mask, a) }
+        fn mask_bits(mask: __m256) -> u32 { _mm256_movemask_ps(mask) as u32 }
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, a: __m256) -> f32 {
+        self.fold(a, Self::add)
+    }
+
+    #[inline(always)]
+    fn max_lanes(self, a: __m256) -> f32 {
+        self.fold(a, Self::max)
+    }
+
+    #[inline(always)]
+    fn sum_lane_bits(self, a: __m256) -> u32 {
+        self.fold(a, Self::add_bits).to_bits()
+    }
+
+    #[inline(always)]
+    unsafe fn load<T: Float>(self, from: *const T) -> __m256 {
+        // SAFETY: the caller promises 8 elements of this format; the loads need no alignment.
+        unsafe {
+            match T::FORMAT {
+                Format::F32 => _mm256_loadu_ps(from.cast()),
+                Format::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+                Format::BF16 => self.widen_bf16(_mm_loadu_si128(from.cast())),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<T: Float>(self, to: *mut T, a: __m256) {
+        // SAFETY: the caller promises 8 elements of this format; the stores need no alignment.
+        unsafe {
+            match T::FORMAT {
+                Format::F32 => _mm256_storeu_ps(to.cast(), a),
+                Format::F16 => {
+                    _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a))
+                }
+                Format::BF16 => _mm_storeu_si128(to.cast(), self.round_to_bf16(a)),
+            }
+        }
+    }
+}

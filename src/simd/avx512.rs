@@ -1,0 +1,135 @@
+//! Sixteen lanes: AVX-512 F, BW, DQ and VL, which every processor since Skylake-SP and Zen 4 has together.
+
+use std::arch::x86_64::*;
+
+use super::avx2::Avx2;
+use super::{Float, Format, Simd, register_ops};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    #[inline]
+    pub(crate) fn detect() -> Option<Self> {
+        let present = Avx2::detect().is_some()
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        present.then_some(Self(()))
+    }
+
+    register_ops! {
+        fn widen_bf16(halves: __m256i) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves)))
+        }
+        fn round_to_bf16(a: __m512) -> __m256i {
+            let bits = _mm512_castps_si512(a);
+            let odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x1_0000));
+            let rounded = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
+            let rounded = _mm512_mask_add_epi32(rounded, odd, bits, _mm512_set1_epi32(0x8000));
+            // Rounding could carry a NaN's payload into its sign, or cut it down to infinity.
+            let nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a);
+            let rounded = _mm512_mask_or_epi32(rounded, nan, bits, _mm512_set1_epi32(0x40_0000));
+            _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(rounded))
+        }
+        fn round_to_f16(a: __m512) -> __m256i { _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a) }
+    }
+}
+
+impl Simd for Avx512 {
+    type Vector = __m512;
+    type Mask = __mmask16;
+    const LANES: usize = 16;
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` found each of these features.
+        unsafe { enabled(body) }
+    }
+
+    register_ops! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn mul_sub(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmsub_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn add_bits(a: __m512, b: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
+        fn bits_to_exponent(a: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)))
+        }
+        fn sum_lanes(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
+        fn max_lanes(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+        fn sum_lane_bits(a: __m512) -> u32 { _mm512_reduce_add_epi32(_mm512_castps_si512(a)) as u32 }
+        fn at_least(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_GE_OQ>(a, b) }
+        fn equal(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b) }
+        fn either_nan(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, b) }
+        fn or(a: __mmask16, b: __mmask16) -> __mmask16 { _kor_mask16(a, b) }
+        fn keep(mask: __mmask16, a: __m512) -> __m512 { _mm512_maskz_mov_ps(mask, a) }
+        fn mask_bits(mask: __mmask16) -> u32 { _cvtmask16_u32(mask) }
+    }
+
+    #[inline(always)]
+    unsafe fn load<T: Float>(self, from: *const T) -> __m512 {
+        // SAFETY: the caller promises 16 elements of this format; the loads need no alignment.
+        unsafe {
+            match T::FORMAT {
+                Format::F32 => _mm512_loadu_ps(from.cast()),
+                Format::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
+                Format::BF16 => self.widen_bf16(_mm256_loadu_si256(from.cast())),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<T: Float>(self, to: *mut T, a: __m512) {
+        // SAFETY: the caller promises 16 elements of this format; the stores need no alignment.
+        unsafe {
+            match T::FORMAT {
+                Format::F32 => _mm512_storeu_ps(to.cast(), a),
+                Format::F16 => _mm256_storeu_si256(to.cast(), self.round_to_f16(a)),
+                Format::BF16 => _mm256_storeu_si256(to.cast(), self.round_to_bf16(a)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first<T: Float>(self, from: *const T, count: usize, fill: T) -> __m512 {
+        let first = first_lanes(count);
+        // SAFETY: masked loads touch only the `count` elements that the caller promises.
+        unsafe {
+            let loaded = match T::FORMAT {
+                Format::F32 => _mm512_maskz_loadu_ps(first, from.cast()),
+                Format::F16 => _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first, from.cast())),
+                Format::BF16 => self.widen_bf16(_mm256_maskz_loadu_epi16(first, from.cast())),
+            };
+            _mm512_mask_mov_ps(self.splat(fill.widen()), first, loaded)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first<T: Float>(self, to: *mut T, count: usize, a: __m512) {
+        let first = first_lanes(count);
+        // SAFETY: masked stores touch only the `count` elements that the caller promises.
+        unsafe {
+            match T::FORMAT {
+                Format::F32 => _mm512_mask_storeu_ps(to.cast(), first, a),
+                Format::F16 => _mm256_mask_storeu_epi16(to.cast(), first, self.round_to_f16(a)),
+                Format::BF16 => _mm256_mask_storeu_epi16(to.cast(), first, self.round_to_bf16(a)),
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn first_lanes(count: usize) -> __mmask16 {
+    ((1u32 << count) - 1) as u16
+}

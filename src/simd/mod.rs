@@ -1,0 +1,205 @@
+//! The vector trait that every CPU kernel is written over, and its implementations.
+//!
+//! A value of a [`Simd`] type proves that the processor has its instructions, so kernels need no
+//! `unsafe`. Everything between [`Simd::vectorize`] and an intrinsic must be `#[inline(always)]`,
+//! closures included: a function that stays out of line is compiled without the instruction set.
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+pub(crate) mod dispatch;
+pub(crate) mod math;
+#[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+pub(crate) mod neon;
+pub(crate) mod row;
+pub(crate) mod scalar;
+#[cfg(test)]
+mod tests;
+
+use half::{bf16, f16};
+
+/// The widest [`Simd::LANES`] of any implementation.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// Operations on vectors of `f32`.
+///
+/// Lane-wise arithmetic is IEEE 754 and gives the same bits in every implementation, which the
+/// sampler relies on. Only [`Simd::sum_lanes`] depends on the width.
+pub(crate) trait Simd: Copy + Send + Sync {
+    /// [`Self::LANES`] values.
+    type Vector: Copy;
+    /// One flag per lane.
+    type Mask: Copy;
+    const LANES: usize;
+
+    /// Runs `body` in a function that is compiled for this instruction set.
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`, rounded once.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `a * b - c`, rounded once.
+    fn mul_sub(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// A NaN in `b` gives NaN. A NaN in `a` gives NaN or `b`.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// Wrapping addition of the lanes' bit patterns.
+    fn add_bits(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Shifts each bit pattern left by 23, so that its low bits become the exponent.
+    fn bits_to_exponent(self, a: Self::Vector) -> Self::Vector;
+
+    fn sum_lanes(self, a: Self::Vector) -> f32;
+    /// Unspecified if a lane is NaN.
+    fn max_lanes(self, a: Self::Vector) -> f32;
+    /// Wrapping sum of the lanes' bit patterns.
+    fn sum_lane_bits(self, a: Self::Vector) -> u32;
+
+    /// `a >= b`, false for NaN.
+    fn at_least(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    /// `a == b`, false for NaN.
+    fn equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn either_nan(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn or(self, a: Self::Mask, b: Self::Mask) -> Self::Mask;
+    /// `a` where the mask is set, and zero elsewhere.
+    fn keep(self, mask: Self::Mask, a: Self::Vector) -> Self::Vector;
+    /// Bit `i` is lane `i`'s flag.
+    fn mask_bits(self, mask: Self::Mask) -> u32;
+
+    /// Loads a whole vector, widening it exactly.
+    ///
+    /// # Safety
+    /// `from` is valid for reading [`Self::LANES`] initialised elements.
+    unsafe fn load<T: Float>(self, from: *const T) -> Self::Vector;
+
+    /// Stores a whole vector, rounding to nearest even.
+    ///
+    /// # Safety
+    /// `to` is valid for writing [`Self::LANES`] elements.
+    unsafe fn store<T: Float>(self, to: *mut T, a: Self::Vector);
+
+    /// Loads the first `count` lanes, and sets the others to `fill`.
+    ///
+    /// # Safety
+    /// `count < Self::LANES`, and `from` is valid for reading `count` initialised elements.
+    #[inline(always)]
+    unsafe fn load_first<T: Float>(self, from: *const T, count: usize, fill: T) -> Self::Vector {
+        // SAFETY: the caller's promise, with a stride of one.
+        unsafe { self.load_strided(from, 1, count, fill) }
+    }
+
+    /// Stores the first `count` lanes.
+    ///
+    /// # Safety
+    /// `count < Self::LANES`, and `to` is valid for writing `count` elements.
+    #[inline(always)]
+    unsafe fn store_first<T: Float>(self, to: *mut T, count: usize, a: Self::Vector) {
+        // SAFETY: the caller's promise, with a stride of one.
+        unsafe { self.store_strided(to, 1, count, a) }
+    }
+
+    /// [`Self::load_first`] for elements that lie `stride` apart.
+    ///
+    /// # Safety
+    /// `from + i * stride` is valid for reading for every `i < count`.
+    #[inline(always)]
+    unsafe fn load_strided<T: Float>(
+        self,
+        from: *const T,
+        stride: usize,
+        count: usize,
+        fill: T,
+    ) -> Self::Vector {
+        let mut lanes = [fill; MAX_LANES];
+        for (i, lane) in lanes[..Self::LANES].iter_mut().enumerate() {
+            if i < count {
+                // SAFETY: `i < count`.
+                *lane = unsafe { from.add(i * stride).read() };
+            }
+        }
+        // SAFETY: `lanes` holds at least a whole vector.
+        unsafe { self.load(lanes.as_ptr()) }
+    }
+
+    /// [`Self::store_first`] for elements that lie `stride` apart.
+    ///
+    /// # Safety
+    /// `to + i * stride` is valid for writing for every `i < count`.
+    #[inline(always)]
+    unsafe fn store_strided<T: Float>(
+        self,
+        to: *mut T,
+        stride: usize,
+        count: usize,
+        a: Self::Vector,
+    ) {
+        let mut lanes = [T::ZERO; MAX_LANES];
+        // SAFETY: `lanes` holds at least a whole vector.
+        unsafe { self.store(lanes.as_mut_ptr(), a) };
+        for (i, &lane) in lanes[..Self::LANES].iter().enumerate() {
+            if i < count {
+                // SAFETY: `i < count`.
+                unsafe { to.add(i * stride).write(lane) };
+            }
+        }
+    }
+}
+
+/// Which of the three float types a [`Float`] is.
+pub(crate) enum Format {
+    F32,
+    F16,
+    BF16,
+}
+
+/// An element type that kernels widen to `f32`.
+///
+/// # Safety
+/// `FORMAT` is the type's real representation: loads and stores cast pointers by it.
+pub(crate) unsafe trait Float: Copy + Send + Sync + 'static {
+    const FORMAT: Format;
+    const ZERO: Self;
+    const NEG_INFINITY: Self;
+    fn widen(self) -> f32;
+    fn round_from(value: f32) -> Self;
+}
+
+macro_rules! impl_float {
+    ($type:ty, $format:ident, $zero:expr, $widen:expr, $round:expr) => {
+        // SAFETY: each use below names the type's own format.
+        unsafe impl Float for $type {
+            const FORMAT: Format = Format::$format;
+            const ZERO: Self = $zero;
+            const NEG_INFINITY: Self = <$type>::NEG_INFINITY;
+            #[inline(always)]
+            fn widen(self) -> f32 {
+                $widen(self)
+            }
+            #[inline(always)]
+            fn round_from(value: f32) -> Self {
+                $round(value)
+            }
+        }
+    };
+}
+
+impl_float!(f32, F32, 0.0, f32::from, f32::from);
+impl_float!(f16, F16, f16::ZERO, f16::to_f32, f16::from_f32);
+impl_float!(bf16, BF16, bf16::ZERO, bf16::to_f32, bf16::from_f32);
+
+/// Implements trait methods that are made of register-only intrinsics.
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+macro_rules! register_ops {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) -> $result {
+            // SAFETY: `self` proves that the instructions exist, and they touch no memory.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+use register_ops;

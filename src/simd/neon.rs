@@ -1,0 +1,103 @@
+//! Four lanes: the NEON of every 64-bit Arm processor, without later extensions.
+
+use std::arch::aarch64::*;
+
+use super::{Float, Format, Simd, register_ops};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Neon(());
+
+impl Neon {
+    #[inline]
+    pub(crate) fn detect() -> Option<Self> {
+        std::arch::is_aarch64_feature_detected!("neon").then_some(Self(()))
+    }
+
+    register_ops! {
+        fn round_to_bf16(a: float32x4_t) -> uint16x4_t {
+            let bits = vreinterpretq_u32_f32(a);
+            let odd = vandq_u32(vshrq_n_u32::<16>(bits), vdupq_n_u32(1));
+            let rounded = vaddq_u32(vaddq_u32(bits, odd), vdupq_n_u32(0x7fff));
+            // Rounding could carry a NaN's payload into its sign, or cut it down to infinity.
+            // All ones is a NaN too.
+            vshrn_n_u32::<16>(vornq_u32(rounded, vceqq_f32(a, a)))
+        }
+    }
+}
+
+impl Simd for Neon {
+    type Vector = float32x4_t;
+    type Mask = uint32x4_t;
+    const LANES: usize = 4;
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "neon")]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` found NEON.
+        unsafe { enabled(body) }
+    }
+
+    register_ops! {
+        fn splat(value: f32) -> float32x4_t { vdupq_n_f32(value) }
+        fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t { vaddq_f32(a, b) }
+        fn sub(a: float32x4_t, b: float32x4_t) -> float32x4_t { vsubq_f32(a, b) }
+        fn mul(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmulq_f32(a, b) }
+        fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t {
+            vfmaq_f32(c, a, b)
+        }
+        fn mul_sub(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t {
+            vfmaq_f32(vnegq_f32(c), a, b)
+        }
+        fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmaxq_f32(a, b) }
+        fn add_bits(a: float32x4_t, b: float32x4_t) -> float32x4_t {
+            vreinterpretq_f32_u32(vaddq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)))
+        }
+        fn bits_to_exponent(a: float32x4_t) -> float32x4_t {
+            vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)))
+        }
+        fn sum_lanes(a: float32x4_t) -> f32 { vaddvq_f32(a) }
+        fn max_lanes(a: float32x4_t) -> f32 { vmaxvq_f32(a) }
+        fn sum_lane_bits(a: float32x4_t) -> u32 { vaddvq_u32(vreinterpretq_u32_f32(a)) }
+        fn at_least(a: float32x4_t, b: float32x4_t) -> uint32x4_t { vcgeq_f32(a, b) }
+        fn equal(a: float32x4_t, b: float32x4_t) -> uint32x4_t { vceqq_f32(a, b) }
+        fn either_nan(a: float32x4_t, b: float32x4_t) -> uint32x4_t {
+            let nan_if_either = vmaxq_f32(a, b);
+            vmvnq_u32(vceqq_f32(nan_if_either, nan_if_either))
+        }
+        fn or(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t { vorrq_u32(a, b) }
+        fn keep(mask: uint32x4_t, a: float32x4_t) -> float32x4_t {
+            vreinterpretq_f32_u32(vandq_u32(mask, vreinterpretq_u32_f32(a)))
+        }
+        fn mask_bits(mask: uint32x4_t) -> u32 {
+            let lane_bits = vcombine_u32(vcreate_u32(2 << 32 | 1), vcreate_u32(8 << 32 | 4));
+            vaddvq_u32(vandq_u32(mask, lane_bits))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load<T: Float>(self, from: *const T) -> float32x4_t {
+        // SAFETY: the caller promises 4 elements of this format.
+        unsafe {
+            match T::FORMAT {
+                Format::F32 => vld1q_f32(from.cast()),
+                Format::F16 => vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from.cast()))),
+                Format::BF16 => vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.cast()))),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<T: Float>(self, to: *mut T, a: float32x4_t) {
+        // SAFETY: the caller promises 4 elements of this format.
+        unsafe {
+            match T::FORMAT {
+                Format::F32 => vst1q_f32(to.cast(), a),
+                Format::F16 => vst1_u16(to.cast(), vreinterpret_u16_f16(vcvt_f16_f32(a))),
+                Format::BF16 => vst1_u16(to.cast(), self.round_to_bf16(a)),
+            }
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! One lane, for any processor and for single values inside vector kernels.
+
+use super::{Float, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scalar;
+
+macro_rules! plain_ops {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) -> $result $body
+    )*};
+}
+
+impl Simd for Scalar {
+    type Vector = f32;
+    type Mask = bool;
+    const LANES: usize = 1;
+
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    plain_ops! {
+        fn splat(value: f32) -> f32 { value }
+        fn add(a: f32, b: f32) -> f32 { a + b }
+        fn sub(a: f32, b: f32) -> f32 { a - b }
+        fn mul(a: f32, b: f32) -> f32 { a * b }
+        fn mul_add(a: f32, b: f32, c: f32) -> f32 { a.mul_add(b, c) }
+        fn mul_sub(a: f32, b: f32, c: f32) -> f32 { a.mul_add(b, -c) }
+        fn max(a: f32, b: f32) -> f32 { if a > b { a } else { b } }
+        fn add_bits(a: f32, b: f32) -> f32 { f32::from_bits(a.to_bits().wrapping_add(b.to_bits())) }
+        fn bits_to_exponent(a: f32) -> f32 { f32::from_bits(a.to_bits() << 23) }
+        fn sum_lanes(a: f32) -> f32 { a }
+        fn max_lanes(a: f32) -> f32 { a }
+        fn sum_lane_bits(a: f32) -> u32 { a.to_bits() }
+        fn at_least(a: f32, b: f32) -> bool { a >= b }
+        fn equal(a: f32, b: f32) -> bool { a == b }
+        fn either_nan(a: f32, b: f32) -> bool { a.is_nan() || b.is_nan() }
+        fn or(a: bool, b: bool) -> bool { a | b }
+        fn keep(mask: bool, a: f32) -> f32 { if mask { a } else { 0.0 } }
+        fn mask_bits(mask: bool) -> u32 { mask.into() }
+    }
+
+    #[inline(always)]
+    unsafe fn load<T: Float>(self, from: *const T) -> f32 {
+        // SAFETY: the caller promises one readable element.
+        unsafe { from.read() }.widen()
+    }
+
+    #[inline(always)]
+    unsafe fn store<T: Float>(self, to: *mut T, a: f32) {
+        // SAFETY: the caller promises one writable element.
+        unsafe { to.write(T::round_from(a)) }
+    }
+}
