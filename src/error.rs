@@ -20,6 +20,7 @@ impl Check {
         Error::Msg(format!("{}: `{argument}` {found}, expected {expected}", self.0))
     }
 
+    #[inline]
     pub(crate) fn value(
         self,
         holds: bool,
@@ -34,11 +35,13 @@ impl Check {
     }
 
     /// Refuses NaN too.
+    #[inline]
     pub(crate) fn fraction(self, argument: impl Display, value: f32) -> Result<()> {
         self.value((0.0..=1.0).contains(&value), argument, value, "a value from 0 to 1")
     }
 
     /// Refuses NaN too.
+    #[inline]
     pub(crate) fn non_negative(self, argument: impl Display, value: f32) -> Result<()> {
         let holds = (0.0..=f32::MAX).contains(&value);
         self.value(holds, argument, value, "a finite value of 0 or more")
@@ -53,6 +56,7 @@ impl Check {
         self.refusal(argument, format_args!("has shape {:?}", tensor.dims()), expected)
     }
 
+    #[inline]
     pub(crate) fn shape(
         self,
         argument: impl Display,
@@ -66,6 +70,7 @@ impl Check {
     }
 
     /// The number of elements. A broadcast view can have more than fit a `usize`.
+    #[inline]
     pub(crate) fn element_count(self, argument: impl Display, tensor: &Tensor) -> Result<usize> {
         if tensor.dims().contains(&0) {
             return Ok(0);
@@ -89,6 +94,7 @@ impl Check {
         self.refusal(argument, format_args!("has dtype {dtype:?}"), expected)
     }
 
+    #[inline]
     pub(crate) fn dtype(self, argument: impl Display, tensor: &Tensor, dtype: DType) -> Result<()> {
         if tensor.dtype() == dtype {
             return Ok(());
@@ -96,6 +102,7 @@ impl Check {
         Err(self.wrong_dtype(argument, tensor.dtype(), format_args!("{dtype:?}")))
     }
 
+    #[inline]
     pub(crate) fn float(self, argument: impl Display, dtype: DType) -> Result<()> {
         match dtype {
             DType::F32 | DType::F16 | DType::BF16 => Ok(()),
@@ -103,6 +110,7 @@ impl Check {
         }
     }
 
+    #[inline]
     pub(crate) fn whole_bytes(self, argument: impl Display, dtype: DType) -> Result<()> {
         if dtype.size_in_bytes() > 0 {
             return Ok(());
@@ -110,6 +118,7 @@ impl Check {
         Err(self.wrong_dtype(argument, dtype, "a dtype of whole bytes"))
     }
 
+    #[inline]
     pub(crate) fn same_device(
         self,
         argument: impl Display,

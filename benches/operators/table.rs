@@ -10,6 +10,10 @@ use candle_decode::InstructionSet;
 use criterion::Criterion;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
+/// The contenders take turns, so that a busy spell of the machine slows them all.
+const ROUNDS: usize = 5;
+const SAMPLES: usize = 10;
+
 pub struct Table {
     pub device: Device,
     set: InstructionSet,
@@ -26,10 +30,10 @@ impl Table {
             named.expect("BENCH_SET names an instruction set that this processor has")
         });
         let criterion = Criterion::default()
-            .warm_up_time(Duration::from_millis(200))
-            .measurement_time(Duration::from_millis(800))
-            .sample_size(20)
-            .nresamples(2000)
+            .warm_up_time(Duration::from_millis(40))
+            .measurement_time(Duration::from_millis(120))
+            .sample_size(SAMPLES)
+            .nresamples(1001)
             .configure_from_args();
         Self { device: Device::Cpu, set, criterion, lines: Vec::new() }
     }
@@ -45,16 +49,39 @@ impl Table {
             .to_device(&self.device)
     }
 
-    /// Adds a row, unless the command line filters it out. The copy moves `bytes`.
+    /// Adds a row, unless the command line filters it out. The copy moves `bytes` between existing
+    /// buffers, and is the faster of one thread and all of candle's.
     pub fn row<A, B>(
         &mut self,
         case: &str,
         bytes: usize,
-        ours: impl FnMut() -> Result<A>,
-        stock: impl FnMut() -> Result<B>,
+        mut ours: impl FnMut() -> Result<A>,
+        mut stock: impl FnMut() -> Result<B>,
     ) {
-        let (ours, stock) = (self.time(case, "ours", ours), self.time(case, "stock", stock));
-        if let (Some(ours), Some(stock), Some(copy)) = (ours, stock, self.time_copy(case, bytes)) {
+        let (from, mut to) = (vec![1u8; bytes], vec![2u8; bytes]);
+        let mut samples: [Vec<f64>; 4] = Default::default();
+        for round in 1..=ROUNDS {
+            let name = |contender| format!("{}/{contender}/{round}", case.replace('`', ""));
+            samples[0].extend(self.time(&name("ours"), &mut ours));
+            samples[1].extend(self.time(&name("stock"), &mut stock));
+            samples[2].extend(self.time(&name("copy"), || {
+                black_box(&mut to).copy_from_slice(&from);
+                Ok(())
+            }));
+            let share = bytes.div_ceil(barrier_pool().n_workers() + 1);
+            let shares: Vec<_> =
+                to.chunks_mut(share).map(Mutex::new).zip(from.chunks(share)).collect();
+            samples[3].extend(self.time(&name("threaded copy"), || {
+                barrier_pool().execute(|thread| {
+                    if let Some((to, from)) = shares.get(thread) {
+                        to.lock().unwrap().copy_from_slice(from);
+                    }
+                });
+                Ok(())
+            }));
+        }
+        if let [Some(ours), Some(stock), Some(alone), Some(shared)] = samples.map(median) {
+            let copy = alone.min(shared);
             let [a, b, c] = [ours, stock, copy].map(microseconds);
             let (speedup, over_copy) = (stock / ours, ours / copy);
             self.lines
@@ -62,37 +89,11 @@ impl Table {
         }
     }
 
-    /// A copy between existing buffers: the faster of one thread and all of candle's.
-    fn time_copy(&mut self, case: &str, bytes: usize) -> Option<f64> {
-        let (from, mut to) = (vec![1u8; bytes], vec![2u8; bytes]);
-        let alone = self.time(case, "copy", || {
-            black_box(&mut to).copy_from_slice(&from);
-            Ok(())
-        });
-        let share = bytes.div_ceil(barrier_pool().n_workers() + 1);
-        let shares: Vec<_> = to.chunks_mut(share).map(Mutex::new).zip(from.chunks(share)).collect();
-        let shared = self.time(case, "threaded copy", || {
-            barrier_pool().execute(|thread| {
-                if let Some((to, from)) = shares.get(thread) {
-                    to.lock().unwrap().copy_from_slice(from);
-                }
-            });
-            Ok(())
-        });
-        Some(alone?.min(shared?))
-    }
-
-    /// The median, in seconds, over criterion's samples.
-    fn time<R>(
-        &mut self,
-        case: &str,
-        contender: &str,
-        mut call: impl FnMut() -> Result<R>,
-    ) -> Option<f64> {
+    /// criterion's samples, in seconds per call.
+    fn time<R>(&mut self, name: &str, mut call: impl FnMut() -> Result<R>) -> Vec<f64> {
         let mut samples = Vec::new();
-        let name = format!("{}/{contender}", case.replace('`', ""));
         self.set.scope(|| {
-            self.criterion.bench_function(&name, |bencher| {
+            self.criterion.bench_function(name, |bencher| {
                 bencher.iter_custom(|iterations| {
                     let start = Instant::now();
                     (0..iterations).for_each(|_| drop(black_box(call().unwrap())));
@@ -104,9 +105,7 @@ impl Table {
             });
         });
         // The earlier ones are the warm-up.
-        let mut samples = samples.split_off(samples.len().saturating_sub(20));
-        samples.sort_by(f64::total_cmp);
-        samples.get(samples.len() / 2).copied()
+        samples.split_off(samples.len().saturating_sub(SAMPLES))
     }
 
     pub fn print(&self) {
@@ -114,6 +113,11 @@ impl Table {
         println!("| Case | Ours, µs | Stock candle, µs | Speed-up | Copy, µs | Ours / copy |");
         println!("|---|--:|--:|--:|--:|--:|\n{}", self.lines.join("\n"));
     }
+}
+
+fn median(mut samples: Vec<f64>) -> Option<f64> {
+    samples.sort_by(f64::total_cmp);
+    samples.get(samples.len() / 2).copied()
 }
 
 fn microseconds(seconds: f64) -> String {

@@ -15,13 +15,16 @@ pub(crate) fn allocate(
     first: &Tensor,
     second: Option<&Tensor>,
 ) -> Result<Tensor> {
-    match second {
-        None => first.apply_op1(NewTensor { operator, swapped: false }),
-        // candle locks inputs in the order given. Only address order cannot deadlock with writers.
-        Some(second) if storage_address(second) < storage_address(first) => {
-            second.apply_op2(first, NewTensor { operator, swapped: true })
-        }
-        Some(second) => first.apply_op2(second, NewTensor { operator, swapped: false }),
+    // Recording the op for `backward` costs allocations, which a small call would notice.
+    let tracked = first.track_op() || second.is_some_and(Tensor::track_op);
+    // candle locks inputs in the order given. Only address order cannot deadlock with writers.
+    let swapped = second.is_some_and(|second| storage_address(second) < storage_address(first));
+    let op = NewTensor { operator, swapped };
+    match (second.map(|second| op.in_order(first, second)), tracked) {
+        (None, false) => first.apply_op1_no_bwd(&op),
+        (None, true) => first.apply_op1(op),
+        (Some([a, b]), false) => a.apply_op2_no_bwd(b, &op),
+        (Some([a, b]), true) => a.apply_op2(b, op),
     }
 }
 

@@ -9,6 +9,7 @@ pub(crate) use overlap::{may_overlap, same_elements};
 pub(crate) use rows::Rows;
 
 /// How many elements a storage needs to hold `layout`, or `None` if that overflows.
+#[inline]
 pub(crate) fn extent(layout: &Layout) -> Option<usize> {
     if layout.dims().contains(&0) {
         return Some(0);

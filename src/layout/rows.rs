@@ -19,6 +19,7 @@ pub(crate) struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
+    #[inline]
     pub(crate) fn new(layout: &'a Layout) -> Self {
         let (dims, strides) = (layout.dims(), layout.stride());
         let last = dims.len() - 1;

@@ -20,14 +20,17 @@ impl Avx2 {
         fn widen_bf16(halves: __m128i) -> __m256 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves)))
         }
-        fn round_to_bf16(a: __m256) -> __m128i {
+        fn bf16_in_high_half(a: __m256) -> __m256i {
             let bits = _mm256_castps_si256(a);
             let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
             let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, odd), _mm256_set1_epi32(0x7fff));
             // Rounding could carry a NaN's payload into its sign, or cut it down to infinity.
             // All ones is a NaN too, and cheaper than a blend.
             let nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, a));
-            let halves = _mm256_srli_epi32::<16>(_mm256_or_si256(rounded, nan));
+            _mm256_or_si256(rounded, nan)
+        }
+        fn round_to_bf16(a: __m256) -> __m128i {
+            let halves = _mm256_srli_epi32::<16>(Self(()).bf16_in_high_half(a));
             _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves))
         }
     }
@@ -73,10 +76,20 @@ impl Simd for Avx2 {
         fn bits_to_exponent(a: __m256) -> __m256 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)))
         }
+        fn unpack_bf16(pairs: __m256) -> [__m256; 2] {
+            let bits = _mm256_castps_si256(pairs);
+            let high = _mm256_and_si256(bits, _mm256_set1_epi32(!0xffff));
+            [_mm256_castsi256_ps(_mm256_slli_epi32::<16>(bits)), _mm256_castsi256_ps(high)]
+        }
+        fn pack_bf16(low: __m256, high: __m256) -> __m256 {
+            let low = _mm256_srli_epi32::<16>(Self(()).bf16_in_high_half(low));
+            let high = Self(()).bf16_in_high_half(high);
+            _mm256_castsi256_ps(_mm256_blend_epi16::<0b1010_1010>(low, high))
+        }
         fn at_least(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_GE_OQ>(a, b) }
         fn equal(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b) }
-        fn either_nan(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_UNORD_Q>(a, b) }
-        fn or(a: __m256, b: __m256) -> __m256 { _mm256_or_ps(a, b) }
+        fn neither_nan(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_ORD_Q>(a, b) }
+        fn and(a: __m256, b: __m256) -> __m256 { _mm256_and_ps(a, b) }
         fn keep(mask: __m256, a: __m256) -> __m256 { _mm256_and_ps(mask, a) }
         fn mask_bits(mask: __m256) -> u32 { _mm256_movemask_ps(mask) as u32 }
     }

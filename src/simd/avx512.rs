@@ -23,15 +23,17 @@ impl Avx512 {
         fn widen_bf16(halves: __m256i) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves)))
         }
-        fn round_to_bf16(a: __m512) -> __m256i {
+        fn bf16_in_high_half(a: __m512) -> __m512i {
             let bits = _mm512_castps_si512(a);
             let odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x1_0000));
             let rounded = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
             let rounded = _mm512_mask_add_epi32(rounded, odd, bits, _mm512_set1_epi32(0x8000));
             // Rounding could carry a NaN's payload into its sign, or cut it down to infinity.
             let nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a);
-            let rounded = _mm512_mask_or_epi32(rounded, nan, bits, _mm512_set1_epi32(0x40_0000));
-            _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(rounded))
+            _mm512_mask_or_epi32(rounded, nan, bits, _mm512_set1_epi32(0x40_0000))
+        }
+        fn round_to_bf16(a: __m512) -> __m256i {
+            _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(Self(()).bf16_in_high_half(a)))
         }
         fn round_to_f16(a: __m512) -> __m256i { _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a) }
     }
@@ -66,13 +68,23 @@ impl Simd for Avx512 {
         fn bits_to_exponent(a: __m512) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)))
         }
+        fn unpack_bf16(pairs: __m512) -> [__m512; 2] {
+            let bits = _mm512_castps_si512(pairs);
+            let high = _mm512_and_si512(bits, _mm512_set1_epi32(!0xffff));
+            [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(bits)), _mm512_castsi512_ps(high)]
+        }
+        fn pack_bf16(low: __m512, high: __m512) -> __m512 {
+            let low = _mm512_srli_epi32::<16>(Self(()).bf16_in_high_half(low));
+            let high = Self(()).bf16_in_high_half(high);
+            _mm512_castsi512_ps(_mm512_mask_blend_epi16(0xaaaa_aaaa, low, high))
+        }
         fn sum_lanes(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         fn max_lanes(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
         fn sum_lane_bits(a: __m512) -> u32 { _mm512_reduce_add_epi32(_mm512_castps_si512(a)) as u32 }
         fn at_least(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_GE_OQ>(a, b) }
         fn equal(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b) }
-        fn either_nan(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, b) }
-        fn or(a: __mmask16, b: __mmask16) -> __mmask16 { _kor_mask16(a, b) }
+        fn neither_nan(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_ORD_Q>(a, b) }
+        fn and(a: __mmask16, b: __mmask16) -> __mmask16 { _kand_mask16(a, b) }
         fn keep(mask: __mmask16, a: __m512) -> __m512 { _mm512_maskz_mov_ps(mask, a) }
         fn mask_bits(mask: __mmask16) -> u32 { _cvtmask16_u32(mask) }
     }

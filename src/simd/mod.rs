@@ -25,7 +25,8 @@ pub(crate) const MAX_LANES: usize = 16;
 /// Operations on vectors of `f32`.
 ///
 /// Lane-wise arithmetic is IEEE 754 and gives the same bits in every implementation, which the
-/// sampler relies on. Only [`Simd::sum_lanes`] depends on the width.
+/// sampler relies on. Only [`Simd::sum_lanes`] depends on the width. No load or store needs any
+/// alignment.
 pub(crate) trait Simd: Copy + Send + Sync {
     /// [`Self::LANES`] values.
     type Vector: Copy;
@@ -52,6 +53,11 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Shifts each bit pattern left by 23, so that its low bits become the exponent.
     fn bits_to_exponent(self, a: Self::Vector) -> Self::Vector;
 
+    /// Widens the low and the high bf16 that each lane's bits hold.
+    fn unpack_bf16(self, pairs: Self::Vector) -> [Self::Vector; 2];
+    /// Rounds to nearest even, and undoes [`Self::unpack_bf16`].
+    fn pack_bf16(self, low: Self::Vector, high: Self::Vector) -> Self::Vector;
+
     fn sum_lanes(self, a: Self::Vector) -> f32;
     /// Unspecified if a lane is NaN.
     fn max_lanes(self, a: Self::Vector) -> f32;
@@ -62,8 +68,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn at_least(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     /// `a == b`, false for NaN.
     fn equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
-    fn either_nan(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
-    fn or(self, a: Self::Mask, b: Self::Mask) -> Self::Mask;
+    fn neither_nan(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn and(self, a: Self::Mask, b: Self::Mask) -> Self::Mask;
     /// `a` where the mask is set, and zero elsewhere.
     fn keep(self, mask: Self::Mask, a: Self::Vector) -> Self::Vector;
     /// Bit `i` is lane `i`'s flag.
@@ -117,7 +123,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
         for (i, lane) in lanes[..Self::LANES].iter_mut().enumerate() {
             if i < count {
                 // SAFETY: `i < count`.
-                *lane = unsafe { from.add(i * stride).read() };
+                *lane = unsafe { from.add(i * stride).read_unaligned() };
             }
         }
         // SAFETY: `lanes` holds at least a whole vector.
@@ -142,7 +148,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
         for (i, &lane) in lanes[..Self::LANES].iter().enumerate() {
             if i < count {
                 // SAFETY: `i < count`.
-                unsafe { to.add(i * stride).write(lane) };
+                unsafe { to.add(i * stride).write_unaligned(lane) };
             }
         }
     }

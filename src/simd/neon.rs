@@ -14,13 +14,13 @@ impl Neon {
     }
 
     register_ops! {
-        fn round_to_bf16(a: float32x4_t) -> uint16x4_t {
+        fn bf16_in_high_half(a: float32x4_t) -> uint32x4_t {
             let bits = vreinterpretq_u32_f32(a);
             let odd = vandq_u32(vshrq_n_u32::<16>(bits), vdupq_n_u32(1));
             let rounded = vaddq_u32(vaddq_u32(bits, odd), vdupq_n_u32(0x7fff));
             // Rounding could carry a NaN's payload into its sign, or cut it down to infinity.
             // All ones is a NaN too.
-            vshrn_n_u32::<16>(vornq_u32(rounded, vceqq_f32(a, a)))
+            vornq_u32(rounded, vceqq_f32(a, a))
         }
     }
 }
@@ -58,16 +58,25 @@ impl Simd for Neon {
         fn bits_to_exponent(a: float32x4_t) -> float32x4_t {
             vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)))
         }
+        fn unpack_bf16(pairs: float32x4_t) -> [float32x4_t; 2] {
+            let bits = vreinterpretq_u32_f32(pairs);
+            let high = vandq_u32(bits, vdupq_n_u32(!0xffff));
+            [vreinterpretq_f32_u32(vshlq_n_u32::<16>(bits)), vreinterpretq_f32_u32(high)]
+        }
+        fn pack_bf16(low: float32x4_t, high: float32x4_t) -> float32x4_t {
+            let (low, high) = (Self(()).bf16_in_high_half(low), Self(()).bf16_in_high_half(high));
+            vreinterpretq_f32_u32(vsriq_n_u32::<16>(high, low))
+        }
         fn sum_lanes(a: float32x4_t) -> f32 { vaddvq_f32(a) }
         fn max_lanes(a: float32x4_t) -> f32 { vmaxvq_f32(a) }
         fn sum_lane_bits(a: float32x4_t) -> u32 { vaddvq_u32(vreinterpretq_u32_f32(a)) }
         fn at_least(a: float32x4_t, b: float32x4_t) -> uint32x4_t { vcgeq_f32(a, b) }
         fn equal(a: float32x4_t, b: float32x4_t) -> uint32x4_t { vceqq_f32(a, b) }
-        fn either_nan(a: float32x4_t, b: float32x4_t) -> uint32x4_t {
+        fn neither_nan(a: float32x4_t, b: float32x4_t) -> uint32x4_t {
             let nan_if_either = vmaxq_f32(a, b);
-            vmvnq_u32(vceqq_f32(nan_if_either, nan_if_either))
+            vceqq_f32(nan_if_either, nan_if_either)
         }
-        fn or(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t { vorrq_u32(a, b) }
+        fn and(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t { vandq_u32(a, b) }
         fn keep(mask: uint32x4_t, a: float32x4_t) -> float32x4_t {
             vreinterpretq_f32_u32(vandq_u32(mask, vreinterpretq_u32_f32(a)))
         }
@@ -96,7 +105,7 @@ impl Simd for Neon {
             match T::FORMAT {
                 Format::F32 => vst1q_f32(to.cast(), a),
                 Format::F16 => vst1_u16(to.cast(), vreinterpret_u16_f16(vcvt_f16_f32(a))),
-                Format::BF16 => vst1_u16(to.cast(), self.round_to_bf16(a)),
+                Format::BF16 => vst1_u16(to.cast(), vshrn_n_u32::<16>(self.bf16_in_high_half(a))),
             }
         }
     }

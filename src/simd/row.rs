@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 
-use super::{Float, Simd};
+use super::{Float, Format, Simd};
 
 /// Up to one vector's worth of a row's elements. Only the loops below make one, so `start + count`
 /// cannot overflow.
@@ -67,11 +67,20 @@ impl<'a, T: Float> Row<'a, T> {
         Self { first: self.first.wrapping_add(start * self.stride), len, ..self }
     }
 
+    /// A dense row of bf16 as whole pairs, for [`Simd::unpack_bf16`]. Element-wise work on pairs
+    /// needs no shuffle across lanes.
+    #[inline(always)]
+    pub(crate) fn bf16_pairs(self) -> Option<Row<'a, f32>> {
+        let pairs =
+            Row { first: self.first.cast(), len: self.len / 2, stride: 1, memory: PhantomData };
+        (matches!(T::FORMAT, Format::BF16) && self.stride == 1).then_some(pairs)
+    }
+
     #[inline(always)]
     pub(crate) fn get(self, index: usize) -> f32 {
         assert!(index < self.len);
         // SAFETY: `index < len`.
-        unsafe { self.first.add(index * self.stride).read() }.widen()
+        unsafe { self.first.add(index * self.stride).read_unaligned() }.widen()
     }
 
     /// Lanes past the end of the span are `fill`.
@@ -135,6 +144,20 @@ impl<'a, T: Float> RowMut<'a, T> {
         Self { first: self.first.wrapping_add(start * self.stride), len, ..self }
     }
 
+    /// See [`Row::bf16_pairs`].
+    #[inline(always)]
+    pub(crate) fn bf16_pairs(self) -> Option<RowMut<'a, f32>> {
+        let pairs =
+            RowMut { first: self.first.cast(), len: self.len / 2, stride: 1, memory: PhantomData };
+        (matches!(T::FORMAT, Format::BF16) && self.stride == 1).then_some(pairs)
+    }
+
+    /// How many elements come before the first cache line that starts in the row.
+    #[inline(always)]
+    pub(crate) fn before_cache_line(self) -> usize {
+        (self.first.addr().wrapping_neg() % 64 / size_of::<T>()).min(self.len)
+    }
+
     #[inline(always)]
     pub(crate) fn store<S: Simd>(self, simd: S, span: Span, value: S::Vector) {
         assert!(span.start + span.count <= self.len);
@@ -166,7 +189,7 @@ impl<'a, T: Float> RowMut<'a, T> {
     pub(crate) fn fill_zero(self) {
         for i in 0..self.len {
             // SAFETY: `i < len`.
-            unsafe { self.first.add(i * self.stride).write(T::ZERO) };
+            unsafe { self.first.add(i * self.stride).write_unaligned(T::ZERO) };
         }
     }
 }

@@ -1,5 +1,7 @@
 //! One lane, for any processor and for single values inside vector kernels.
 
+use half::bf16;
+
 use super::{Float, Simd};
 
 #[derive(Clone, Copy, Debug)]
@@ -31,13 +33,20 @@ impl Simd for Scalar {
         fn max(a: f32, b: f32) -> f32 { if a > b { a } else { b } }
         fn add_bits(a: f32, b: f32) -> f32 { f32::from_bits(a.to_bits().wrapping_add(b.to_bits())) }
         fn bits_to_exponent(a: f32) -> f32 { f32::from_bits(a.to_bits() << 23) }
+        fn unpack_bf16(pairs: f32) -> [f32; 2] {
+            [pairs.to_bits() << 16, pairs.to_bits() & 0xffff_0000].map(f32::from_bits)
+        }
+        fn pack_bf16(low: f32, high: f32) -> f32 {
+            let [low, high] = [low, high].map(|value| u32::from(bf16::from_f32(value).to_bits()));
+            f32::from_bits(high << 16 | low)
+        }
         fn sum_lanes(a: f32) -> f32 { a }
         fn max_lanes(a: f32) -> f32 { a }
         fn sum_lane_bits(a: f32) -> u32 { a.to_bits() }
         fn at_least(a: f32, b: f32) -> bool { a >= b }
         fn equal(a: f32, b: f32) -> bool { a == b }
-        fn either_nan(a: f32, b: f32) -> bool { a.is_nan() || b.is_nan() }
-        fn or(a: bool, b: bool) -> bool { a | b }
+        fn neither_nan(a: f32, b: f32) -> bool { !a.is_nan() && !b.is_nan() }
+        fn and(a: bool, b: bool) -> bool { a & b }
         fn keep(mask: bool, a: f32) -> f32 { if mask { a } else { 0.0 } }
         fn mask_bits(mask: bool) -> u32 { mask.into() }
     }
@@ -45,12 +54,12 @@ impl Simd for Scalar {
     #[inline(always)]
     unsafe fn load<T: Float>(self, from: *const T) -> f32 {
         // SAFETY: the caller promises one readable element.
-        unsafe { from.read() }.widen()
+        unsafe { from.read_unaligned() }.widen()
     }
 
     #[inline(always)]
     unsafe fn store<T: Float>(self, to: *mut T, a: f32) {
         // SAFETY: the caller promises one writable element.
-        unsafe { to.write(T::round_from(a)) }
+        unsafe { to.write_unaligned(T::round_from(a)) }
     }
 }

@@ -1,5 +1,7 @@
 //! Operands in host memory, and allocation that fails with an error.
 
+use std::borrow::Cow;
+
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, DType, Error, Layout, Result, Shape, WithDType};
 
@@ -55,6 +57,7 @@ impl<'a, const WRITABLE: bool> Operand<'a, WRITABLE> {
     /// # Safety
     /// `memory` stays valid for `'a`, and nothing outside the operator's call writes it. An output's
     /// is writable, nothing outside the call reads it, and its layout repeats no element.
+    #[inline]
     pub(in crate::backend) unsafe fn from_raw(memory: Memory, layout: &'a Layout) -> Result<Self> {
         // `Tensor::from_storage` lets safe code pair a shape with too small a storage.
         if extent(layout).is_none_or(|end| end > memory.len) {
@@ -116,8 +119,12 @@ pub(in crate::backend) fn run_allocating(
     operator: &impl Allocating,
     inputs: &[Input<'_>],
 ) -> Result<(CpuStorage, Shape)> {
-    let (shape, dtype) = operator.result(inputs[0].layout.shape(), inputs[0].dtype());
-    let layout = Layout::contiguous(&shape);
+    let like = inputs[0].layout;
+    let (shape, dtype) = operator.result(like.shape(), inputs[0].dtype());
+    let layout = match like.start_offset() == 0 && like.is_contiguous() && *like.shape() == shape {
+        true => Cow::Borrowed(like),
+        false => Cow::Owned(Layout::contiguous(&shape)),
+    };
     let storage = match dtype {
         DType::U32 => fill::<u32>(operator, &layout, inputs),
         float => with_float!(float, T => fill::<T>(operator, &layout, inputs)),

@@ -101,11 +101,19 @@ pub(crate) fn map_rows<T: Float + candle_core::WithDType, K: RowKernel<T>>(
     assert_eq!(out.layout().dims(), x.layout().dims());
     x.expect::<T>()?;
     out.expect::<T>()?;
-    let rows = Rows::new(x.layout());
+    let (rows, out_rows) = (Rows::new(x.layout()), Rows::new(out.layout()));
     let work = (rows.count * rows.len).saturating_mul(K::WORK_PER_ELEMENT);
     let set = InstructionSet::active();
     split(rows.count, work, |range| {
-        set.run(MapRows { kernel, out, x, range, element: std::marker::PhantomData });
+        set.run(MapRows {
+            kernel,
+            out,
+            x,
+            x_rows: &rows,
+            out_rows: &out_rows,
+            range,
+            element: std::marker::PhantomData,
+        });
     });
     Ok(())
 }
@@ -114,6 +122,8 @@ struct MapRows<'a, T, K> {
     kernel: &'a K,
     out: &'a Output<'a>,
     x: &'a Input<'a>,
+    x_rows: &'a Rows<'a>,
+    out_rows: &'a Rows<'a>,
     range: Range<usize>,
     element: std::marker::PhantomData<T>,
 }
@@ -121,7 +131,8 @@ struct MapRows<'a, T, K> {
 impl<T: Float, K: RowKernel<T>> MapRows<'_, T, K> {
     /// `DENSE` makes both strides the constant 1.
     #[inline(always)]
-    fn rows<S: Simd, const DENSE: bool>(self, simd: S, x_rows: Rows<'_>, out_rows: Rows<'_>) {
+    fn rows<S: Simd, const DENSE: bool>(self, simd: S) {
+        let (x_rows, out_rows) = (*self.x_rows, *self.out_rows);
         let (x_stride, out_stride) = if DENSE { (1, 1) } else { (x_rows.stride, out_rows.stride) };
         let (x, out) = (self.x.base().cast::<T>(), self.out.base().cast::<T>());
         let mut scratch = K::scratch();
@@ -143,16 +154,15 @@ impl<T: Float, K: RowKernel<T>> Kernel for MapRows<'_, T, K> {
     type Output = ();
 
     fn run<S: Simd>(self, simd: S) {
-        let (x_rows, out_rows) = (Rows::new(self.x.layout()), Rows::new(self.out.layout()));
-        if x_rows.stride == 1 && out_rows.stride == 1 {
+        if self.x_rows.stride == 1 && self.out_rows.stride == 1 {
             simd.vectorize(
                 #[inline(always)]
-                || self.rows::<S, true>(simd, x_rows, out_rows),
+                || self.rows::<S, true>(simd),
             );
         } else {
             simd.vectorize(
                 #[inline(always)]
-                || self.rows::<S, false>(simd, x_rows, out_rows),
+                || self.rows::<S, false>(simd),
             );
         }
     }

@@ -9,6 +9,8 @@ use crate::simd::{Float, Simd};
 /// Squares are summed in blocks of this many vectors, so that rounding errors do not pile up in
 /// a long row.
 const VECTORS_PER_BLOCK: usize = 256;
+/// The length from which aligned stores repay a partial vector at each end of a row.
+const ALIGNED_FROM: usize = 1024;
 
 pub(super) fn run(out: &Output<'_>, x: &Input<'_>, weight: &Input<'_>, eps: f32) -> Result<()> {
     with_float!(x.dtype(), T => with_float!(weight.dtype(), W => {
@@ -33,9 +35,15 @@ impl<T: Float, W: Float> RowKernel<T> for Normalize<'_, W> {
     fn row<S: Simd>(&self, simd: S, _: &mut (), _: usize, x: Row<'_, T>, out: RowMut<'_, T>) {
         let mean_square = sum_of_squares(simd, x) / x.len() as f32;
         let factor = 1.0 / (mean_square + self.eps).sqrt();
-        match self.weight.dense() {
-            Some(weight) => scale(simd, x, factor, weight, out),
-            None => scale(simd, x, factor, self.weight, out),
+        // A store that straddles two cache lines costs twice, so a long row is cut where one starts.
+        let cut = if x.len() >= ALIGNED_FROM { out.before_cache_line() } else { 0 };
+        for (start, len) in [(0, cut), (cut, x.len() - cut)] {
+            let (x, weight, out) =
+                (x.part(start, len), self.weight.part(start, len), out.part(start, len));
+            match weight.dense() {
+                Some(weight) => scale(simd, x, factor, weight, out),
+                None => scale(simd, x, factor, weight, out),
+            }
         }
     }
 }
@@ -62,6 +70,7 @@ fn sum_of_squares<S: Simd, T: Float>(simd: S, x: Row<'_, T>) -> f32 {
     total as f32
 }
 
+/// The three rows have one length.
 #[inline(always)]
 fn scale<S: Simd, T: Float, W: Float>(
     simd: S,
@@ -70,9 +79,28 @@ fn scale<S: Simd, T: Float, W: Float>(
     weight: Row<'_, W>,
     out: RowMut<'_, T>,
 ) {
-    let (weight, out, factor) = (weight.part(0, x.len()), out.part(0, x.len()), simd.splat(factor));
+    let factor = simd.splat(factor);
+    let mut done = 0;
+    if let (Some(x), Some(weight), Some(out)) =
+        (x.bf16_pairs(), weight.bf16_pairs(), out.bf16_pairs())
+    {
+        for_each_span::<S>(
+            x.len(),
+            #[inline(always)]
+            |span| {
+                let [x_low, x_high] = simd.unpack_bf16(x.load(simd, span));
+                let [low, high] = simd.unpack_bf16(weight.load(simd, span));
+                let low = simd.mul(simd.mul(x_low, factor), low);
+                let high = simd.mul(simd.mul(x_high, factor), high);
+                out.store(simd, span, simd.pack_bf16(low, high));
+            },
+        );
+        done = 2 * x.len();
+    }
+    let rest = x.len() - done;
+    let (x, weight, out) = (x.part(done, rest), weight.part(done, rest), out.part(done, rest));
     for_each_span::<S>(
-        x.len(),
+        rest,
         #[inline(always)]
         |span| {
             let normalized = simd.mul(x.load(simd, span), factor);

@@ -121,7 +121,7 @@ fn sample<S: Simd, T: Float>(
             let mut ranking = Ranking::new(&logits, weigher, &mut scratch.ranking);
             let top_k = match selection.top_k {
                 Some(count) => ranking.find(Goal::Count(count))?.mass,
-                None => mass_from(LOWEST_LEVEL),
+                None => ranking.mass_if_flat().unwrap_or_else(|| mass_from(LOWEST_LEVEL)),
             };
             let top_p = match (selection.top_p, rule) {
                 (None, _) => top_k,

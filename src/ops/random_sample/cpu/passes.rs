@@ -13,7 +13,7 @@ pub(super) const TILE: usize = 256;
 
 const BINS_PER_LEVEL: f32 = 64.0;
 /// The last bin takes every token from the lowest level down, none of which has weight.
-pub(super) const BINS: usize = (-LOWEST_LEVEL * BINS_PER_LEVEL) as usize + 1;
+const BINS: usize = (-LOWEST_LEVEL * BINS_PER_LEVEL) as usize + 1;
 
 /// A row with a stride of 1, no NaN, and something above `-inf`.
 pub(super) struct Logits<'a, S, T> {
@@ -23,16 +23,22 @@ pub(super) struct Logits<'a, S, T> {
     pub(super) max: f32,
 }
 
+/// Visits the tiles of a row. Whole tiles get code of their own, in which the length is a constant.
 #[inline(always)]
-fn tile<T: Float>(row: Row<'_, T>, index: usize) -> Row<'_, T> {
+fn for_each_tile<'a, T: Float>(row: Row<'a, T>, mut visit: impl FnMut(usize, Row<'a, T>)) {
     let row = row.dense().expect("strided rows are gathered first");
-    row.part(index * TILE, TILE.min(row.len() - index * TILE))
+    let (whole, rest) = (row.len() / TILE, row.len() % TILE);
+    for index in 0..whole {
+        visit(index, row.part(index * TILE, TILE));
+    }
+    if rest > 0 {
+        visit(whole, row.part(whole * TILE, rest));
+    }
 }
 
 /// `ROUNDER` plus the number of the bin. Better tokens have lower numbers.
 #[inline(always)]
 fn rounded_bin<S: Simd>(simd: S, level: S::Vector) -> S::Vector {
-    let level = simd.max(simd.splat(LOWEST_LEVEL), level);
     simd.mul_add(level, simd.splat(-BINS_PER_LEVEL), simd.splat(ROUNDER))
 }
 
@@ -40,29 +46,41 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     /// `None` if nothing can be drawn from the row.
     pub(super) fn scan(simd: S, row: Row<'a, T>, tile_maxima: &'a mut Vec<f32>) -> Option<Self> {
         tile_maxima.resize(row.len().div_ceil(TILE), 0.0);
+        let maxima = &mut tile_maxima[..];
         let (max, any_nan) = simd.vectorize(
             #[inline(always)]
-            || {
+            move || {
                 let lowest = simd.splat(f32::NEG_INFINITY);
-                let no_nan = simd.either_nan(lowest, lowest);
-                let (mut max, mut nan) = (lowest, no_nan);
-                for (index, tile_max) in tile_maxima.iter_mut().enumerate() {
-                    let tile = tile(row, index);
-                    let (lanes, tile_nan) = fold_spans::<S, _>(
-                        tile.len(),
-                        (lowest, no_nan),
-                        #[inline(always)]
-                        |(max, nan), span| {
-                            let logit = tile.load_or(simd, span, T::NEG_INFINITY);
-                            (simd.max(max, logit), simd.or(nan, simd.either_nan(logit, logit)))
-                        },
-                        #[inline(always)]
-                        |a, b| (simd.max(a.0, b.0), simd.or(a.1, b.1)),
-                    );
-                    *tile_max = simd.max_lanes(lanes);
-                    (max, nan) = (simd.max(max, lanes), simd.or(nan, tile_nan));
-                }
-                (simd.max_lanes(max), simd.mask_bits(nan) != 0)
+                let all_lanes = simd.neither_nan(lowest, lowest);
+                let (mut max, mut numbers) = (lowest, all_lanes);
+                for_each_tile(
+                    row,
+                    #[inline(always)]
+                    |index, tile| {
+                        // One comparison tests two vectors for NaN, so the halves go side by side.
+                        let half = tile.len().div_ceil(2);
+                        let (front, back) =
+                            (tile.part(0, half), tile.part(tile.len() - half, half));
+                        let (lanes, tile_numbers) = fold_spans::<S, _>(
+                            half,
+                            (lowest, all_lanes),
+                            #[inline(always)]
+                            |(max, numbers), span| {
+                                let a = front.load_or(simd, span, T::NEG_INFINITY);
+                                let b = back.load_or(simd, span, T::NEG_INFINITY);
+                                (
+                                    simd.max(max, simd.max(a, b)),
+                                    simd.and(numbers, simd.neither_nan(a, b)),
+                                )
+                            },
+                            #[inline(always)]
+                            |a, b| (simd.max(a.0, b.0), simd.and(a.1, b.1)),
+                        );
+                        maxima[index] = simd.max_lanes(lanes);
+                        (max, numbers) = (simd.max(max, lanes), simd.and(numbers, tile_numbers));
+                    },
+                );
+                (simd.max_lanes(max), simd.mask_bits(numbers) != simd.mask_bits(all_lanes))
             },
         );
         (!any_nan && max > f32::NEG_INFINITY).then_some(Self { simd, row, tile_maxima, max })
@@ -72,11 +90,53 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         self.row.len()
     }
 
+    fn tile(&self, index: usize) -> Row<'a, T> {
+        self.row.part(index * TILE, TILE.min(self.len() - index * TILE))
+    }
+
+    /// Visits the tiles that have a token at `min_level` or above.
+    #[inline(always)]
+    fn for_each_tile_from(
+        &self,
+        weigher: Weigher,
+        min_level: f32,
+        mut visit: impl FnMut(usize, Row<'a, T>),
+    ) {
+        let (row, maxima) = (self.row, self.tile_maxima);
+        self.simd.vectorize(
+            #[inline(always)]
+            move || {
+                for_each_tile(
+                    row,
+                    #[inline(always)]
+                    |index, tile| {
+                        if weigher.level(Scalar, maxima[index]) >= min_level {
+                            visit(index, tile);
+                        }
+                    },
+                );
+            },
+        );
+    }
+
     pub(super) fn first_maximum(&self) -> Option<u32> {
         let index = self.tile_maxima.iter().position(|&max| max == self.max)?;
-        let tile = tile(self.row, index);
+        let tile = self.tile(index);
         let within = (0..tile.len()).position(|at| tile.get(at) == self.max)?;
         Some((index * TILE + within) as u32)
+    }
+
+    pub(super) fn mass_of_tile_maxima(&self, weigher: Weigher) -> u64 {
+        self.simd.vectorize(
+            #[inline(always)]
+            move || {
+                let mut mass = 0;
+                for &max in self.tile_maxima {
+                    mass += weight_of_level(weigher.level(Scalar, max));
+                }
+                mass
+            },
+        )
     }
 
     /// Sets `masses` to each tile's mass at `min_level` and above, and returns their sum.
@@ -86,32 +146,28 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         min_level: f32,
         masses: &mut Vec<u64>,
     ) -> u64 {
-        let (simd, row) = (self.simd, self.row);
         masses.clear();
         masses.resize(self.tile_maxima.len(), 0);
-        simd.vectorize(
+        let (simd, tile_masses) = (self.simd, &mut masses[..]);
+        self.for_each_tile_from(
+            weigher,
+            min_level,
             #[inline(always)]
-            || {
-                for (index, (mass, &max)) in masses.iter_mut().zip(self.tile_maxima).enumerate() {
-                    if weigher.level(Scalar, max) < min_level {
-                        continue;
-                    }
-                    let (tile, mut lanes) = (tile(row, index), MassLanes::new(simd));
-                    for_each_span::<S>(
-                        tile.len(),
-                        #[inline(always)]
-                        |span| {
-                            let level =
-                                weigher.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
-                            let kept = simd.at_least(level, simd.splat(min_level));
-                            lanes.add(simd, simd.keep(kept, odds(simd, level)));
-                        },
-                    );
-                    *mass = lanes.total(simd);
-                }
-                masses.iter().sum()
+            move |index, tile| {
+                let mut lanes = MassLanes::new(simd);
+                for_each_span::<S>(
+                    tile.len(),
+                    #[inline(always)]
+                    |span| {
+                        let level = weigher.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
+                        let kept = simd.at_least(level, simd.splat(min_level));
+                        lanes.add(simd, simd.keep(kept, odds(simd, level)));
+                    },
+                );
+                tile_masses[index] = lanes.total(simd);
             },
-        )
+        );
+        masses.iter().sum()
     }
 
     /// Where in a tile the mass at `min_level` and above reaches `goal`.
@@ -122,10 +178,10 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         min_level: f32,
         mut goal: u64,
     ) -> Option<usize> {
-        let tile = tile(self.row, index);
+        let tile = self.tile(index);
         self.simd.vectorize(
             #[inline(always)]
-            || {
+            move || {
                 for at in 0..tile.len() {
                     let level = weigher.level(Scalar, tile.get(at));
                     if level >= min_level && reaches(weight_of_level(level), &mut goal) {
@@ -149,18 +205,19 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
             min_level,
             found,
             #[inline(always)]
-            |simd, level| simd.at_least(level, simd.splat(min_level)),
+            move |simd, level| simd.at_least(level, simd.splat(min_level)),
         );
     }
 
     /// Sets `found` to the tokens of one bin, other than the last.
     pub(super) fn gather_bin(&self, weigher: Weigher, bin: usize, found: &mut Vec<Candidate>) {
+        let wanted = ROUNDER + bin as f32;
         self.gather(
             weigher,
             (bin + 1) as f32 / -BINS_PER_LEVEL,
             found,
             #[inline(always)]
-            |simd, level| simd.equal(rounded_bin(simd, level), simd.splat(ROUNDER + bin as f32)),
+            move |simd, level| simd.equal(rounded_bin(simd, level), simd.splat(wanted)),
         );
     }
 
@@ -173,83 +230,74 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         wanted: impl Fn(S, S::Vector) -> S::Mask,
     ) {
         const WORD: usize = u64::BITS as usize;
-        let (simd, row) = (self.simd, self.row);
+        let simd = self.simd;
         found.clear();
-        simd.vectorize(
+        self.for_each_tile_from(
+            weigher,
+            min_level,
             #[inline(always)]
-            || {
-                for (index, &max) in self.tile_maxima.iter().enumerate() {
-                    if weigher.level(Scalar, max) < min_level {
-                        continue;
-                    }
-                    // Hits are rare and unpredictable, so a word of flags shares one branch.
-                    let tile = tile(row, index);
-                    for start in (0..tile.len()).step_by(WORD) {
-                        let (word, mut hits) =
-                            (tile.part(start, WORD.min(tile.len() - start)), 0u64);
-                        for_each_span::<S>(
-                            word.len(),
-                            #[inline(always)]
-                            |span| {
-                                let level =
-                                    weigher.level(simd, word.load_or(simd, span, T::NEG_INFINITY));
-                                hits |=
-                                    u64::from(simd.mask_bits(wanted(simd, level))) << span.start();
-                            },
-                        );
-                        while hits != 0 {
-                            let at = hits.trailing_zeros() as usize;
-                            hits &= hits - 1;
-                            let logit = word.get(at);
-                            let weight = weight_of_level(weigher.level(Scalar, logit));
-                            found.push(Candidate::new(
-                                (index * TILE + start + at) as u32,
-                                logit,
-                                weight,
-                            ));
-                        }
+            move |index, tile| {
+                // Hits are rare and unpredictable, so flags are collected without a branch.
+                let mut words = [0u64; TILE / WORD];
+                for_each_span::<S>(
+                    tile.len(),
+                    #[inline(always)]
+                    |span| {
+                        let level = weigher.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
+                        let hits = u64::from(simd.mask_bits(wanted(simd, level)));
+                        words[span.start() / WORD] |= hits << (span.start() % WORD);
+                    },
+                );
+                for (word, mut hits) in words.into_iter().enumerate() {
+                    while hits != 0 {
+                        let at = word * WORD + hits.trailing_zeros() as usize;
+                        hits &= hits - 1;
+                        let logit = tile.get(at);
+                        let weight = weight_of_level(weigher.level(Scalar, logit));
+                        found.push(Candidate::new((index * TILE + at) as u32, logit, weight));
                     }
                 }
             },
         );
     }
 
-    /// Sets `bins` to the count and mass of each bin of levels. The last one's count is not exact.
-    pub(super) fn histogram(&self, weigher: Weigher, bins: &mut Vec<Prefix>) {
-        let (simd, row) = (self.simd, self.row);
+    /// Sets `bins` to the mass of each bin of levels that can have any, and its count if `counted`.
+    pub(super) fn histogram(&self, weigher: Weigher, counted: bool, bins: &mut Vec<Prefix>) {
         bins.clear();
         bins.resize(BINS, Prefix::default());
-        let bins = &mut bins[..BINS];
-        simd.vectorize(
+        let (simd, all_bins) = (self.simd, &mut bins[..BINS]);
+        let (mut tile_odds, mut tile_bins) = ([0f32; TILE], [0f32; TILE]);
+        self.for_each_tile_from(
+            weigher,
+            LOWEST_LEVEL,
             #[inline(always)]
-            || {
-                let (mut tile_odds, mut tile_bins, mut weights) =
-                    ([0f32; TILE], [0f32; TILE], [0; TILE]);
-                for (index, &max) in self.tile_maxima.iter().enumerate() {
-                    if weigher.level(Scalar, max) < LOWEST_LEVEL {
-                        continue;
-                    }
-                    let tile = tile(row, index);
-                    let odds_out = RowMut::new(&mut tile_odds[..tile.len()]);
-                    let bins_out = RowMut::new(&mut tile_bins[..tile.len()]);
-                    for_each_span::<S>(
-                        tile.len(),
-                        #[inline(always)]
-                        |span| {
-                            let level =
-                                weigher.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
-                            odds_out.store(simd, span, odds(simd, level));
-                            bins_out.store(simd, span, rounded_bin(simd, level));
-                        },
-                    );
-                    for (weight, &odds) in weights.iter_mut().zip(&tile_odds) {
-                        *weight = weight_of_odds(odds);
-                    }
-                    for (bin, &mass) in tile_bins[..tile.len()].iter().zip(&weights) {
-                        bins[usize::from(bin.to_bits() as u16)] += Prefix { count: 1, mass };
-                    }
+            move |_, tile| {
+                let odds_out = RowMut::new(&mut tile_odds[..tile.len()]);
+                let bins_out = RowMut::new(&mut tile_bins[..tile.len()]);
+                for_each_span::<S>(
+                    tile.len(),
+                    #[inline(always)]
+                    |span| {
+                        let level = weigher.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
+                        let level = simd.max(simd.splat(LOWEST_LEVEL), level);
+                        odds_out.store(simd, span, odds(simd, level));
+                        bins_out.store(simd, span, rounded_bin(simd, level));
+                    },
+                );
+                let mut weights = [0; TILE];
+                for (weight, &odds) in weights.iter_mut().zip(&tile_odds) {
+                    *weight = weight_of_odds(odds);
+                }
+                let numbers =
+                    tile_bins[..tile.len()].iter().map(|bin| usize::from(bin.to_bits() as u16));
+                for (bin, weight) in numbers.clone().zip(&weights) {
+                    all_bins[bin].mass += weight;
+                }
+                if counted {
+                    numbers.for_each(|bin| all_bins[bin].count += 1);
                 }
             },
         );
+        bins.pop();
     }
 }

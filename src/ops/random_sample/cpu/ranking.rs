@@ -4,17 +4,17 @@
 //! answers nearly every question about a model's logits. For a flat row, a histogram of levels names
 //! the one bin that holds the answer.
 
-use super::passes::{BINS, Logits};
-use super::weights::Weigher;
+use super::passes::Logits;
+use super::weights::{FULL_WEIGHT, Weigher};
 use super::window::{Found, Goal, Prefix, Window};
 use crate::ops::random_sample::selection::LOWEST_LEVEL;
 use crate::simd::scalar::Scalar;
 use crate::simd::{Float, Simd};
 
-/// The first head that is tried for a mass reaches into this many tiles.
-const FIRST_HEAD_TILES: usize = 32;
 /// Gathering a row this short costs less than a histogram.
 const GATHERED_WHOLE: usize = 1024;
+/// A row is taken for flat when its tile maxima alone weigh this many times the best token.
+const FLAT_FROM: u64 = 16;
 
 #[derive(Default)]
 pub(super) struct Scratch {
@@ -45,12 +45,23 @@ impl<'a, S: Simd, T: Float> Ranking<'a, S, T> {
         Self { logits, weigher, scratch, head_level: f32::INFINITY }
     }
 
-    /// A count beyond the tokens that have weight gives the mass of the whole row.
+    /// The mass of the whole row if it looks flat, from the histogram that its goals will need anyway.
+    pub(super) fn mass_if_flat(&mut self) -> Option<u64> {
+        let flat = self.logits.mass_of_tile_maxima(self.weigher) > FLAT_FROM * FULL_WEIGHT;
+        flat.then(|| {
+            self.logits.histogram(self.weigher, false, &mut self.scratch.histogram);
+            self.scratch.histogram.iter().map(|bin| bin.mass).sum()
+        })
+    }
+
+    /// Only the first question may be a count. One beyond the tokens that have weight gives the mass of
+    /// the whole row.
     pub(super) fn find(&mut self, goal: Goal) -> Option<Found> {
         let tiles = self.logits.tile_maxima.len();
         let heads = match goal {
-            Goal::Count(count) => [count as usize; 2],
-            Goal::Mass(_) => [FIRST_HEAD_TILES.min(tiles / 4), tiles * 3 / 4],
+            Goal::Count(count) => [count as usize; 3],
+            // How many tokens a mass takes is unknown, so the head grows until it is enough.
+            Goal::Mass(_) => [tiles / 16, tiles / 4, tiles * 3 / 4],
         };
         for head_tiles in heads {
             if !self.head_holds(goal) && self.scratch.histogram.is_empty() {
@@ -95,10 +106,10 @@ impl<'a, S: Simd, T: Float> Ranking<'a, S, T> {
     fn gather_bin(&mut self, goal: Goal) -> Option<()> {
         let Scratch { histogram, bin: window, .. } = self.scratch;
         if histogram.is_empty() {
-            self.logits.histogram(self.weigher, histogram);
+            self.logits.histogram(self.weigher, matches!(goal, Goal::Count(_)), histogram);
         }
         let (mut through, mut found) = (Prefix::default(), None);
-        for (bin, &size) in histogram[..BINS - 1].iter().enumerate().filter(|bin| bin.1.mass > 0) {
+        for (bin, &size) in histogram.iter().enumerate().filter(|bin| bin.1.mass > 0) {
             found = Some((bin, through));
             through += size;
             if through.reaches(goal) {

@@ -8,6 +8,8 @@ use crate::simd::scalar::Scalar;
 
 /// A weight is summed as two halves of this many bits, because lanes have only 32.
 const HALF_BITS: u32 = 20;
+/// The weight of the best token.
+pub(super) const FULL_WEIGHT: u64 = 1 << (2 * HALF_BITS);
 
 #[derive(Clone, Copy)]
 pub(super) struct Weigher {
@@ -43,7 +45,7 @@ pub(super) fn odds<S: Simd>(simd: S, level: S::Vector) -> S::Vector {
 pub(super) fn weight_of_odds(odds: f32) -> u64 {
     // Adding 2⁵² rounds to an integer in the low bits. Unlike a cast, this vectorises everywhere.
     const ROUNDER: f64 = (1u64 << 52) as f64;
-    let scaled = f64::from(odds) * (1u64 << (2 * HALF_BITS)) as f64;
+    let scaled = f64::from(odds) * FULL_WEIGHT as f64;
     (scaled + ROUNDER).to_bits() - ROUNDER.to_bits()
 }
 
