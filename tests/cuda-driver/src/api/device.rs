@@ -1,0 +1,88 @@
+//! One device, an A100 in its attributes, with its context, streams and events.
+
+use super::*;
+use crate::exec::{DEFAULT_SHARED_BYTES, MAX_SHARED_BYTES};
+use std::ffi::c_char;
+
+giving!(i32 = 1 => cuDeviceGetCount);
+giving!(usize = crate::memory::CAPACITY => cuDeviceTotalMem_v2);
+giving!(Handle = HANDLE => cuDevicePrimaryCtxRetain cuCtxGetCurrent cuStreamCreate cuEventCreate);
+
+returning!(SUCCESS =>
+    cuInit cuCtxSetCurrent cuDevicePrimaryCtxRelease_v2 cuStreamDestroy_v2 cuStreamWaitEvent
+    cuEventRecord cuEventQuery cuEventDestroy_v2
+);
+
+fn synchronise() -> Status {
+    count(Counter::Synchronisations, 1);
+    SUCCESS
+}
+
+returning!(synchronise() => cuCtxSynchronize cuStreamSynchronize cuEventSynchronize);
+
+// Rust binds symbols at load, so whatever cudarc might refer to has to exist.
+returning!(NOT_SUPPORTED =>
+    cuCtxCreate_v3 cuCtxCreate_v4 cuCtxDestroy_v2 cuCtxSetFlags cuDeviceGetName cuEventElapsedTime
+    cuEventElapsedTime_v2 cuFuncGetAttribute cuGraphDestroy cuGraphExecDestroy
+    cuGraphInstantiateWithFlags cuGraphLaunch cuGraphUpload cuLaunchCooperativeKernel
+    cuMemFreeHost cuMemGetInfo_v2 cuMemHostAlloc cuMemcpyPeerAsync cuModuleGetGlobal_v2
+    cuModuleLoad cuOccupancyMaxActiveBlocksPerMultiprocessor cuStreamBeginCapture_v2
+    cuStreamCreateWithPriority cuStreamEndCapture
+);
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuDeviceGet(out: *mut i32, ordinal: i32) -> Status {
+    // SAFETY: the caller gives room for the result.
+    unsafe { out.write(0) };
+    if ordinal == 0 { SUCCESS } else { INVALID_DEVICE }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuStreamIsCapturing(_stream: Handle, out: *mut u32) -> Status {
+    // SAFETY: the caller gives room for the result.
+    unsafe { out.write(0) };
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuDeviceGetAttribute(
+    out: *mut i32,
+    attribute: u32,
+    _device: i32,
+) -> Status {
+    let value = match attribute {
+        1 => 1024,                        // MAX_THREADS_PER_BLOCK
+        8 => DEFAULT_SHARED_BYTES as i32, // MAX_SHARED_MEMORY_PER_BLOCK
+        10 => 32,                         // WARP_SIZE
+        16 => 108,                        // MULTIPROCESSOR_COUNT
+        39 => 2048,                       // MAX_THREADS_PER_MULTIPROCESSOR
+        75 => 8,                          // COMPUTE_CAPABILITY_MAJOR
+        76 => 0,                          // COMPUTE_CAPABILITY_MINOR
+        97 => MAX_SHARED_BYTES as i32,    // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        115 => 1,                         // MEMORY_POOLS_SUPPORTED
+        _ => return NOT_SUPPORTED,
+    };
+    // SAFETY: the caller gives room for the result.
+    unsafe { out.write(value) };
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuGetErrorString(status: Status, out: *mut *const c_char) -> Status {
+    let text = match status {
+        OUT_OF_MEMORY => c"out of memory",
+        INVALID_DEVICE => c"invalid device ordinal",
+        NOT_FOUND => c"named symbol not found",
+        NOT_SUPPORTED => c"not supported by the stand-in driver",
+        _ => c"refused by the stand-in driver, which gives its reason on stderr",
+    };
+    // SAFETY: the caller gives room for the result.
+    unsafe { out.write(text.as_ptr()) };
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuGetErrorName(status: Status, out: *mut *const c_char) -> Status {
+    // SAFETY: the contract is the same.
+    unsafe { cuGetErrorString(status, out) }
+}

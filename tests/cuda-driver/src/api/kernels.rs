@@ -1,0 +1,123 @@
+//! Modules, functions and launches.
+
+use super::*;
+use crate::Module;
+use crate::exec::{Launch, MAX_SHARED_BYTES};
+use std::collections::HashMap;
+use std::ffi::{CStr, c_char};
+use std::sync::{Arc, Mutex};
+
+pub struct LoadedModule {
+    module: Arc<Module>,
+    /// Asking again for a function gives the same handle, with the attributes that were set on it.
+    functions: Mutex<HashMap<String, Arc<Function>>>,
+}
+
+pub struct Function {
+    module: Arc<Module>,
+    name: String,
+    max_dynamic_shared: Mutex<Option<usize>>,
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuModuleLoadData(
+    out: *mut *mut LoadedModule,
+    image: *const c_char,
+) -> Status {
+    count(Counter::ModuleLoads, 1);
+    // SAFETY: PTX ends with a zero byte, and a binary image has one in its header.
+    let text = unsafe { CStr::from_ptr(image) }.to_str();
+    let Some(text) = text.ok().filter(|text| text.contains(".version")) else { return INVALID_PTX };
+    let module = Arc::new(Module::new(text.to_owned()));
+    let loaded = Box::new(LoadedModule { module, functions: Mutex::default() });
+    // SAFETY: the caller gives room for the result.
+    unsafe { out.write(Box::into_raw(loaded)) };
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuModuleUnload(module: *mut LoadedModule) -> Status {
+    // SAFETY: the handle came from `cuModuleLoadData`, and the caller gives it up.
+    drop(unsafe { Box::from_raw(module) });
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuModuleGetFunction(
+    out: *mut *const Function,
+    loaded: *const LoadedModule,
+    name: *const c_char,
+) -> Status {
+    // SAFETY: the caller gives a live module and a C string.
+    let (loaded, name) = unsafe { (&*loaded, CStr::from_ptr(name).to_string_lossy().into_owned()) };
+    if loaded.module.kernel(&name).is_none() {
+        return NOT_FOUND;
+    }
+    let mut functions = loaded.functions.lock().unwrap();
+    let function = functions.entry(name.clone()).or_insert_with(|| {
+        Arc::new(Function { module: loaded.module.clone(), name, max_dynamic_shared: None.into() })
+    });
+    // SAFETY: the caller gives room for the result.
+    unsafe { out.write(Arc::as_ptr(function)) };
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuFuncSetAttribute(
+    function: *const Function,
+    attribute: u32,
+    value: i32,
+) -> Status {
+    const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
+    if attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES {
+        return NOT_SUPPORTED;
+    }
+    if value as usize > MAX_SHARED_BYTES {
+        return INVALID_VALUE;
+    }
+    // SAFETY: the caller gives a function of a live module.
+    *unsafe { &*function }.max_dynamic_shared.lock().unwrap() = Some(value as usize);
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuLaunchKernel(
+    function: *const Function,
+    grid_x: u32,
+    grid_y: u32,
+    grid_z: u32,
+    block_x: u32,
+    block_y: u32,
+    block_z: u32,
+    dynamic_shared: u32,
+    _stream: Handle,
+    arguments: *const *const u8,
+    extra: *const Handle,
+) -> Status {
+    count(Counter::Launches, 1);
+    if !extra.is_null() {
+        return NOT_SUPPORTED;
+    }
+    // SAFETY: the caller gives a function of a live module.
+    let function = unsafe { &*function };
+    let kernel = match function.module.kernel(&function.name) {
+        Some(Ok(kernel)) => kernel,
+        Some(Err(fault)) => return report(Err(fault.clone())),
+        None => return NOT_FOUND,
+    };
+    let mut parameters = vec![0; kernel.parameters.last().map_or(0, |last| last.end)];
+    for (index, range) in kernel.parameters.iter().enumerate() {
+        let bytes = &mut parameters[range.clone()];
+        // SAFETY: the caller gives a pointer to a value of the right size for each parameter.
+        unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(*arguments.add(index), bytes.len()) };
+    }
+    let launch = Launch {
+        kernel,
+        grid: [grid_x, grid_y, grid_z],
+        block: [block_x, block_y, block_z],
+        dynamic_shared: dynamic_shared as usize,
+        max_dynamic_shared: *function.max_dynamic_shared.lock().unwrap(),
+        parameters,
+    };
+    report(launch.run().map(|loaded| count(Counter::LoadedBytes, loaded)))
+}
