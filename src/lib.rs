@@ -58,6 +58,12 @@
 //!   place and `matmul` from it: use plain threads, or separate storages. The other is reading two
 //!   tensors in one operation, such as `a + b`, while other threads write both in place.
 //!
+//! # GPUs
+//!
+//! The `cuda` feature runs every operator as a kernel on candle's stream. `Device::new_cuda` gives
+//! each thread its own stream, so a cache that moves between threads needs
+//! `Device::new_cuda_with_stream`. `docs/gpu.md` has the costs and limits.
+//!
 //! # Threads and instruction sets
 //!
 //! Small calls stay on the calling thread. Large ones use candle's own pool, whose size

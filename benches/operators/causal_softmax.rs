@@ -4,7 +4,9 @@ use candle_nn::ops::softmax_last_dim;
 use crate::table::{Table, assert_close, bytes};
 
 pub fn rows(table: &mut Table) -> Result<()> {
-    for dims @ [_, rows, columns] in [[32, 20, 512], [8, 512, 512]] {
+    for dims @ [_, rows, columns] in
+        [[32, 20, 512], [8, 512, 512]].into_iter().chain(table.on_gpu([64, 256, 4096]))
+    {
         let hidden = |at: usize| at % columns > columns - rows + at / columns;
         let mask = (0..rows * columns).map(|at| if hidden(at) { f32::NEG_INFINITY } else { 0.0 });
         let exact_mask = Tensor::from_iter(mask, &table.device)?.reshape((rows, columns))?;

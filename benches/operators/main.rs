@@ -10,7 +10,7 @@ mod scatter;
 mod table;
 
 fn main() -> candle_core::Result<()> {
-    let mut table = table::Table::new();
+    let mut table = table::Table::new()?;
     rms_norm::rows(&mut table)?;
     causal_softmax::rows(&mut table)?;
     scatter::rows(&mut table)?;

@@ -3,7 +3,8 @@ use candle_core::{DType, Result};
 use crate::table::{Table, assert_close, bytes};
 
 pub fn rows(table: &mut Table) -> Result<()> {
-    for dims in [[1, 4096], [16, 2048], [512, 4096]] {
+    for dims in [[1, 4096], [16, 2048], [512, 4096]].into_iter().chain(table.on_gpu([16_384, 4096]))
+    {
         for dtype in [DType::F32, DType::BF16, DType::F16] {
             let (x, weight) = (table.normal(&dims, dtype)?, table.normal(dims[1], dtype)?);
             let ours = || candle_decode::rms_norm(&x, &weight, 1e-5);

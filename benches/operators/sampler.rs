@@ -59,5 +59,25 @@ pub fn rows(table: &mut Table) -> Result<()> {
             table.row(&case, bytes(&logits), || ours.sample(&logits), || stock.sample(&logits));
         }
     }
+    table.on_gpu(64).map_or(Ok(()), |batch| batched(table, &peaked, batch))
+}
+
+fn batched(table: &mut Table, row: &Tensor, batch: usize) -> Result<()> {
+    let logits = row.unsqueeze(0)?.repeat((batch, 1))?;
+    let mut ours = vec![Sampler::new(SamplingParams::default().top_k(50).top_p(0.9), 0)?; batch];
+    let mut stock = LogitsProcessor::from_sampling(
+        0,
+        Sampling::TopKThenTopP { k: 50, p: 0.9, temperature: 1.0 },
+    );
+    let expected = ours[0].clone().sample(&row.to_device(&candle_core::Device::Cpu)?)?;
+    for sample in Sampler::sample_batch(&mut ours, &logits)? {
+        assert_eq!(sample?.token(), expected);
+    }
+    table.row(
+        &format!("`Sampler` top-k 50, top-p 0.9, {batch} rows f32"),
+        bytes(&logits),
+        || Sampler::sample_batch(&mut ours, &logits),
+        || (0..batch).try_for_each(|row| stock.sample(&logits.get(row)?).map(drop)),
+    );
     Ok(())
 }

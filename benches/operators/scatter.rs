@@ -8,10 +8,10 @@ const BATCH: usize = 16;
 pub fn rows(table: &mut Table) -> Result<()> {
     let past: Vec<u32> = (0..BATCH as u32).map(|sequence| 40 * sequence + 7).collect();
     let past_lengths = Tensor::new(&past[..], &Device::Cpu)?;
-    for tokens in [1, 256] {
-        let cache = || Tensor::zeros((BATCH, 8, 1024, 128), DType::BF16, &table.device);
+    for (heads, tokens) in [(8, 1), (8, 256)].into_iter().chain(table.on_gpu((64, 256))) {
+        let cache = || Tensor::zeros((BATCH, heads, 1024, 128), DType::BF16, &table.device);
         let (ours_caches, stock_caches) = ([cache()?, cache()?], [cache()?, cache()?]);
-        let k = table.normal((BATCH, 8, tokens, 128), DType::BF16)?;
+        let k = table.normal((BATCH, heads, tokens, 128), DType::BF16)?;
         let v = k.neg()?;
         let ours = || scatter(&ours_caches[0], &ours_caches[1], &k, &v, &past_lengths);
         let stock = || {
@@ -29,7 +29,7 @@ pub fn rows(table: &mut Table) -> Result<()> {
         ours().and_then(|()| stock())?;
         ours_caches.iter().zip(&stock_caches).try_for_each(|(a, b)| assert_close(a, b, 0.0))?;
         table.row(
-            &format!("`scatter` of {tokens} into [16, 8, 1024, 128] bf16"),
+            &format!("`scatter` of {tokens} into [16, {heads}, 1024, 128] bf16"),
             2 * bytes(&k),
             ours,
             stock,

@@ -22,8 +22,15 @@ pub struct Table {
 }
 
 impl Table {
-    /// `BENCH_SET=avx2` times a narrower instruction set than the processor's widest.
-    pub fn new() -> Self {
+    /// `BENCH_DEVICE=cuda` or `metal` times a GPU, and `BENCH_SET=avx2` a narrower instruction set
+    /// than the processor's widest.
+    pub fn new() -> Result<Self> {
+        let device = match std::env::var("BENCH_DEVICE").as_deref() {
+            Ok("cuda") => Device::new_cuda(0)?,
+            Ok("metal") => Device::new_metal(0)?,
+            Ok("cpu") | Err(_) => Device::Cpu,
+            Ok(other) => candle_core::bail!("BENCH_DEVICE is {other}, expected cpu, cuda or metal"),
+        };
         let set = std::env::var("BENCH_SET").map_or(InstructionSet::active(), |name| {
             let mut sets = InstructionSet::available();
             let named = sets.find(|set| format!("{set:?}").eq_ignore_ascii_case(&name));
@@ -35,7 +42,12 @@ impl Table {
             .sample_size(SAMPLES)
             .nresamples(1001)
             .configure_from_args();
-        Self { device: Device::Cpu, set, criterion, lines: Vec::new() }
+        Ok(Self { device, set, criterion, lines: Vec::new() })
+    }
+
+    /// A case that only a GPU needs, to outgrow its caches or to fill it.
+    pub fn on_gpu<T>(&self, case: T) -> Option<T> {
+        (!self.device.is_cpu()).then_some(case)
     }
 
     /// Seeded values from the unit normal distribution.
@@ -50,7 +62,7 @@ impl Table {
     }
 
     /// Adds a row, unless the command line filters it out. The copy moves `bytes` between existing
-    /// buffers, and is the faster of one thread and all of candle's.
+    /// buffers, and is the faster of one thread and all of candle's. On a GPU it is the device's own.
     pub fn row<A, B>(
         &mut self,
         case: &str,
@@ -64,6 +76,11 @@ impl Table {
             let name = |contender| format!("{}/{contender}/{round}", case.replace('`', ""));
             samples[0].extend(self.time(&name("ours"), &mut ours));
             samples[1].extend(self.time(&name("stock"), &mut stock));
+            if !self.device.is_cpu() {
+                let from = Tensor::zeros(bytes, DType::U8, &self.device).unwrap();
+                samples[2].extend(self.time(&name("copy"), || from.force_contiguous()));
+                continue;
+            }
             samples[2].extend(self.time(&name("copy"), || {
                 black_box(&mut to).copy_from_slice(&from);
                 Ok(())
@@ -80,8 +97,8 @@ impl Table {
                 Ok(())
             }));
         }
-        if let [Some(ours), Some(stock), Some(alone), Some(shared)] = samples.map(median) {
-            let copy = alone.min(shared);
+        if let [Some(ours), Some(stock), Some(alone), shared] = samples.map(median) {
+            let copy = alone.min(shared.unwrap_or(alone));
             let [a, b, c] = [ours, stock, copy].map(microseconds);
             let (speedup, over_copy) = (stock / ours, ours / copy);
             self.lines
@@ -109,7 +126,12 @@ impl Table {
     }
 
     pub fn print(&self) {
-        println!("\n{:?}, {} threads\n", self.set, barrier_pool().n_workers() + 1);
+        println!(
+            "\n{:?}; the host has {:?} and {} threads\n",
+            self.device,
+            self.set,
+            barrier_pool().n_workers() + 1
+        );
         println!("| Case | Ours, µs | Stock candle, µs | Speed-up | Copy, µs | Ours / copy |");
         println!("|---|--:|--:|--:|--:|--:|\n{}", self.lines.join("\n"));
     }

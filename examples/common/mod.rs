@@ -2,5 +2,6 @@
 
 pub mod chat;
 pub mod config;
+pub mod device;
 pub mod files;
 pub mod llama;

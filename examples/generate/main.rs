@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, ensure};
-use candle_core::{DType, Device};
+use candle_core::DType;
 use candle_decode::kv_cache::Capacity;
 use candle_decode::sampler::{Sampler, SamplingParams};
 use clap::Parser;
@@ -23,6 +23,7 @@ use serde::Serialize;
 
 use common::chat::Chat;
 use common::config::Config;
+use common::device::{self, DeviceName};
 use common::files::{DEFAULT_MODEL, ModelFiles};
 use common::llama::Llama;
 
@@ -40,6 +41,9 @@ struct Args {
     #[arg(long, default_value = "f32")]
     #[arg(value_parser = PossibleValuesParser::new(["f32", "bf16", "f16"]).try_map(|name| name.parse::<DType>()))]
     dtype: DType,
+    /// By default, the best one that is compiled in and present
+    #[arg(long)]
+    device: Option<DeviceName>,
     /// Stop after this many new tokens
     #[arg(long, default_value_t = 256)]
     max_tokens: usize,
@@ -111,6 +115,7 @@ fn generate(args: &Args, out: &mut impl Write) -> Result<Report> {
     let params =
         SamplingParams::default().temperature(args.temperature).top_k(args.top_k).top_p(args.top_p);
     let mut sampler = Sampler::new(params, args.seed)?;
+    let device = device::open(args.device)?;
     let files = ModelFiles::new(&args.model)?;
     let config = Config::load(&files)?;
     let chat = Chat::load(&files, &config)?;
@@ -121,7 +126,7 @@ fn generate(args: &Args, out: &mut impl Write) -> Result<Report> {
         "the prompt has {length} tokens, more than the model's context of {context}"
     );
 
-    let model = Llama::load(&config, &files.weights(args.dtype, &Device::Cpu)?)
+    let model = Llama::load(&config, &files.weights(args.dtype, &device)?)
         .context("cannot load the weights")?;
     // The last new token is never fed back, so it needs no room.
     let max_tokens = args.max_tokens.min(context - length + 1);

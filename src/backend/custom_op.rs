@@ -1,13 +1,21 @@
-//! candle's custom-op traits, implemented once for every [`Operator`].
+//! candle's custom-op traits, implemented once for every [`Operator`] and back end.
 
 use std::cell::RefCell;
 
-use candle_core::{
-    CpuStorage, CustomOp1, CustomOp2, Error, InplaceOp1, Layout, Result, Shape, Tensor,
-};
+use candle_core::{CustomOp1, CustomOp2, Error, InplaceOp1, Layout, Result, Shape, Tensor};
 
 use super::sharing::storage_address;
-use super::{Allocating, Operator, cpu};
+use super::storage::{Memory, Storage};
+use super::{Allocating, Operator};
+
+/// Expands `$method!(name, storage type)` for each back end that is compiled in.
+macro_rules! for_each_back_end {
+    ($method:ident) => {
+        $method!(cpu_fwd, candle_core::CpuStorage);
+        #[cfg(feature = "cuda")]
+        $method!(cuda_fwd, candle_core::CudaStorage);
+    };
+}
 
 /// Runs `operator` into a new tensor, from one input or two. Asking for its gradient is an error.
 pub(crate) fn allocate(
@@ -34,10 +42,39 @@ struct NewTensor<O> {
     swapped: bool,
 }
 
-impl<O> NewTensor<O> {
+impl<O: Allocating> NewTensor<O> {
     fn in_order<T>(&self, a: T, b: T) -> [T; 2] {
         if self.swapped { [b, a] } else { [a, b] }
     }
+
+    fn forward<S: Storage>(
+        &self,
+        first: (&S, &Layout),
+        second: Option<(&S, &Layout)>,
+    ) -> Result<(S, Shape)> {
+        first.0.read(|memory| {
+            let (shape, dtype) = self.operator.result(first.1.shape(), memory.dtype);
+            // SAFETY: this is called only below, while the inputs are on loan. candle has checked
+            // that they share a device.
+            let run =
+                |inputs: &[_]| unsafe { first.0.allocate(&self.operator, (&shape, dtype), inputs) };
+            let storage = match second {
+                None => run(&[(memory, first.1)]),
+                Some((storage, layout)) => {
+                    storage.read(|other| run(&[(memory, first.1), (other, layout)]))
+                }
+            };
+            Ok((storage?, shape))
+        })
+    }
+}
+
+macro_rules! from_one_input {
+    ($name:ident, $storage:ty) => {
+        fn $name(&self, storage: &$storage, layout: &Layout) -> Result<($storage, Shape)> {
+            self.forward((storage, layout), None)
+        }
+    };
 }
 
 impl<O: Allocating> CustomOp1 for NewTensor<O> {
@@ -45,9 +82,22 @@ impl<O: Allocating> CustomOp1 for NewTensor<O> {
         self.operator.name()
     }
 
-    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        cpu::run_allocating(&self.operator, &[cpu::Input::new(storage, layout)?])
-    }
+    for_each_back_end!(from_one_input);
+}
+
+macro_rules! from_two_inputs {
+    ($name:ident, $storage:ty) => {
+        fn $name(
+            &self,
+            s1: &$storage,
+            l1: &Layout,
+            s2: &$storage,
+            l2: &Layout,
+        ) -> Result<($storage, Shape)> {
+            let [first, second] = self.in_order((s1, l1), (s2, l2));
+            self.forward(first, Some(second))
+        }
+    };
 }
 
 impl<O: Allocating> CustomOp2 for NewTensor<O> {
@@ -55,18 +105,7 @@ impl<O: Allocating> CustomOp2 for NewTensor<O> {
         self.operator.name()
     }
 
-    fn cpu_fwd(
-        &self,
-        s1: &CpuStorage,
-        l1: &Layout,
-        s2: &CpuStorage,
-        l2: &Layout,
-    ) -> Result<(CpuStorage, Shape)> {
-        cpu::run_allocating(
-            &self.operator,
-            &self.in_order(cpu::Input::new(s1, l1)?, cpu::Input::new(s2, l2)?),
-        )
-    }
+    for_each_back_end!(from_two_inputs);
 }
 
 /// Runs `operator` into existing tensors, any of which may share storage.
@@ -76,8 +115,7 @@ impl<O: Allocating> CustomOp2 for NewTensor<O> {
 ///
 /// candle's in-place traits give one mutable tensor and refuse most sharing. So each distinct
 /// storage is locked by a custom op of its own, nested in candle's lock order, and the innermost
-/// runs the kernel. candle's own operators read two tensors in any order, which can deadlock with a
-/// call that writes both, so CPU operators write one storage at a time.
+/// runs the kernel.
 pub(crate) fn write(
     operator: &dyn Operator,
     outputs: &[&Tensor],
@@ -95,60 +133,55 @@ struct Call<'a> {
     outputs: &'a [&'a Tensor],
     inputs: &'a [&'a Tensor],
     /// Of the outputs and then the inputs, as their locks are taken.
-    memory: RefCell<Vec<Option<cpu::Memory>>>,
-}
-
-impl Call<'_> {
-    /// # Safety
-    /// The lock of every storage in `memory` is still held, for writing if it is an output's.
-    unsafe fn run(&self) -> Result<()> {
-        let memory = self.memory.borrow();
-        let mut memory = memory.iter().flatten();
-        let outputs = self.outputs.iter().zip(&mut memory);
-        // SAFETY: the storage is locked for writing, and `write`'s caller keeps the views apart.
-        let outputs =
-            outputs.map(|(t, &memory)| unsafe { cpu::Output::from_raw(memory, t.layout()) });
-        let outputs = outputs.collect::<Result<Vec<_>>>()?;
-        let inputs = self.inputs.iter().zip(memory);
-        // SAFETY: the storage is locked, so only this call can write it.
-        let inputs = inputs.map(|(t, &memory)| unsafe { cpu::Input::from_raw(memory, t.layout()) });
-        self.operator.cpu(&outputs, &inputs.collect::<Result<Vec<_>>>()?)
-    }
+    memory: RefCell<Vec<Option<Memory>>>,
 }
 
 struct Lock<'a> {
     call: &'a Call<'a>,
     /// Storage address and operand index, sorted: among the users of a storage, outputs come first.
+    /// There is at least one.
     pending: &'a [(usize, usize)],
 }
 
-/// The only public way to candle's recursive read lock is an op that returns a tensor. An op
-/// that has none to return reports success as this error, which no kernel gives.
+/// The only public way to candle's recursive read lock is an op that returns a tensor. An op that has
+/// none to return reports success as this error, which no kernel gives.
 const FINISHED: Error = Error::UnwrapNone;
 
 impl Lock<'_> {
     fn take(&self) -> Result<()> {
-        let Call { outputs, inputs, .. } = self.call;
-        match self.pending.first() {
-            // SAFETY: each storage was recorded by a `hold` that is still on the stack, inside the
-            // op that locks it. One with an output was locked through that output, for writing.
-            None => unsafe { self.call.run() },
-            Some(&(_, index)) if index < outputs.len() => outputs[index].inplace_op1(self),
-            Some(&(_, index)) => match inputs[index - outputs.len()].apply_op1_no_bwd(self) {
+        let (Call { outputs, inputs, .. }, (_, index)) = (self.call, self.pending[0]);
+        match index.checked_sub(outputs.len()) {
+            None => outputs[index].inplace_op1(self),
+            Some(input) => match inputs[input].apply_op1_no_bwd(self) {
                 Ok(_) | Err(Error::UnwrapNone) => Ok(()),
                 Err(error) => Err(error),
             },
         }
     }
 
-    fn hold(&self, memory: cpu::Memory) -> Result<()> {
+    fn hold<S: Storage>(&self, memory: Memory) -> Result<()> {
+        let call = self.call;
         let users = self.pending.partition_point(|user| user.0 == self.pending[0].0);
         let (users, pending) = self.pending.split_at(users);
-        for &(_, index) in users {
-            self.call.memory.borrow_mut()[index] = Some(memory);
+        users.iter().for_each(|&(_, index)| call.memory.borrow_mut()[index] = Some(memory));
+        if !pending.is_empty() {
+            return Lock { call, pending }.take();
         }
-        Lock { call: self.call, pending }.take()
+        let layouts = call.outputs.iter().chain(call.inputs).map(|tensor| tensor.layout());
+        let operands: Vec<_> = call.memory.take().into_iter().flatten().zip(layouts).collect();
+        let (outputs, inputs) = operands.split_at(call.outputs.len());
+        // SAFETY: each memory was lent to a `hold` that is still on the stack, inside the op that
+        // locks its storage, and for writing if an output uses it. `write`'s caller checked the rest.
+        unsafe { S::run(call.outputs[0].device(), call.operator, outputs, inputs) }
     }
+}
+
+macro_rules! hold_for_writing {
+    ($name:ident, $storage:ty) => {
+        fn $name(&self, storage: &mut $storage, _: &Layout) -> Result<()> {
+            storage.write(|memory| self.hold::<$storage>(memory))
+        }
+    };
 }
 
 impl InplaceOp1 for Lock<'_> {
@@ -156,9 +189,15 @@ impl InplaceOp1 for Lock<'_> {
         self.call.operator.name()
     }
 
-    fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
-        self.hold(cpu::Memory::writable(storage))
-    }
+    for_each_back_end!(hold_for_writing);
+}
+
+macro_rules! hold_for_reading {
+    ($name:ident, $storage:ty) => {
+        fn $name(&self, storage: &$storage, _: &Layout) -> Result<($storage, Shape)> {
+            storage.read(|memory| self.hold::<$storage>(memory)).and(Err(FINISHED))
+        }
+    };
 }
 
 impl CustomOp1 for Lock<'_> {
@@ -166,7 +205,5 @@ impl CustomOp1 for Lock<'_> {
         self.call.operator.name()
     }
 
-    fn cpu_fwd(&self, storage: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        self.hold(cpu::Memory::readable(storage)).and(Err(FINISHED))
-    }
+    for_each_back_end!(hold_for_reading);
 }

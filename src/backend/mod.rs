@@ -4,13 +4,26 @@
 //! [`write`] takes candle's locks and hands the memory to the kernel of the right back end.
 
 pub(crate) mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod custom_op;
+pub(crate) mod gpu;
 mod sharing;
+mod storage;
 
-use candle_core::{DType, Result, Shape};
+use candle_core::{DType, Device, Result, Shape};
 
 pub(crate) use custom_op::{allocate, write};
-pub(crate) use sharing::{apart_from, apart_or_same, first_overlap};
+pub(crate) use sharing::{apart_from, apart_or_same, first_overlap, overlaps};
+
+/// Whether the CPU kernels serve `device`.
+///
+/// There an operator writes its outputs one call at a time: candle's own operators lock two inputs in
+/// any order, which can deadlock with a call that holds both for writing. On a GPU, one launch for all
+/// outputs is worth that limit.
+pub(crate) fn runs_on_host(device: &Device) -> bool {
+    device.is_cpu()
+}
 
 /// A checked call: everything that its kernels need beside the tensors.
 pub(crate) trait Operator {
@@ -19,6 +32,10 @@ pub(crate) trait Operator {
     /// No operand is empty. Outputs are apart from each other, and an input is apart from each
     /// output unless the operator has asked for the very same view.
     fn cpu(&self, outputs: &[cpu::Output<'_>], inputs: &[cpu::Input<'_>]) -> Result<()>;
+
+    /// The launches for CUDA and Metal, with operands as for [`Self::cpu`].
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only a GPU back end runs plans"))]
+    fn gpu(&self, outputs: &[gpu::View<'_>], inputs: &[gpu::View<'_>]) -> Result<gpu::Plan>;
 }
 
 /// An operator whose result is a new tensor.

@@ -12,7 +12,7 @@ pub(super) fn storage_address(tensor: &Tensor) -> usize {
     std::ptr::from_ref(&*tensor.storage_and_layout().0).addr()
 }
 
-fn overlaps(a: &Tensor, b: &Tensor) -> bool {
+pub(crate) fn overlaps(a: &Tensor, b: &Tensor) -> bool {
     storage_address(a) == storage_address(b) && may_overlap(a.layout(), b.layout())
 }
 

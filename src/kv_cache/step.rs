@@ -6,8 +6,8 @@ use candle_core::{Result, Tensor};
 
 use super::{CacheError, KvCache, SequenceId};
 use crate::error::Check;
-use crate::layout::Place;
-use crate::ops::scatter::write_runs;
+
+use crate::ops::scatter::{Places, write_runs};
 
 /// A forward pass that is under way: see [`KvCache::begin_step`].
 ///
@@ -20,7 +20,7 @@ pub struct Step<'a> {
     sequences: Vec<StepSequence>,
     positions: Tensor,
     /// Of each token.
-    places: Vec<Place>,
+    places: Places,
     /// For each layer.
     appended: Vec<bool>,
 }
@@ -64,7 +64,13 @@ impl<'a> Step<'a> {
             positions.extend((past..past + new).map(|position| position as u32));
             places.extend((past..past + new).map(|position| sequence.place(position)));
         }
-        let positions = Tensor::from_vec(positions, places.len(), cache.storage.device())?;
+        let device = cache.storage.device();
+        let positions = match positions.len() {
+            // Metal has no empty buffers.
+            0 => Tensor::new(&[0u32], device)?.narrow(0, 0, 0)?,
+            tokens => Tensor::from_vec(positions, tokens, device)?,
+        };
+        let places = Places::for_many_calls(places, device)?;
         let appended = vec![false; cache.storage.layers.len()];
         Ok(Self { cache, sequences, positions, places, appended })
     }
@@ -197,7 +203,7 @@ impl<'a> Step<'a> {
     /// ```
     pub fn commit(self) -> Result<()> {
         let missing = self.appended.iter().position(|appended| !appended);
-        if let Some(layer) = missing.filter(|_| !self.places.is_empty()) {
+        if let Some(layer) = missing.filter(|_| self.places.len() > 0) {
             let found = format_args!("{layer} has no new keys and values");
             return Err(Check("Step::commit").refusal("layer", found, "an append to every layer"));
         }

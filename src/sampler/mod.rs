@@ -15,7 +15,7 @@
 //!
 //! Probabilities are summed as integers, in steps of 2⁻⁴⁰ of the best token's. So the same logits,
 //! settings and seed give the same token in any batch, with any number of threads and on any
-//! instruction set.
+//! instruction set or back end.
 
 mod params;
 

@@ -1,6 +1,10 @@
 //! The operator suite. Each test is written once, and runs on every device and instruction set.
 
 mod causal_softmax;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod keep_accepted;
 mod kv_cache;
 mod nn;

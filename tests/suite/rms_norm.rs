@@ -72,6 +72,15 @@ fn any_views_and_sharing() {
 }
 
 #[test]
+fn many_dimensions_that_do_not_merge() {
+    on_every_target(|device| {
+        let x = normal(vec![2, 3, 2, 2, 3, 2, 5], DType::F16, 1, device)?
+            .permute(vec![5, 4, 3, 2, 1, 0, 6])?;
+        check(&x, &x.zeros_like()?, &normal(5, DType::F32, 2, device)?)
+    });
+}
+
+#[test]
 fn long_rows_with_outliers() {
     on_every_target(|device| {
         for columns in [1023, 1024, 1025, 4095, 4096, 4097, 8192, 8200, 16_384, 16_385, 70_000] {

@@ -69,6 +69,22 @@ fn sampling_flags_reach_the_sampler() -> Result<()> {
 }
 
 #[test]
+fn the_default_device_answers_as_the_cpu_does() -> Result<()> {
+    let model = tiny::folder()?;
+    assert_eq!(crate::device::open(None)?.is_cuda(), cfg!(feature = "cuda"));
+    for flags in ["--temperature 0", "--top-k 20 --top-p 0.9", "--temperature 0 --dtype f16"] {
+        assert_eq!(
+            tokens(model.path(), flags)?,
+            tokens(model.path(), &format!("{flags} --device cpu"))?
+        );
+    }
+    if !cfg!(feature = "cuda") {
+        assert_fails(model.path(), "a", "--device cuda", "--features cuda");
+    }
+    Ok(())
+}
+
+#[test]
 fn stops_at_any_end_token_and_at_the_context() -> Result<()> {
     let model = tiny::folder()?;
     let path = model.path();

@@ -3,72 +3,29 @@
 use std::borrow::Cow;
 
 use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, DType, Error, Layout, Result, Shape, WithDType};
+use candle_core::{CpuStorage, DType, Device, Error, Layout, Result, Shape, WithDType};
 
 use super::{unexpected_dtype, with_float};
-use crate::backend::Allocating;
-use crate::layout::{Rows, extent};
+use crate::backend::storage::{Memory, Operand, Storage};
+use crate::backend::{Allocating, Operator};
+use crate::layout::Rows;
 use crate::simd::Float;
 use crate::simd::row::Row;
 
-/// Where a storage's elements are. It is valid only while that storage stays locked.
-#[derive(Clone, Copy)]
-pub(in crate::backend) struct Memory {
-    base: *mut u8,
-    len: usize,
-    dtype: DType,
-}
-
-macro_rules! memory_of {
-    ($storage:ident, $pointer:ident) => {
-        memory_of!($storage, $pointer; U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3 F6E2M3 F6E3M2 F4 F8E8M0)
-    };
-    ($storage:ident, $pointer:ident; $($variant:ident)*) => {{
-        let dtype = $storage.dtype();
-        match $storage {
-            $(CpuStorage::$variant(v) => Memory { base: v.$pointer() as *mut u8, len: v.len(), dtype },)*
-        }
-    }};
-}
-
-impl Memory {
-    pub(in crate::backend) fn readable(storage: &CpuStorage) -> Self {
-        memory_of!(storage, as_ptr)
-    }
-
-    pub(in crate::backend) fn writable(storage: &mut CpuStorage) -> Self {
-        memory_of!(storage, as_mut_ptr)
-    }
-}
-
-/// A view whose elements all lie inside its storage.
-pub(crate) struct Operand<'a, const WRITABLE: bool> {
+/// A view whose elements all lie inside its storage, which stays locked while the view exists.
+pub(crate) struct View<'a, const WRITABLE: bool> {
     memory: Memory,
     layout: &'a Layout,
 }
 
-pub(crate) type Input<'a> = Operand<'a, false>;
-pub(crate) type Output<'a> = Operand<'a, true>;
+pub(crate) type Input<'a> = View<'a, false>;
+/// Its layout repeats no element, and nothing outside the operator's call touches its storage.
+pub(crate) type Output<'a> = View<'a, true>;
 
-// SAFETY: an operand only hands out pointers. Whoever follows one argues that no other thread races.
-unsafe impl<const WRITABLE: bool> Sync for Operand<'_, WRITABLE> {}
+// SAFETY: a view only hands out pointers. Whoever follows one argues that no other thread races.
+unsafe impl<const WRITABLE: bool> Sync for View<'_, WRITABLE> {}
 
-impl<'a, const WRITABLE: bool> Operand<'a, WRITABLE> {
-    /// # Safety
-    /// `memory` stays valid for `'a`, and nothing outside the operator's call writes it. An output's
-    /// is writable, nothing outside the call reads it, and its layout repeats no element.
-    #[inline]
-    pub(in crate::backend) unsafe fn from_raw(memory: Memory, layout: &'a Layout) -> Result<Self> {
-        // `Tensor::from_storage` lets safe code pair a shape with too small a storage.
-        if extent(layout).is_none_or(|end| end > memory.len) {
-            return Err(Error::Msg(format!(
-                "candle-decode: a storage has {} elements, expected enough for {layout:?}",
-                memory.len
-            )));
-        }
-        Ok(Self { memory, layout })
-    }
-
+impl<'a, const WRITABLE: bool> View<'a, WRITABLE> {
     pub(crate) fn layout(&self) -> &'a Layout {
         self.layout
     }
@@ -82,12 +39,7 @@ impl<'a, const WRITABLE: bool> Operand<'a, WRITABLE> {
     }
 }
 
-impl<'a> Input<'a> {
-    pub(in crate::backend) fn new(storage: &'a CpuStorage, layout: &'a Layout) -> Result<Self> {
-        // SAFETY: the borrow keeps the storage alive and unwritten.
-        unsafe { Self::from_raw(Memory::readable(storage), layout) }
-    }
-
+impl Input<'_> {
     /// The start of the storage, from which the layout's offsets count.
     pub(crate) fn base(&self) -> *const u8 {
         self.memory.base
@@ -114,46 +66,98 @@ impl Output<'_> {
     }
 }
 
-/// Runs `operator` into a new storage, which is not zeroed first.
-pub(in crate::backend) fn run_allocating(
-    operator: &impl Allocating,
-    inputs: &[Input<'_>],
-) -> Result<(CpuStorage, Shape)> {
-    let like = inputs[0].layout;
-    let (shape, dtype) = operator.result(like.shape(), inputs[0].dtype());
-    let layout = match like.start_offset() == 0 && like.is_contiguous() && *like.shape() == shape {
-        true => Cow::Borrowed(like),
-        false => Cow::Owned(Layout::contiguous(&shape)),
-    };
-    let storage = match dtype {
-        DType::U32 => fill::<u32>(operator, &layout, inputs),
-        float => with_float!(float, T => fill::<T>(operator, &layout, inputs)),
-    };
-    Ok((storage?, shape))
+/// Lends `operands` to `then` as views. One or two, the usual number, need no allocation.
+#[inline]
+fn with_views<const WRITABLE: bool>(
+    operands: &[Operand<'_>],
+    then: impl FnOnce(&[View<'_, WRITABLE>]) -> Result<()>,
+) -> Result<()> {
+    operands.iter().try_for_each(|(memory, layout)| memory.check_holds(layout))?;
+    let view = |&(memory, layout)| View { memory, layout };
+    match operands {
+        [only] => then(&[view(only)]),
+        [first, second] => then(&[view(first), view(second)]),
+        _ => then(&operands.iter().map(view).collect::<Vec<_>>()),
+    }
 }
 
-fn fill<T: WithDType>(
+macro_rules! memory_of {
+    ($storage:ident, $pointer:ident) => {
+        memory_of!($storage, $pointer; U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3 F6E2M3 F6E3M2 F4 F8E8M0)
+    };
+    ($storage:ident, $pointer:ident; $($variant:ident)*) => {{
+        let dtype = $storage.dtype();
+        match $storage {
+            $(CpuStorage::$variant(v) => Memory { base: v.$pointer() as *mut u8, len: v.len(), dtype },)*
+        }
+    }};
+}
+
+impl Storage for CpuStorage {
+    fn read<R>(&self, then: impl FnOnce(Memory) -> R) -> R {
+        then(memory_of!(self, as_ptr))
+    }
+
+    fn write<R>(&mut self, then: impl FnOnce(Memory) -> R) -> R {
+        then(memory_of!(self, as_mut_ptr))
+    }
+
+    unsafe fn allocate(
+        &self,
+        operator: &impl Allocating,
+        (shape, dtype): (&Shape, DType),
+        inputs: &[Operand<'_>],
+    ) -> Result<Self> {
+        let (_, like) = inputs[0];
+        let layout = match like.start_offset() == 0 && like.is_contiguous() && like.shape() == shape
+        {
+            true => Cow::Borrowed(like),
+            false => Cow::Owned(Layout::contiguous(shape)),
+        };
+        // SAFETY: the caller's promise about the inputs, and `layout` is contiguous from 0.
+        unsafe {
+            match dtype {
+                DType::U32 => fill::<u32>(operator, &layout, inputs),
+                float => with_float!(float, T => fill::<T>(operator, &layout, inputs)),
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn run(
+        _: &Device,
+        operator: &dyn Operator,
+        outputs: &[Operand<'_>],
+        inputs: &[Operand<'_>],
+    ) -> Result<()> {
+        with_views(outputs, |outputs| with_views(inputs, |inputs| operator.cpu(outputs, inputs)))
+    }
+}
+
+/// Runs `operator` into a new storage, which is not zeroed first.
+///
+/// # Safety
+/// As [`Storage::allocate`], and `layout` is contiguous from offset 0.
+unsafe fn fill<T: WithDType>(
     operator: &impl Allocating,
     layout: &Layout,
-    inputs: &[Input<'_>],
+    inputs: &[Operand<'_>],
 ) -> Result<CpuStorage> {
     let len = layout.shape().elem_count();
     let mut values = Vec::<T>::new();
     if values.try_reserve_exact(len).is_err() {
+        let (name, dims, dtype) = (operator.name(), layout.dims(), T::DTYPE);
         return Err(Error::Msg(format!(
-            "{}: cannot allocate a result of shape {:?} in {:?}",
-            operator.name(),
-            layout.dims(),
-            T::DTYPE
+            "{name}: cannot allocate a result of shape {dims:?} in {dtype:?}"
         )));
     }
     if len > 0 {
         let memory = Memory { base: values.as_mut_ptr().cast(), len, dtype: T::DTYPE };
-        // SAFETY: the capacity is ours alone, and a contiguous layout repeats no element.
-        let output = unsafe { Output::from_raw(memory, layout) }?;
-        operator.cpu(&[output], inputs)?;
-        // SAFETY: an `Allocating` operator has written all `len` elements.
-        unsafe { values.set_len(len) };
+        // SAFETY: the capacity is ours alone, and an `Allocating` operator writes all of it.
+        unsafe {
+            CpuStorage::run(&Device::Cpu, operator, &[(memory, layout)], inputs)?;
+            values.set_len(len);
+        }
     }
     Ok(T::to_cpu_storage_owned(values))
 }

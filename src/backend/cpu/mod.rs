@@ -10,7 +10,6 @@ use candle_core::{DType, Error, Result};
 
 pub(crate) use copy::{copy_elements, swap_elements};
 pub(crate) use memory::{Input, Output, zeroed};
-pub(super) use memory::{Memory, run_allocating};
 
 use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};

@@ -1,10 +1,12 @@
 //! Softmax under a causal mask.
 
 mod cpu;
+mod gpu;
 
 use candle_core::{Result, Tensor};
 
 use crate::backend::cpu::{Input, Output};
+use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
 use crate::error::Check;
 
@@ -77,6 +79,10 @@ impl Operator for CausalSoftmax {
 
     fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
         cpu::run(&outputs[0], &inputs[0])
+    }
+
+    fn gpu(&self, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
+        gpu::plan(outputs[0], inputs[0])
     }
 }
 

@@ -1,6 +1,7 @@
 //! Compaction of a cache after speculative decoding.
 
 mod cpu;
+mod gpu;
 mod moves;
 
 use candle_core::{Result, Tensor};
@@ -8,11 +9,15 @@ use candle_core::{Result, Tensor};
 pub(crate) use moves::Moves;
 
 use crate::backend::cpu::{Input, Output};
+use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Operator};
 use crate::error::Check;
 use crate::layout::Place;
 
 const CHECK: Check = Check("keep_accepted");
+
+/// More than any model has. The lock of each takes a few stack frames.
+const LAYERS_PER_LAUNCH: usize = 256;
 
 /// Which of a sequence's drafted tokens stay in the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,8 +92,10 @@ pub(crate) fn apply(layers: &[Tensor], moves: &Moves) -> Result<()> {
     if moves.all().is_empty() {
         return Ok(());
     }
-    let mut layers = layers.iter().filter(|layer| !layer.dims().contains(&0));
-    layers.try_for_each(|layer| backend::write(&KeepAccepted { moves }, &[layer], &[]))
+    let layers: Vec<_> = layers.iter().filter(|layer| !layer.dims().contains(&0)).collect();
+    let on_host = layers.first().is_none_or(|layer| backend::runs_on_host(layer.device()));
+    let mut calls = layers.chunks(if on_host { 1 } else { LAYERS_PER_LAUNCH });
+    calls.try_for_each(|layers| backend::write(&KeepAccepted { moves }, layers, &[]))
 }
 
 /// The outputs are the layers.
@@ -104,5 +111,9 @@ impl Operator for KeepAccepted<'_> {
     fn cpu(&self, outputs: &[Output<'_>], _: &[Input<'_>]) -> Result<()> {
         outputs.iter().for_each(|layer| cpu::run(layer, self.moves));
         Ok(())
+    }
+
+    fn gpu(&self, outputs: &[View<'_>], _: &[View<'_>]) -> Result<Plan> {
+        gpu::plan(outputs, self.moves)
     }
 }

@@ -85,6 +85,10 @@ impl Moves {
         &self.moves
     }
 
+    pub(crate) fn ends(&self) -> &[usize] {
+        &self.ends
+    }
+
     /// How many sequences have moves.
     pub(crate) fn sequences(&self) -> usize {
         self.ends.len()

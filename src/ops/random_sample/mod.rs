@@ -1,6 +1,7 @@
 //! Draws one token from each row of logits.
 
 mod cpu;
+mod gpu;
 mod selection;
 
 use candle_core::{DType, Result, Shape, Tensor};
@@ -8,6 +9,7 @@ use candle_core::{DType, Result, Shape, Tensor};
 pub(crate) use selection::{Fraction, Rule, Selection};
 
 use crate::backend::cpu::{Input, Output};
+use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
 use crate::error::Check;
 
@@ -107,6 +109,10 @@ impl Operator for RandomSample {
 
     fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
         cpu::run(&outputs[0], &inputs[0], &self.selections)
+    }
+
+    fn gpu(&self, _: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
+        gpu::plan(inputs[0], &self.selections)
     }
 }
 

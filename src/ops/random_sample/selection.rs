@@ -26,6 +26,10 @@ impl Fraction {
         Self(u64::from(bits) + 1)
     }
 
+    pub(super) fn units(self) -> u64 {
+        self.0
+    }
+
     /// This fraction of `mass`, rounded up, and at least 1 so that it never falls on a token
     /// without weight.
     pub(super) fn of(self, mass: u64) -> u64 {

@@ -1,10 +1,12 @@
 //! Root-mean-square normalisation.
 
 mod cpu;
+mod gpu;
 
 use candle_core::{Result, Tensor};
 
 use crate::backend::cpu::{Input, Output};
+use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
 use crate::error::Check;
 
@@ -83,6 +85,10 @@ impl Operator for RmsNorm {
 
     fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
         cpu::run(&outputs[0], &inputs[0], &inputs[1], self.eps)
+    }
+
+    fn gpu(&self, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
+        gpu::plan(outputs[0], inputs[0], inputs[1], self.eps)
     }
 }
 

@@ -1,10 +1,17 @@
 //! Writes new keys and values into a cache.
 
 mod cpu;
+mod gpu;
+mod places;
+
+use std::borrow::Cow;
 
 use candle_core::{DType, Result, Tensor};
 
+pub(crate) use places::Places;
+
 use crate::backend::cpu::{Input, Output};
+use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Operator};
 use crate::error::Check;
 use crate::layout::Place;
@@ -78,7 +85,7 @@ pub fn scatter(
         })?;
         Ok(Place { page, slot })
     });
-    write_runs([k_cache, v_cache], [k, v], &places.collect::<Result<Vec<_>>>()?)
+    write_runs([k_cache, v_cache], [k, v], &Places::for_one_call(places.collect::<Result<_>>()?))
 }
 
 fn read_lengths(lengths: &Tensor) -> Result<Vec<i64>> {
@@ -96,17 +103,33 @@ fn read_lengths(lengths: &Tensor) -> Result<Vec<i64>> {
 /// The caches are `[pages, H, page_size, D]`, writable and apart. New rows are `[runs, H, T, D]`, or
 /// `[runs, H, D]` for runs of one token, in the cache's dtype or, for floats, any other float. The
 /// caller has checked this, and that the runs fit their pages and do not overlap.
-pub(crate) fn write_runs(caches: [&Tensor; 2], new: [&Tensor; 2], places: &[Place]) -> Result<()> {
-    let new = [backend::apart_from(new[0], &caches)?, backend::apart_from(new[1], &caches)?];
-    for (cache, new) in caches.into_iter().zip(&new) {
-        if !new.dims().contains(&0) {
-            backend::write(&Scatter { places }, &[cache], &[new])?;
-        }
+pub(crate) fn write_runs(caches: [&Tensor; 2], new: [&Tensor; 2], places: &Places) -> Result<()> {
+    let new = [apart_from(new[0], caches)?, apart_from(new[1], caches)?];
+    let mut halves = caches.into_iter().zip(&new).filter(|(_, new)| !new.dims().contains(&0));
+    let operator = Scatter { places: &places.list };
+    if backend::runs_on_host(caches[0].device()) {
+        return halves.try_for_each(|(cache, new)| backend::write(&operator, &[cache], &[new]));
     }
-    Ok(())
+    let (caches, mut inputs): (Vec<_>, Vec<_>) = halves.map(|(cache, new)| (cache, &**new)).unzip();
+    inputs.extend(&places.uploaded);
+    if caches.is_empty() { Ok(()) } else { backend::write(&operator, &caches, &inputs) }
 }
 
-/// Each input goes into the output of its index.
+/// [`backend::apart_from`], but with this operator as the copy on a GPU, where candle's own lacks
+/// several dtypes.
+fn apart_from<'a>(new: &'a Tensor, caches: [&Tensor; 2]) -> Result<Cow<'a, Tensor>> {
+    if backend::runs_on_host(new.device())
+        || !caches.iter().any(|cache| backend::overlaps(new, cache))
+    {
+        return backend::apart_from(new, &caches);
+    }
+    let copy = Tensor::zeros(new.shape(), new.dtype(), new.device())?;
+    let places: Vec<_> = (0..new.dim(0)?).map(|page| Place { page, slot: 0 }).collect();
+    backend::write(&Scatter { places: &places }, &[&copy], &[new])?;
+    Ok(Cow::Owned(copy))
+}
+
+/// Each input goes into the output of its index. On a GPU, the uploaded places may follow.
 struct Scatter<'a> {
     places: &'a [Place],
 }
@@ -118,5 +141,9 @@ impl Operator for Scatter<'_> {
 
     fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
         outputs.iter().zip(inputs).try_for_each(|(cache, new)| cpu::run(cache, new, self.places))
+    }
+
+    fn gpu(&self, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
+        gpu::plan(outputs, inputs, self.places)
     }
 }

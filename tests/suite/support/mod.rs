@@ -14,22 +14,39 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
-/// Runs `test` once per device, for code that does not depend on the instruction set.
-pub fn on_every_device(test: impl Fn(&Device) -> Result<()>) {
-    test(&Device::Cpu).unwrap();
+/// Runs `test` on each GPU back end that is compiled in.
+pub fn on_every_gpu(test: impl Fn(&Device) -> Result<()>) {
+    if cfg!(feature = "cuda") {
+        println!("on CUDA");
+        Device::new_cuda(0).and_then(|device| test(&device)).unwrap();
+    }
 }
 
-/// Runs `test` once per device and, on the CPU, per instruction set.
-pub fn on_every_target(test: impl Fn(&Device) -> Result<()>) {
-    on_every_device(|device| {
-        if !device.is_cpu() {
-            return test(device);
-        }
-        InstructionSet::available().try_for_each(|set| {
+/// Runs `work` on the CPU's kernels, as a reference for a GPU's.
+#[allow(dead_code, reason = "only the tests of GPUs compare with it")]
+pub fn on_the_cpu<R>(work: impl FnOnce(&Device) -> R) -> R {
+    InstructionSet::Scalar.scope(|| work(&Device::Cpu)).expect("every processor has it")
+}
+
+/// `SUITE_GPU_ONLY` leaves the CPU out, for a run that has covered it in another build.
+fn on_every_gpu_and(sets: usize, test: impl Fn(&Device) -> Result<()>) {
+    if std::env::var_os("SUITE_GPU_ONLY").is_none() {
+        for set in InstructionSet::available().take(sets) {
             println!("with {set:?}");
-            set.scope(|| test(device)).expect("an available set")
-        })
-    });
+            set.scope(|| test(&Device::Cpu)).expect("an available set").unwrap();
+        }
+    }
+    on_every_gpu(test);
+}
+
+/// Runs `test` once per device, for code that does not depend on the instruction set.
+pub fn on_every_device(test: impl Fn(&Device) -> Result<()>) {
+    on_every_gpu_and(1, test);
+}
+
+/// Runs `test` once per GPU and per instruction set.
+pub fn on_every_target(test: impl Fn(&Device) -> Result<()>) {
+    on_every_gpu_and(usize::MAX, test);
 }
 
 /// A property test with a fixed seed.

@@ -1,0 +1,104 @@
+// The words that kernels/ is written in, for CUDA. metal/common.metal has the same for Metal.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+// Address spaces. CUDA infers them.
+#define GLOBAL
+#define SHARED
+#define LOCAL
+#define UNIFORM const
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+// build.rs writes this from src/backend/gpu/interface.rs, so both sides have one layout.
+#include "interface.h"
+
+template <typename Params, typename... Buffers> constexpr int buffer_count(void (*)(Params, Buffers *...)) {
+    return sizeof...(Buffers);
+}
+
+// The driver is not told the sizes of arguments, so the compiler checks them: one shared struct, then as
+// many pointers as the host passes with it. Asking for only one resident block keeps ptxas from spilling
+// registers to fit more.
+#define KERNEL(name, Params, ...)                                                                  \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) name(const Params p, __VA_ARGS__); \
+    static_assert(buffer_count(name) == Params::BUFFERS, "the host passes other buffers");         \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) name(const Params p, __VA_ARGS__)
+
+struct Thread {
+    u32 block;
+    // Of the block's threads.
+    u32 count;
+    u32 index;
+    u32 warp;
+    u32 lane;
+};
+
+INLINE Thread this_thread() { return Thread{blockIdx.x, blockDim.x, threadIdx.x, threadIdx.x / WARP, threadIdx.x % WARP}; }
+
+INLINE void block_barrier() {
+    __syncthreads();
+}
+
+// Every lane of a warp takes part in these.
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+template <typename T> INLINE T warp_sum(T value) {
+    UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) {
+        value += __shfl_xor_sync(ALL_LANES, value, distance);
+    }
+    return value;
+}
+
+template <typename T> INLINE T warp_max(T value) {
+    UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) {
+        value = max(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    }
+    return value;
+}
+
+INLINE u32 from_lane_below(u32 value, u32 distance) { return __shfl_up_sync(ALL_LANES, value, distance); }
+INLINE u32 lanes_where(Thread, bool flag) { return __ballot_sync(ALL_LANES, flag); }
+
+// A word of shared memory that threads add to at once. Adding returns the old value.
+typedef u32 Counter;
+INLINE u32 counter_add(Counter &counter, u32 value) { return atomicAdd(&counter, value); }
+INLINE void counter_set(Counter &counter, u32 value) { counter = value; }
+INLINE u32 counter_get(Counter &counter) { return counter; }
+INLINE void raise_to(u32 *word, u32 value) { atomicMax(word, value); }
+
+INLINE u32 lowest_bit(u32 word) { return __ffs(word) - 1; }
+INLINE uint4 four_words(u32 x, u32 y, u32 z, u32 w) { return make_uint4(x, y, z, w); }
+INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+INLINE u32 bits_of_float(float value) { return __float_as_uint(value); }
+
+INLINE float float_from_half(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+INLINE u16 half_of_float(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+INLINE float hardware_exp2(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
+INLINE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+INLINE float inverse_root(float x) { return rsqrtf(x); }
+INLINE float nearest_even(float x) { return rintf(x); }
+// If one is NaN, the other.
+INLINE float larger_number(float a, float b) { return fmaxf(a, b); }
+
+#include "../kernels/elements.h"

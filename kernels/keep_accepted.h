@@ -1,0 +1,56 @@
+// A thread owns one unit of up to 16 bytes of one head's rows, in one half of one layer of one sequence,
+// and makes that sequence's moves there in order. No two threads touch the same bytes, so any number of
+// tokens in any order need no barrier and no temporary storage.
+
+// A thread's unit in every slot, and the moves to make.
+struct Column {
+    u64 start;
+    u64 page_stride;
+    u64 slot_stride;
+    GLOBAL const SlotMove *moves;
+    u64 move_count;
+};
+
+template <typename Unit> INLINE void make_moves(GLOBAL char *memory, Column column) {
+    GLOBAL Unit *units = (GLOBAL Unit *)memory + column.start;
+    for (u64 i = 0; i < column.move_count; i++) {
+        GLOBAL const SlotMove &move = column.moves[i];
+        GLOBAL Unit *to = units + move.to.page * column.page_stride + move.to.slot * column.slot_stride;
+        GLOBAL Unit *from = units + move.from.page * column.page_stride + move.from.slot * column.slot_stride;
+        const Unit moved = *from;
+        if (move.swap != 0) {
+            *from = *to;
+        }
+        *to = moved;
+    }
+}
+
+// `table` holds the layers, the end of each sequence's moves, and the moves.
+INLINE void keep_accepted(Thread self, UNIFORM KeepAcceptedParams &p, GLOBAL char *memory, GLOBAL const u64 *table) {
+    u64 layer_index = self.block;
+    u64 side = take_digit(layer_index, p.blocks_per_sequence) * self.count + self.index;
+    const u64 sequence = take_digit(layer_index, p.sequences);
+    GLOBAL const CacheLayer &layer = ((GLOBAL const CacheLayer *)table)[p.first_layer + layer_index];
+    const u64 unit = take_digit(side, layer.units);
+    const u64 head = take_digit(side, layer.heads);
+    if (side >= 2) {
+        return;
+    }
+
+    const u64 first = sequence == 0 ? 0 : table[p.ends_at + sequence - 1];
+    const Column column = {layer.keys.start + side * layer.to_values + head * layer.keys.head + unit * layer.keys.element,
+                           layer.keys.outer, layer.keys.token, (GLOBAL const SlotMove *)(table + p.moves_at) + first,
+                           table[p.ends_at + sequence] - first};
+    // A block serves one layer, so all its threads take one branch.
+    if (layer.unit_bytes == 16) {
+        make_moves<uint4>(memory, column);
+    } else if (layer.unit_bytes == 8) {
+        make_moves<uint2>(memory, column);
+    } else if (layer.unit_bytes == 4) {
+        make_moves<u32>(memory, column);
+    } else if (layer.unit_bytes == 2) {
+        make_moves<u16>(memory, column);
+    } else {
+        make_moves<u8>(memory, column);
+    }
+}

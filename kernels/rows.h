@@ -1,0 +1,57 @@
+// What the kernels from rows to rows share. A team of threads owns a row: one warp of a block if the
+// row is short, and else the whole block. Thread `i` of the team takes every `size`-th pack from pack
+// `i` on, so that a warp reads adjacent memory.
+
+// Each thread keeps this many elements in registers. Only what a row has beyond that is read again.
+enum { HELD = 32 };
+
+struct Team {
+    u64 row_index;
+    u32 size;
+    u32 member;
+};
+
+INLINE Team join_team(Thread self, UNIFORM RowsGeometry &rows) {
+    const u32 size = u32(rows.team_size);
+    if (size == WARP) {
+        return Team{u64(self.block) * (self.count / WARP) + self.warp, size, self.lane};
+    }
+    return Team{self.block, size, self.index};
+}
+
+struct RowPair {
+    Row x;
+    Row out;
+};
+
+INLINE RowPair find_rows(UNIFORM RowsGeometry &rows, u64 index) {
+    RowPair pair = {{rows.x_start, rows.x_stride, rows.len}, {rows.out_start, rows.out_stride, rows.len}};
+    UNROLL for (int axis = 0; axis < MAX_AXES; axis++) {
+        if (index != 0) {
+            const u64 digit = take_digit(index, rows.axis_sizes[axis]);
+            pair.x.start += digit * rows.x_axis_strides[axis];
+            pair.out.start += digit * rows.out_axis_strides[axis];
+        }
+    }
+    return pair;
+}
+
+// Gives each lane one warp's result, or `identity`. `partials` serves one call only.
+INLINE float share_between_warps(Thread self, float result, float identity, SHARED float *partials) {
+    if (self.lane == 0) {
+        partials[self.warp] = result;
+    }
+    block_barrier();
+    return self.lane < self.count / WARP ? partials[self.lane] : identity;
+}
+
+INLINE float team_sum(Thread self, Team team, float value, SHARED float *partials) {
+    const float sum = warp_sum(value);
+    return team.size == WARP ? sum : warp_sum(share_between_warps(self, sum, 0.0f, partials));
+}
+
+// `value` is not NaN.
+INLINE float team_max(Thread self, Team team, float value, SHARED float *partials) {
+    const float max = warp_max(value);
+    return team.size == WARP ? max : warp_max(share_between_warps(self, max, -INFINITE, partials));
+}

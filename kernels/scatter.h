@@ -1,0 +1,82 @@
+// The first blocks write keys and the others values. Adjacent threads take adjacent pieces of a head's
+// row, each for a few tokens. A piece is a `Unit` of up to 16 bytes, or a pack when dtypes differ.
+
+struct Piece {
+    u64 index;
+    u64 tokens;
+    // The starts of the first token's rows.
+    u64 from;
+    u64 to;
+};
+
+// `tokens` is 0 for a thread past the end.
+INLINE Piece find_piece(Thread self, u32 block, UNIFORM ScatterParams &p, UNIFORM ScatterHalf &side,
+                        GLOBAL const CachePlace *places) {
+    u64 run = u64(block) * self.count + self.index;
+    const u64 index = take_digit(run, side.pieces);
+    const u64 token = take_digit(run, (p.tokens + TOKENS_PER_THREAD - 1) / TOKENS_PER_THREAD) * TOKENS_PER_THREAD;
+    const u64 head = take_digit(run, p.heads);
+    if (run >= p.runs) {
+        return Piece{0, 0, 0, 0};
+    }
+    const u64 page = places[run].page, slot = places[run].slot + token;
+    return Piece{index, p.tokens - token,
+                 side.from.start + run * side.from.outer + head * side.from.head + token * side.from.token,
+                 side.to.start + page * side.to.outer + head * side.to.head + slot * side.to.token};
+}
+
+template <typename Unit>
+INLINE void copy_piece(Piece piece, UNIFORM ScatterHalf &side, GLOBAL char *cache, GLOBAL const char *rows) {
+    GLOBAL const Unit *from = (GLOBAL const Unit *)rows + piece.from + piece.index * side.from.element;
+    GLOBAL Unit *to = (GLOBAL Unit *)cache + piece.to + piece.index * side.to.element;
+    Unit units[TOKENS_PER_THREAD];
+    UNROLL for (u32 i = 0; i < TOKENS_PER_THREAD; i++) {
+        if (i < piece.tokens) {
+            units[i] = from[i * side.from.token];
+        }
+    }
+    UNROLL for (u32 i = 0; i < TOKENS_PER_THREAD; i++) {
+        if (i < piece.tokens) {
+            to[i * side.to.token] = units[i];
+        }
+    }
+}
+
+// Keys and values may come in different dtypes, so that choice is made as the kernel runs.
+template <typename T>
+INLINE void convert_piece(Piece piece, UNIFORM ScatterHalf &side, GLOBAL char *cache, GLOBAL const char *rows) {
+    const u64 at = piece.index * CONVERTED_PACK;
+    for (u32 i = 0; i < TOKENS_PER_THREAD && i < piece.tokens; i++) {
+        const Row from = {piece.from + i * side.from.token, side.from.element, side.head_dim};
+        const Row to = {piece.to + i * side.to.token, side.to.element, side.head_dim};
+        if (side.format == FORMAT_F32) {
+            store_pack<T>(cache, to, at, load_pack<F32, CONVERTED_PACK>(rows, from, at, 0.0f));
+        } else if (side.format == FORMAT_F16) {
+            store_pack<T>(cache, to, at, load_pack<F16, CONVERTED_PACK>(rows, from, at, 0.0f));
+        } else {
+            store_pack<T>(cache, to, at, load_pack<BF16, CONVERTED_PACK>(rows, from, at, 0.0f));
+        }
+    }
+}
+
+template <typename Unit> struct Copying {
+    static INLINE void write(Piece piece, UNIFORM ScatterHalf &side, GLOBAL char *cache, GLOBAL const char *rows) {
+        copy_piece<Unit>(piece, side, cache, rows);
+    }
+};
+
+template <typename T> struct Converting {
+    static INLINE void write(Piece piece, UNIFORM ScatterHalf &side, GLOBAL char *cache, GLOBAL const char *rows) {
+        convert_piece<T>(piece, side, cache, rows);
+    }
+};
+
+template <typename Writer>
+INLINE void scatter(Thread self, UNIFORM ScatterParams &p, GLOBAL char *k_cache, GLOBAL char *v_cache,
+                    GLOBAL const char *k, GLOBAL const char *v, GLOBAL const CachePlace *places) {
+    if (self.block < p.key_blocks) {
+        Writer::write(find_piece(self, self.block, p, p.keys, places), p.keys, k_cache, k);
+    } else {
+        Writer::write(find_piece(self, self.block - u32(p.key_blocks), p, p.values, places), p.values, v_cache, v);
+    }
+}

@@ -1,0 +1,57 @@
+// From logits to ranks and integer weights, bit for bit as src/ops/random_sample/selection.rs defines
+// them. No product here feeds a sum, so a compiler that fuses the two cannot change a result.
+
+#define NAN_ORDER 0xffffffffu
+#define NEGATIVE_INFINITY_ORDER 0x007fffffu
+#define POSITIVE_INFINITY_ORDER 0xff800000u
+#define LAST_RANK ((u64(1) << 56) - 1)
+
+// Rises with the logit. The two zeros tie, and NaN is highest, so that a maximum finds it.
+INLINE u32 order_of(float logit) {
+    const u32 bits = bits_of_float(logit), magnitude = bits & 0x7fffffffu;
+    if (magnitude > 0x7f800000u) {
+        return NAN_ORDER;
+    }
+    return bits > 0x80000000u ? ~bits : magnitude | 0x80000000u;
+}
+
+INLINE float logit_of(u32 order) { return float_from_bits(order >= 0x80000000u ? order & 0x7fffffffu : ~order); }
+
+// Rises from the best token to the worst: by logit, then by index.
+INLINE u64 rank_of(u32 order, u32 token) { return u64(~order) << 24 | token; }
+
+struct Weigher {
+    float prescale;
+    float negated_shift;
+    float scale;
+};
+
+INLINE Weigher make_weigher(GLOBAL const RowSelection &selection) {
+    const float max = logit_of(selection.max_order), shift = max * selection.prescale;
+    if (shift == INFINITE || shift == -INFINITE) {
+        return Weigher{1.0f, -max, selection.scale};
+    }
+    return Weigher{selection.prescale, -shift, selection.scale};
+}
+
+INLINE float level_of(Weigher weigher, float logit) {
+    return fused_multiply_add(logit, weigher.prescale, weigher.negated_shift) * weigher.scale;
+}
+
+INLINE u64 weight_of(float level) {
+    // The CPU rounds by this very sum, and a tie must go the same way.
+    const float x = larger_number(LOWEST_LEVEL, level), rounded = x + BIASED_ROUNDER;
+    const float r = x - (rounded - BIASED_ROUNDER);
+    float p = fused_multiply_add(EXP2_C5, r, EXP2_C4);
+    p = fused_multiply_add(p, r, EXP2_C3);
+    p = fused_multiply_add(p, r, EXP2_C2);
+    p = fused_multiply_add(p, r, EXP2_C1);
+    p = fused_multiply_add(p, r, 1.0f);
+    return u64(nearest_even(p * float_from_bits((bits_of_float(rounded) + 40) << 23)));
+}
+
+// `fraction` / 2^32 of `mass`, rounded up, and at least 1.
+INLINE u64 portion(u64 fraction, u64 mass) {
+    const u64 result = (mass >> 32) * fraction + (((mass & 0xffffffffu) * fraction + 0xffffffffu) >> 32);
+    return result == 0 ? 1 : result;
+}

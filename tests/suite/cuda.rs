@@ -1,0 +1,215 @@
+//! CUDA's streams, and what the stand-in driver in `tests/cuda-driver` counts.
+
+use candle_core::{D, DType, Device, Result, Tensor};
+use candle_decode::kv_cache::{
+    CacheConfig, Capacity, Draft, KvCache, LayerShape, keep_accepted, scatter,
+};
+use candle_decode::sampler::{Sampler, SamplingParams};
+use candle_decode::{causal_softmax, rms_norm};
+
+use crate::support::FLOATS;
+use crate::support::data::{noise, normal, values};
+
+fn new_cache(layers: usize, device: &Device) -> Result<KvCache> {
+    KvCache::new(
+        &CacheConfig::new(vec![LayerShape::new(2, 16); layers], DType::F16, Capacity::dense(4, 32)),
+        device,
+    )
+}
+
+#[test]
+fn a_cache_moves_between_threads_on_a_stream_of_its_own() -> Result<()> {
+    let device = Device::new_cuda_with_stream(0)?;
+    let mut cache = new_cache(1, &device)?;
+    let (sequence, rows) = (cache.add_sequence()?, normal((8, 2, 16), DType::F16, 1, &device)?);
+    for token in 0..8 {
+        let append = || {
+            let (mut step, row) = (cache.begin_step(&[(sequence, 1)])?, rows.narrow(0, token, 1)?);
+            step.append(0, &row, &row)?;
+            step.commit()
+        };
+        std::thread::scope(|scope| scope.spawn(append).join().unwrap())?;
+    }
+    let keys = cache.read(0, sequence)?.0.transpose(0, 1)?;
+    assert_eq!(values(&keys)?, values(&rows)?);
+    let mut sampler = Sampler::new(SamplingParams::default().top_p(0.9), 1)?;
+    let logits = keys.get(7)?.get(1)?;
+    assert_eq!(sampler.clone().sample(&logits)?, sampler.sample(&logits.to_device(&Device::Cpu)?)?);
+    Ok(())
+}
+
+#[test]
+fn candles_own_kernels_give_their_cpu_results() -> Result<()> {
+    type Operation = fn(&Tensor, &Tensor) -> Result<Tensor>;
+    let operations: [Operation; 12] = [
+        |x, _| x.affine(0.5, 1.0),
+        |x, _| x.t()?.contiguous(),
+        |x, _| x.to_dtype(DType::F32)?.to_dtype(DType::BF16),
+        |x, _| x.cos()? + x.sin()?,
+        |x, _| x.silu(),
+        |x, row| x.broadcast_mul(row),
+        |x, _| x.max(D::Minus1),
+        |x, _| x.abs()?.sum(0),
+        |x, _| x.index_select(&Tensor::new(&[3u32, 0, 3], x.device())?, 0),
+        |x, _| candle_nn::ops::softmax_last_dim(x),
+        |x, row| candle_nn::ops::rms_norm(x, row, 1e-5),
+        |x, _| x.abs()?.matmul(&x.abs()?.t()?),
+    ];
+    let device = Device::new_cuda(0)?;
+    for (dtype, tolerance) in FLOATS.into_iter().zip([1e-5, 4e-3, 3e-2]) {
+        let (x, row) = (normal((5, 70), dtype, 1, &device)?, normal(70, dtype, 2, &device)?);
+        let exact = |tensor: &Tensor| tensor.to_device(&Device::Cpu)?.to_dtype(DType::F32);
+        for (index, operation) in operations.iter().enumerate() {
+            let expected = values(&operation(&exact(&x)?, &exact(&row)?)?)?;
+            for (found, expected) in values(&operation(&x, &row)?)?.into_iter().zip(expected) {
+                let close = (found - expected).abs() <= tolerance * (expected.abs() + 0.3);
+                assert!(close, "operation {index} in {dtype:?}: {found} for {expected}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cfg(target_os = "linux")]
+mod counted {
+    use std::ffi::{c_char, c_void};
+
+    use super::*;
+
+    #[derive(Debug, Default, PartialEq)]
+    struct Calls {
+        launches: u64,
+        uploads: u64,
+        read_backs: u64,
+        bytes_read_back: u64,
+        device_copies: u64,
+        synchronisations: u64,
+        module_loads: u64,
+    }
+
+    /// What `work` asks of the driver, and the bytes that its kernels load. It runs once before, to
+    /// load their modules.
+    fn count<R>(mut work: impl FnMut() -> Result<R>) -> Result<(Calls, u64)> {
+        unsafe extern "C" {
+            fn dlsym(
+                handle: *mut c_void,
+                name: *const c_char,
+            ) -> Option<extern "C" fn(&mut [u64; 8])>;
+        }
+        // SAFETY: a null handle searches the whole process, and the stand-in exports this signature.
+        let read = unsafe { dlsym(std::ptr::null_mut(), c"stand_in_counts".as_ptr()) };
+        let (read, mut before, mut after) = (read.expect("the stand-in driver"), [0; 8], [0; 8]);
+        work()?;
+        read(&mut before);
+        work()?;
+        read(&mut after);
+        let [
+            launches,
+            uploads,
+            read_backs,
+            bytes_read_back,
+            device_copies,
+            synchronisations,
+            loaded,
+            module_loads,
+        ] = std::array::from_fn(|i| after[i] - before[i]);
+        Ok((
+            Calls {
+                launches,
+                uploads,
+                read_backs,
+                bytes_read_back,
+                device_copies,
+                synchronisations,
+                module_loads,
+            },
+            loaded,
+        ))
+    }
+
+    fn only(launches: u64, uploads: u64) -> Calls {
+        Calls { launches, uploads, ..Calls::default() }
+    }
+
+    #[test]
+    #[ignore = "needs the stand-in driver"]
+    fn a_row_is_read_once_and_hidden_columns_never() -> Result<()> {
+        let device = Device::new_cuda(0)?;
+        for columns in [40, 512, 4096, 16_384] {
+            let (x, weight) = (
+                normal((20, columns), DType::BF16, 1, &device)?,
+                normal(columns, DType::F32, 2, &device)?,
+            );
+            let elements = 20 * columns as u64;
+            assert_eq!(count(|| rms_norm(&x, &weight, 1e-5))?, (only(1, 0), elements * (2 + 4)));
+            assert_eq!(count(|| causal_softmax(&x))?, (only(1, 0), (elements - 19 * 20 / 2) * 2));
+        }
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs the stand-in driver"]
+    fn scatter_and_compaction_take_one_launch() -> Result<()> {
+        let device = Device::new_cuda(0)?;
+        let make = |dims: &[usize], seed| noise(dims, DType::F16, seed, &device);
+        let (k_cache, v_cache, new) =
+            (make(&[3, 2, 9, 8], 1)?, make(&[3, 2, 9, 8], 2)?, make(&[3, 2, 2, 8], 3)?);
+        let past = Tensor::new(&[0u32, 7, 3], &Device::Cpu)?;
+        assert_eq!(count(|| scatter(&k_cache, &v_cache, &new, &new, &past))?.0, only(1, 1));
+
+        let layers =
+            (0..45).map(|seed| make(&[3, 2, 2, 9, 8], seed)).collect::<Result<Vec<_>>>()?;
+        let drafts = [Draft { length: 9, drafted: 5, accepted: &[4, 0, 1] }; 3];
+        assert_eq!(count(|| keep_accepted(&layers, &drafts))?.0, only(1, 1));
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs the stand-in driver"]
+    fn a_step_uploads_at_its_start_and_never_waits() -> Result<()> {
+        for device in [Device::new_cuda(0)?, Device::new_cuda_with_stream(0)?] {
+            for layers in [1, 6] {
+                let (mut cache, new) =
+                    (new_cache(layers, &device)?, normal((4, 2, 16), DType::F32, 1, &device)?);
+                let sequences = [(cache.add_sequence()?, 3), (cache.add_sequence()?, 1)];
+                let (calls, _) = count(|| {
+                    let mut step = cache.begin_step(&sequences)?;
+                    for layer in 0..layers {
+                        step.append(layer, &new, &new)?;
+                        step.read(layer, sequences[0].0)?;
+                    }
+                    step.commit()
+                })?;
+                assert_eq!(calls, only(layers as u64, 2));
+            }
+        }
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs the stand-in driver"]
+    fn a_batch_is_sampled_in_three_launches_and_one_read_back() -> Result<()> {
+        let (device, plain) = (Device::new_cuda(0)?, SamplingParams::default);
+        let settings =
+            [plain().top_p(0.9), plain().temperature(0.0), plain().top_k(50), plain().min_p(0.1)];
+        for batch in [1, 12] {
+            let logits = normal((batch, 3000), DType::BF16, 1, &device)?;
+            let samplers =
+                settings.iter().cycle().take(batch).map(|params| Sampler::new(params.clone(), 1));
+            let mut samplers = samplers.collect::<Result<Vec<_>>>()?;
+            let (calls, _) = count(|| Sampler::sample_batch(&mut samplers, &logits))?;
+            assert_eq!(
+                calls,
+                Calls { read_backs: 1, bytes_read_back: 4 * batch as u64, ..only(3, 1) }
+            );
+        }
+
+        // With top-k, the logits are read once, and then only the tiles that hold candidates.
+        let logits = normal(128_256, DType::F32, 1, &device)?;
+        let mut sampler = Sampler::new(plain().top_k(50).top_p(0.9), 1)?;
+        let (calls, loaded) = count(|| sampler.sample(&logits))?;
+        assert_eq!(calls.launches, 2);
+        assert!(loaded < 128_256 * 4 * 5 / 4, "{loaded}");
+        Ok(())
+    }
+}

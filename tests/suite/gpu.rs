@@ -1,0 +1,113 @@
+//! What only a GPU can get wrong, and agreement with the CPU.
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_decode::kv_cache::scatter;
+use candle_decode::sampler::{Draw, Sampler, SamplingParams, random_sample};
+use candle_decode::{causal_softmax, rms_norm};
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng, rngs::StdRng};
+
+use crate::support::data::{assert_close, noise, normal, storage_bytes, tensor, values};
+use crate::support::ranking::{SHAPES, shaped_row};
+use crate::support::{FLOATS, assert_refused, on_every_gpu, on_the_cpu};
+
+#[test]
+fn the_same_seed_gives_the_cpus_token() {
+    on_every_gpu(|device| {
+        let mut rng = StdRng::seed_from_u64(4);
+        // The largest has more tiles than a block has threads.
+        for (vocabulary, shape) in
+            [513, 9000, 140_000].into_iter().flat_map(|v| (0..SHAPES).map(move |s| (v, s)))
+        {
+            let row = tensor(
+                &shaped_row(shape, vocabulary, 1),
+                vocabulary,
+                FLOATS[shape % 3],
+                &Device::Cpu,
+            )?;
+            let (mut samplers, mut draws) = (Vec::new(), Vec::new());
+            for top_k in [0, 0, 1, 50, 600] {
+                let (top_p, temperature) =
+                    (*[0.5, 0.9, 1.0].choose(&mut rng).unwrap(), rng.random_range(0.3..2.0));
+                let params =
+                    SamplingParams::default().temperature(temperature).top_k(top_k).top_p(top_p);
+                samplers.push(Sampler::new(
+                    params.min_p(*[0.0, 0.02].choose(&mut rng).unwrap()),
+                    rng.random(),
+                )?);
+                draws.push(Draw {
+                    uniform: rng.random(),
+                    top_p,
+                    top_k: top_k.wrapping_sub(1),
+                    temperature,
+                });
+            }
+            let tokens = |device: &Device| -> Result<_> {
+                let logits = row.to_device(device)?.broadcast_left(draws.len())?;
+                let samples: Result<Vec<_>> =
+                    Sampler::sample_batch(&mut samplers.clone(), &logits)?.into_iter().collect();
+                Ok((samples?, random_sample(&logits, &draws)?.to_vec1::<u32>()?))
+            };
+            assert_eq!(tokens(device)?, on_the_cpu(tokens)?, "shape {shape} of {vocabulary}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn more_blocks_than_a_grids_second_dimension_holds() {
+    on_every_gpu(|device| {
+        // Four short rows share a block.
+        let (x, weight) = (
+            normal((131_100, 2, 2), DType::F32, 1, &Device::Cpu)?,
+            normal(2, DType::F32, 2, &Device::Cpu)?,
+        );
+        let normed = rms_norm(&x.to_device(device)?, &weight.to_device(device)?, 1e-5)?;
+        assert_close(&normed, &values(&on_the_cpu(|_| rms_norm(&x, &weight, 1e-5))?)?)?;
+        assert_close(
+            &causal_softmax(&x.to_device(device)?)?,
+            &values(&on_the_cpu(|_| causal_softmax(&x))?)?,
+        )?;
+
+        let new = noise(&[70_000, 1, 1, 2], DType::U8, 1, device)?;
+        let caches = [new.zeros_like()?, new.zeros_like()?];
+        scatter(
+            &caches[0],
+            &caches[1],
+            &new,
+            &new,
+            &Tensor::zeros(70_000, DType::U32, &Device::Cpu)?,
+        )?;
+        assert!(storage_bytes(&caches[1])? == storage_bytes(&new)?);
+        Ok(())
+    });
+}
+
+#[test]
+fn tensors_on_another_device_are_refused() {
+    on_every_gpu(|device| {
+        if device.is_cpu() {
+            // Emulated Metal has only the CPU's tensors.
+            return Ok(());
+        }
+        let (here, there) = (
+            normal((1, 1, 2, 2), DType::F32, 1, device)?,
+            normal((1, 1, 2, 2), DType::F32, 1, &Device::Cpu)?,
+        );
+        let past = Tensor::new(&[0u32], device)?;
+        assert_refused(
+            rms_norm(&here, &there.flatten_all()?.narrow(0, 0, 2)?, 1e-5),
+            &["`weight`", "is on Cpu"],
+        );
+        assert_refused(candle_decode::causal_softmax_into(&there, &here), &["`out`", "is on Cpu"]);
+        assert_refused(
+            scatter(&here, &here.zeros_like()?, &here, &there, &past),
+            &["`v`", "is on Cpu"],
+        );
+        assert_refused(
+            scatter(&there, &there.zeros_like()?, &there, &there, &past),
+            &["`past_lengths`", "expected Cpu"],
+        );
+        Ok(())
+    });
+}
