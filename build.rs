@@ -7,6 +7,12 @@ mod interface;
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    // For this repository's tests: see tests/metal. It is no feature, since a package lacks that folder.
+    println!("cargo::rustc-check-cfg=cfg(metal_stand_in)");
+    println!("cargo::rerun-if-env-changed=CANDLE_DECODE_METAL_STAND_IN");
+    if std::env::var_os("CANDLE_DECODE_METAL_STAND_IN").is_some() {
+        println!("cargo::rustc-cfg=metal_stand_in");
+    }
     #[cfg(feature = "cuda")]
     if let Err(message) = cuda::compile() {
         message.lines().for_each(|line| println!("cargo::error={line}"));

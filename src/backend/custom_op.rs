@@ -14,6 +14,8 @@ macro_rules! for_each_back_end {
         $method!(cpu_fwd, candle_core::CpuStorage);
         #[cfg(feature = "cuda")]
         $method!(cuda_fwd, candle_core::CudaStorage);
+        #[cfg(feature = "metal")]
+        $method!(metal_fwd, candle_core::MetalStorage);
     };
 }
 

@@ -8,11 +8,17 @@ pub(crate) mod cpu;
 mod cuda;
 mod custom_op;
 pub(crate) mod gpu;
+#[cfg(feature = "metal")]
+pub(crate) mod metal;
+#[cfg(metal_stand_in)]
+#[path = "../../tests/metal/backend.rs"]
+mod metal_stand_in;
 mod sharing;
 mod storage;
 
 use candle_core::{DType, Device, Result, Shape};
 
+use crate::simd::dispatch::InstructionSet;
 pub(crate) use custom_op::{allocate, write};
 pub(crate) use sharing::{apart_from, apart_or_same, first_overlap, overlaps};
 
@@ -22,7 +28,8 @@ pub(crate) use sharing::{apart_from, apart_or_same, first_overlap, overlaps};
 /// any order, which can deadlock with a call that holds both for writing. On a GPU, one launch for all
 /// outputs is worth that limit.
 pub(crate) fn runs_on_host(device: &Device) -> bool {
-    device.is_cpu()
+    // The stand-in for Metal runs on host tensors, and leaves only the scalar kernels as its reference.
+    device.is_cpu() && !(cfg!(metal_stand_in) && InstructionSet::active() != InstructionSet::Scalar)
 }
 
 /// A checked call: everything that its kernels need beside the tensors.
@@ -34,7 +41,10 @@ pub(crate) trait Operator {
     fn cpu(&self, outputs: &[cpu::Output<'_>], inputs: &[cpu::Input<'_>]) -> Result<()>;
 
     /// The launches for CUDA and Metal, with operands as for [`Self::cpu`].
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only a GPU back end runs plans"))]
+    #[cfg_attr(
+        not(any(feature = "cuda", feature = "metal", metal_stand_in)),
+        allow(dead_code, reason = "only a GPU back end runs plans")
+    )]
     fn gpu(&self, outputs: &[gpu::View<'_>], inputs: &[gpu::View<'_>]) -> Result<gpu::Plan>;
 }
 

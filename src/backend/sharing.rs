@@ -12,8 +12,17 @@ pub(super) fn storage_address(tensor: &Tensor) -> usize {
     std::ptr::from_ref(&*tensor.storage_and_layout().0).addr()
 }
 
+/// Equal for tensors whose offsets count from the same memory.
+fn memory_identity(tensor: &Tensor) -> usize {
+    #[cfg(feature = "metal")]
+    if let candle_core::Storage::Metal(storage) = &*tensor.storage_and_layout().0 {
+        return super::metal::buffer_identity(storage);
+    }
+    storage_address(tensor)
+}
+
 pub(crate) fn overlaps(a: &Tensor, b: &Tensor) -> bool {
-    storage_address(a) == storage_address(b) && may_overlap(a.layout(), b.layout())
+    memory_identity(a) == memory_identity(b) && may_overlap(a.layout(), b.layout())
 }
 
 /// `input`, or a copy of it if writing `outputs` could change it.
@@ -37,7 +46,7 @@ pub(crate) fn first_overlap<'a>(
     tensors: impl IntoIterator<Item = &'a Tensor>,
 ) -> Option<(usize, usize)> {
     let located = tensors.into_iter().enumerate();
-    let mut located: Vec<_> = located.map(|(i, t)| (storage_address(t), i, t.layout())).collect();
+    let mut located: Vec<_> = located.map(|(i, t)| (memory_identity(t), i, t.layout())).collect();
     located.sort_unstable_by_key(|&(address, index, _)| (address, index));
     for storage in located.chunk_by(|a, b| a.0 == b.0) {
         for (at, &(_, first, a)) in storage.iter().enumerate() {

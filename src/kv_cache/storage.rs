@@ -33,6 +33,11 @@ impl Storage {
         let Capacity { pages, page_size } = config.capacity;
         let allocate = |&LayerShape { heads, head_dim }: &LayerShape| {
             let dims = [pages, 2, heads, page_size, head_dim];
+            #[cfg(feature = "metal")]
+            if let Device::Metal(device) = device {
+                return crate::backend::metal::zeros(&dims, config.dtype, device)
+                    .map_err(|error| refusal(&error));
+            }
             if !device.is_cpu() {
                 return Tensor::zeros(&dims, config.dtype, device).map_err(|error| refusal(&error));
             }

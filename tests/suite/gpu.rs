@@ -5,7 +5,7 @@ use candle_decode::kv_cache::scatter;
 use candle_decode::sampler::{Draw, Sampler, SamplingParams, random_sample};
 use candle_decode::{causal_softmax, rms_norm};
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::data::{assert_close, noise, normal, storage_bytes, tensor, values};
 use crate::support::ranking::{SHAPES, shaped_row};
@@ -14,7 +14,7 @@ use crate::support::{FLOATS, assert_refused, on_every_gpu, on_the_cpu};
 #[test]
 fn the_same_seed_gives_the_cpus_token() {
     on_every_gpu(|device| {
-        let mut rng = StdRng::seed_from_u64(4);
+        let mut rng = SmallRng::seed_from_u64(4);
         // The largest has more tiles than a block has threads.
         for (vocabulary, shape) in
             [513, 9000, 140_000].into_iter().flat_map(|v| (0..SHAPES).map(move |s| (v, s)))
@@ -81,6 +81,15 @@ fn more_blocks_than_a_grids_second_dimension_holds() {
         assert!(storage_bytes(&caches[1])? == storage_bytes(&new)?);
         Ok(())
     });
+}
+
+#[cfg(feature = "metal")]
+#[test]
+fn a_copy_that_shares_its_buffer_counts_as_overlap() -> Result<()> {
+    let cache = normal((1, 1, 2, 2), DType::F32, 1, &Device::new_metal(0)?)?;
+    let (new, past) = (cache.zeros_like()?, Tensor::new(&[0u32], &Device::Cpu)?);
+    assert_refused(scatter(&cache, &cache.copy()?, &new, &new, &past), &["`v_cache`", "overlaps"]);
+    Ok(())
 }
 
 #[test]

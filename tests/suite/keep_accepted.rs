@@ -2,7 +2,7 @@ use candle_core::{DType, Device, IndexOp, Result, Tensor};
 use candle_decode::kv_cache::{Draft, keep_accepted, scatter};
 use proptest::prelude::*;
 use rand::seq::SliceRandom;
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::data::{Expected, noise, offsets, storage_bytes};
 use crate::support::views::View;
@@ -33,7 +33,7 @@ fn check(layers: &[Tensor], drafts: &[Draft<'_>]) -> Result<()> {
 }
 
 /// A draft's length and count, and any number of its indices in any order.
-fn random_draft(length: usize, drafted: usize, rng: &mut StdRng) -> (usize, usize, Vec<usize>) {
+fn random_draft(length: usize, drafted: usize, rng: &mut SmallRng) -> (usize, usize, Vec<usize>) {
     let mut accepted: Vec<usize> = (0..drafted).collect();
     accepted.shuffle(rng);
     accepted.truncate(rng.random_range(0..=drafted));
@@ -51,7 +51,7 @@ fn as_drafts(owned: &[(usize, usize, Vec<usize>)]) -> Vec<Draft<'_>> {
 fn reference_cases(stride: usize) {
     on_every_device(|device| {
         for case in (0..864).step_by(stride) {
-            let (mut digits, mut rng) = (case, StdRng::seed_from_u64(case as u64));
+            let (mut digits, mut rng) = (case, SmallRng::seed_from_u64(case as u64));
             let mut pick = |choices: &[usize]| {
                 let choice = choices[digits % choices.len()];
                 digits /= choices.len();
@@ -118,7 +118,7 @@ fn every_ordered_choice_from_five_drafts() {
 #[test]
 fn thousands_of_accepted_tokens() {
     let mut accepted: Vec<usize> = (0..3000).collect();
-    accepted.shuffle(&mut StdRng::seed_from_u64(1));
+    accepted.shuffle(&mut SmallRng::seed_from_u64(1));
     let drafts = [3000, 2000].map(|count| Draft {
         length: 3001,
         drafted: 3000,
@@ -134,7 +134,7 @@ fn any_views_and_dtypes_in_layers_that_differ() {
         let layer = (1..4usize, head_dim, prop::sample::select(byte_dtypes(device)), View::any(5));
         let cases = (1..4usize, 1..12usize, prop::collection::vec(layer, 1..4), any::<u64>());
         for_all(300, cases, |(batch, slots, layers, seed)| {
-            let mut rng = StdRng::seed_from_u64(seed);
+            let mut rng = SmallRng::seed_from_u64(seed);
             let drafts = (0..batch).map(|_| {
                 let length = rng.random_range(0..=slots);
                 random_draft(length, rng.random_range(0..=length), &mut rng)

@@ -4,7 +4,7 @@ use candle_decode::kv_cache::{
 };
 use proptest::prelude::*;
 use rand::seq::{IndexedRandom, SliceRandom};
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::data::{normal, values};
 use crate::support::views::View;
@@ -28,7 +28,7 @@ struct Model {
     dtype: DType,
     sequences: Vec<(SequenceId, Vec<Token>)>,
     removed: Vec<SequenceId>,
-    rng: StdRng,
+    rng: SmallRng,
 }
 
 fn assert_holds(read: (Tensor, Tensor), layer: usize, tokens: &[Token]) -> Result<()> {
@@ -179,7 +179,7 @@ fn random_calls_match_plain_lists() {
             24,
             (prop::sample::select(&FLOATS[..]), View::any(3), any::<u64>()),
             |(dtype, view, seed)| {
-                let (cache, rng) = (new_cache(dtype, device)?, StdRng::seed_from_u64(seed));
+                let (cache, rng) = (new_cache(dtype, device)?, SmallRng::seed_from_u64(seed));
                 let mut model =
                     Model { cache, dtype, sequences: Vec::new(), removed: Vec::new(), rng };
                 (0..60).try_for_each(|_| model.random_call(&view, device))

@@ -3,7 +3,7 @@
 mod causal_softmax;
 #[cfg(feature = "cuda")]
 mod cuda;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "metal", metal_stand_in))]
 mod gpu;
 mod keep_accepted;
 mod kv_cache;

@@ -2,7 +2,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use candle_decode::sampler::{Draw, NO_TOKEN, random_sample};
 use proptest::prelude::*;
 use rand::seq::{IndexedRandom, SliceRandom};
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::data::{Expected, normal, tensor, values};
 use crate::support::ranking::{Ranked, SHAPES, shaped_row};
@@ -61,7 +61,7 @@ fn reference_cases_match_f64_and_candle() {
     ];
     let cases: Vec<(usize, Vec<Draw>)> = singles.chain(others).collect();
     on_every_target(|device| {
-        let (mut rng, mut ties) = (StdRng::seed_from_u64(1), 0);
+        let (mut rng, mut ties) = (SmallRng::seed_from_u64(1), 0);
         for ((vocabulary, draws), dtype) in
             cases.iter().flat_map(|case| FLOATS.map(|dtype| (case, dtype)))
         {
@@ -93,7 +93,7 @@ fn reference_cases_match_f64_and_candle() {
 #[test]
 fn agrees_with_sorting_on_every_shape_of_row() {
     on_every_target(|device| {
-        let (mut rng, mut compared, mut total) = (StdRng::seed_from_u64(2), 0, 0);
+        let (mut rng, mut compared, mut total) = (SmallRng::seed_from_u64(2), 0, 0);
         for (case, vocabulary) in
             [1, 2, 31, 32, 33, 257, 1024, 1025, 5000, 20_011].into_iter().enumerate()
         {

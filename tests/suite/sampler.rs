@@ -1,7 +1,7 @@
 use candle_core::{DType, Device, Result, Tensor};
 use candle_decode::sampler::{Sampler, SamplingParams};
 use rand::seq::IndexedRandom;
-use rand::{Rng, RngCore, SeedableRng, rngs::StdRng};
+use rand::{Rng, RngCore, SeedableRng, rngs::SmallRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::support::data::{normal, tensor, values};
@@ -35,7 +35,7 @@ fn stream(params: SamplingParams, seed: u64, row: &Tensor, count: usize) -> Resu
 #[test]
 fn agrees_with_sorting_on_every_shape_of_row() {
     on_every_target(|device| {
-        let (mut rng, mut compared, mut total) = (StdRng::seed_from_u64(3), 0, 0);
+        let (mut rng, mut compared, mut total) = (SmallRng::seed_from_u64(3), 0, 0);
         for (case, vocabulary) in
             [1, 2, 31, 32, 33, 257, 1024, 1025, 5000, 20_011].into_iter().enumerate()
         {
@@ -105,7 +105,8 @@ fn draws_follow_the_filtered_distribution() {
                 .map(|seed| Sampler::new(params.clone(), seed))
                 .collect::<Result<Vec<_>>>()?;
             let mut counts = [0.0; 4];
-            for _ in 0..if device.is_cpu() { 200 } else { 10 } {
+            // A GPU draws the CPU's very tokens, and an emulated one is slow.
+            for _ in 0..if device.is_cpu() && !cfg!(metal_stand_in) { 200 } else { 10 } {
                 tokens(&mut samplers, &row)?
                     .into_iter()
                     .for_each(|token| counts[token as usize] += 1.0);

@@ -1,7 +1,7 @@
 use candle_core::{DType, Device, IndexOp, Result, Tensor};
 use candle_decode::kv_cache::scatter;
 use proptest::prelude::*;
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::data::{Expected, noise, offsets, storage_bytes};
 use crate::support::views::View;
@@ -49,7 +49,7 @@ fn reference_cases_match_a_loop_and_candle() {
         ([1, 2, 2304, 128], Some([589824, 294912, 128, 1])),
     ];
     on_every_device(|device| {
-        let mut rng = StdRng::seed_from_u64(1);
+        let mut rng = SmallRng::seed_from_u64(1);
         for ((dims @ [batch, heads, slots, head_dim], strides), dtype) in
             cases.into_iter().flat_map(|c| FLOATS.map(|t| (c, t)))
         {
@@ -92,7 +92,7 @@ fn any_views_dtypes_and_sharing() {
             cases,
             |((batch, heads, slots, k_dim), dtype, lengths, (layer, views), (flags, seed))| {
                 let [halves, k_in_cache, v_repeats] = flags;
-                let mut rng = StdRng::seed_from_u64(seed);
+                let mut rng = SmallRng::seed_from_u64(seed);
                 let tokens = rng.random_range(1..=slots);
                 let past: Vec<usize> =
                     (0..batch).map(|_| rng.random_range(0..=slots - tokens)).collect();

@@ -71,7 +71,11 @@ fn sampling_flags_reach_the_sampler() -> Result<()> {
 #[test]
 fn the_default_device_answers_as_the_cpu_does() -> Result<()> {
     let model = tiny::folder()?;
-    assert_eq!(crate::device::open(None)?.is_cuda(), cfg!(feature = "cuda"));
+    let device = crate::device::open(None)?;
+    assert_eq!(
+        (device.is_cuda(), device.is_metal()),
+        (cfg!(feature = "cuda"), cfg!(feature = "metal"))
+    );
     for flags in ["--temperature 0", "--top-k 20 --top-p 0.9", "--temperature 0 --dtype f16"] {
         assert_eq!(
             tokens(model.path(), flags)?,

@@ -130,6 +130,11 @@ impl Storage for CpuStorage {
         outputs: &[Operand<'_>],
         inputs: &[Operand<'_>],
     ) -> Result<()> {
+        #[cfg(metal_stand_in)]
+        if !crate::backend::runs_on_host(&Device::Cpu) {
+            // SAFETY: the caller's promise.
+            return unsafe { crate::backend::metal_stand_in::execute(operator, outputs, inputs) };
+        }
         with_views(outputs, |outputs| with_views(inputs, |inputs| operator.cpu(outputs, inputs)))
     }
 }

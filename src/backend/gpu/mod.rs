@@ -2,14 +2,21 @@
 //!
 //! Kernels trust a plan, because the operator has checked the call. Every buffer is bound at its
 //! start, and a view's offset travels in the parameters, in elements.
-#![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only a GPU back end runs plans"))]
+#![cfg_attr(
+    not(any(feature = "cuda", feature = "metal", metal_stand_in)),
+    allow(dead_code, reason = "only a GPU back end runs plans")
+)]
 
 pub(crate) mod interface;
+#[cfg(any(feature = "metal", metal_stand_in))]
+mod metal_source;
 mod rows;
 
 use candle_core::{DType, Error, Layout, Result};
 
 use self::interface::{CachePlace, HeadStrides, Params, Shared};
+#[cfg(any(feature = "metal", metal_stand_in))]
+pub(super) use self::metal_source::metal_source;
 pub(crate) use self::rows::for_each_geometry;
 use super::storage::Memory;
 use crate::layout::{Heads, Place};
@@ -28,6 +35,19 @@ impl<'a> View<'a> {
         memory.check_holds(layout)?;
         Ok(Self { dtype: memory.dtype, layout, address })
     }
+}
+
+/// Plans a call for Metal, whose kernels can follow bare addresses only from Metal 3 on.
+#[cfg(any(feature = "metal", metal_stand_in))]
+pub(super) fn plan_without_addresses(
+    operator: &dyn super::Operator,
+    outputs: &[super::storage::Operand<'_>],
+    inputs: &[super::storage::Operand<'_>],
+) -> Result<Plan> {
+    let views =
+        outputs.iter().chain(inputs).map(|&(memory, layout)| View::new(memory, layout, None));
+    let views = views.collect::<Result<Vec<_>>>()?;
+    operator.gpu(&views[..outputs.len()], &views[outputs.len()..])
 }
 
 /// A pointer argument of a kernel.

@@ -2,7 +2,7 @@
 
 use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor};
 use half::{bf16, f16};
-use rand::{Rng, RngCore, SeedableRng, rngs::StdRng};
+use rand::{Rng, RngCore, SeedableRng, rngs::SmallRng};
 
 pub fn tensor(
     values: &[f32],
@@ -14,7 +14,7 @@ pub fn tensor(
 }
 
 pub fn normal_values(count: usize, spread: f32, seed: u64) -> Vec<f32> {
-    let mut rng = StdRng::seed_from_u64(seed);
+    let mut rng = SmallRng::seed_from_u64(seed);
     (0..count).map(|_| spread * rng.sample::<f32, _>(rand_distr::StandardNormal)).collect()
 }
 
@@ -29,7 +29,7 @@ pub fn noise(dims: &[usize], dtype: DType, seed: u64, device: &Device) -> Result
     let count: usize = dims.iter().product();
     let len = count * dtype.size_in_bytes();
     let mut bytes = vec![0; len.min(65_521)];
-    StdRng::seed_from_u64(seed).fill_bytes(&mut bytes);
+    SmallRng::seed_from_u64(seed).fill_bytes(&mut bytes);
     while bytes.len() < len {
         bytes.extend_from_within(..bytes.len().min(len - bytes.len()));
     }

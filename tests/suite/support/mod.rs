@@ -10,7 +10,7 @@ use std::fmt::{Debug, Display};
 use candle_core::{DType, Device, Result};
 use candle_decode::InstructionSet;
 use proptest::strategy::Strategy;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+use proptest::test_runner::{Config, RngAlgorithm, RngSeed, TestRunner};
 
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
@@ -19,6 +19,15 @@ pub fn on_every_gpu(test: impl Fn(&Device) -> Result<()>) {
     if cfg!(feature = "cuda") {
         println!("on CUDA");
         Device::new_cuda(0).and_then(|device| test(&device)).unwrap();
+    }
+    if cfg!(feature = "metal") {
+        println!("on Metal");
+        Device::new_metal(0).and_then(|device| test(&device)).unwrap();
+    }
+    if cfg!(metal_stand_in) {
+        println!("on the stand-in for Metal");
+        assert_ne!(InstructionSet::active(), InstructionSet::Scalar, "this would test the CPU");
+        test(&Device::Cpu).unwrap();
     }
 }
 
@@ -58,6 +67,8 @@ pub fn for_all<S: Strategy>(
     let config = Config {
         cases,
         rng_seed: RngSeed::Fixed(7),
+        // The default, ChaCha, is very slow in a dependency that is not optimised.
+        rng_algorithm: RngAlgorithm::XorShift,
         failure_persistence: None,
         ..Config::default()
     };

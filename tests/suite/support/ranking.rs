@@ -1,7 +1,7 @@
 //! Sampling by sorting, in f64, and rows of logits that reach each path of the real thing.
 
 use candle_decode::sampler::Draw;
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use super::data::normal_values;
 
@@ -92,7 +92,7 @@ pub const SHAPES: usize = 7;
 
 /// Flat, wide, peaked, clustered at the front, full of ties, constant, and mostly banned.
 pub fn shaped_row(shape: usize, vocabulary: usize, seed: u64) -> Vec<f32> {
-    let mut rng = StdRng::seed_from_u64(seed);
+    let mut rng = SmallRng::seed_from_u64(seed);
     let spared = rng.random_range(0..vocabulary);
     let logits =
         normal_values(vocabulary, 1.0, seed).into_iter().enumerate().map(|(token, value)| {

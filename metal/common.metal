@@ -1,0 +1,94 @@
+// The words that kernels/ is written in, for Metal. cuda/common.cuh has the same for CUDA.
+//
+// The host resolves the quoted includes, and compiles with safe math: fast math assumes away NaN and
+// infinity.
+
+#include <metal_stdlib>
+
+// Not the whole namespace, whose names could clash with those in kernels/.
+using metal::mem_flags;
+using metal::threadgroup_barrier;
+using metal::uint;
+using metal::uint2;
+using metal::uint4;
+
+typedef uchar u8;
+typedef ushort u16;
+typedef uint u32;
+typedef ulong u64;
+
+#define GLOBAL device
+#define SHARED threadgroup
+#define LOCAL thread
+#define UNIFORM constant
+
+#define INLINE inline __attribute__((__always_inline__))
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define NO_UNROLL _Pragma("clang loop unroll(disable)")
+
+// The host writes this from src/backend/gpu/interface.rs, so both sides have one layout.
+#include "interface.h"
+
+struct Thread {
+    u32 block;
+    // Of the block's threads.
+    u32 count;
+    u32 index;
+    u32 warp;
+    u32 lane;
+};
+
+// The parameters are buffer 0, and the others follow from 1 on. The host checks that a SIMD-group has
+// `WARP` threads.
+#define KERNEL(name, Params, ...)                                                                  \
+    [[kernel, max_total_threads_per_threadgroup(MAX_THREADS)]] void name(                          \
+        constant Params &p [[buffer(0)]], __VA_ARGS__,                                             \
+        uint block [[threadgroup_position_in_grid]], uint count [[threads_per_threadgroup]],       \
+        uint warp [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]])
+
+#define THIS_THREAD (Thread{block, count, warp * WARP + lane, warp, lane})
+
+INLINE void block_barrier() {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+// Every lane of a SIMD-group takes part in these.
+template <typename T> INLINE T warp_sum(T value) { return metal::simd_sum(value); }
+template <typename T> INLINE T warp_max(T value) { return metal::simd_max(value); }
+INLINE u32 from_lane_below(u32 value, u32 distance) { return metal::simd_shuffle_up(value, ushort(distance)); }
+INLINE u32 lanes_where(Thread self, bool flag) { return metal::simd_sum(u32(flag) << self.lane); }
+
+// A word of threadgroup memory that threads add to at once. Adding returns the old value.
+typedef metal::atomic_uint Counter;
+
+INLINE u32 counter_add(threadgroup Counter &counter, u32 value) {
+    return metal::atomic_fetch_add_explicit(&counter, value, metal::memory_order_relaxed);
+}
+
+INLINE void counter_set(threadgroup Counter &counter, u32 value) {
+    metal::atomic_store_explicit(&counter, value, metal::memory_order_relaxed);
+}
+
+INLINE u32 counter_get(threadgroup Counter &counter) {
+    return metal::atomic_load_explicit(&counter, metal::memory_order_relaxed);
+}
+
+INLINE void raise_to(device u32 *word, u32 value) {
+    metal::atomic_fetch_max_explicit((device metal::atomic_uint *)word, value, metal::memory_order_relaxed);
+}
+
+INLINE u32 lowest_bit(u32 word) { return metal::ctz(word); }
+INLINE uint4 four_words(u32 x, u32 y, u32 z, u32 w) { return uint4(x, y, z, w); }
+INLINE float float_from_bits(u32 bits) { return as_type<float>(bits); }
+INLINE u32 bits_of_float(float value) { return as_type<u32>(value); }
+INLINE float float_from_half(u16 bits) { return float(as_type<half>(bits)); }
+INLINE u16 half_of_float(float value) { return as_type<u16>(half(value)); }
+
+INLINE float hardware_exp2(float x) { return metal::precise::exp2(x); }
+INLINE float fused_multiply_add(float a, float b, float c) { return metal::fma(a, b, c); }
+INLINE float inverse_root(float x) { return metal::precise::rsqrt(x); }
+INLINE float nearest_even(float x) { return metal::rint(x); }
+// If one is NaN, the other.
+INLINE float larger_number(float a, float b) { return metal::precise::fmax(a, b); }
+
+#include "../kernels/elements.h"

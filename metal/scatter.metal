@@ -1,0 +1,14 @@
+#include "common.metal"
+
+#include "../kernels/scatter.h"
+
+#define SCATTER(variant, Writer)                                                                  \
+    KERNEL(scatter_##variant, ScatterParams, device char *k_cache [[buffer(1)]],                  \
+           device char *v_cache [[buffer(2)]], device const char *k [[buffer(3)]],                \
+           device const char *v [[buffer(4)]], device const CachePlace *places [[buffer(5)]]) {   \
+        scatter<Writer>(THIS_THREAD, p, k_cache, v_cache, k, v, places);                          \
+    }
+
+SCATTER(1, Copying<u8>) SCATTER(2, Copying<u16>) SCATTER(4, Copying<u32>)
+SCATTER(8, Copying<uint2>) SCATTER(16, Copying<uint4>)
+SCATTER(F32, Converting<F32>) SCATTER(F16, Converting<F16>) SCATTER(BF16, Converting<BF16>)

@@ -1,0 +1,171 @@
+//! Hands a plan to candle's Metal command encoder. Nothing here waits for the GPU.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::op::BackpropOp;
+use candle_core::{DType, Device, Error, Layout, MetalDevice, MetalStorage, Result, Shape, Tensor};
+use candle_metal_kernels::metal::{
+    Buffer as MetalBuffer, ComputeCommandEncoder, ComputePipeline, Library,
+};
+use objc2_metal::{
+    MTLCompileOptions, MTLComputePipelineState, MTLMathFloatingPointFunctions, MTLMathMode,
+    MTLResourceOptions, MTLSize,
+};
+
+use super::gpu::interface::WARP;
+use super::gpu::{Buffer, Launch, metal_source, plan_without_addresses};
+use super::storage::{Memory, Operand, Storage};
+use super::{Allocating, Operator};
+
+impl Storage for MetalStorage {
+    fn read<R>(&self, then: impl FnOnce(Memory) -> R) -> R {
+        let (buffer, dtype) = (self.buffer(), self.dtype());
+        let len = buffer.length().checked_div(dtype.size_in_bytes()).unwrap_or(0);
+        then(Memory { base: std::ptr::from_ref(buffer).cast_mut().cast(), len, dtype })
+    }
+
+    fn write<R>(&mut self, then: impl FnOnce(Memory) -> R) -> R {
+        self.read(then)
+    }
+
+    unsafe fn allocate(
+        &self,
+        operator: &impl Allocating,
+        (shape, dtype): (&Shape, DType),
+        inputs: &[Operand<'_>],
+    ) -> Result<Self> {
+        let layout = Layout::contiguous(shape);
+        // SAFETY: an `Allocating` operator writes all of it before it is returned.
+        let storage = unsafe { self.device().alloc_uninit(shape, dtype) }?;
+        if shape.elem_count() > 0 {
+            // SAFETY: the caller's promise about the inputs, and the output is new.
+            storage.read(|memory| unsafe {
+                execute(self.device(), operator, &[(memory, &layout)], inputs)
+            })?;
+        }
+        Ok(storage)
+    }
+
+    unsafe fn run(
+        device: &Device,
+        operator: &dyn Operator,
+        outputs: &[Operand<'_>],
+        inputs: &[Operand<'_>],
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { execute(device.as_metal_device()?, operator, outputs, inputs) }
+    }
+}
+
+/// Equal for storages of one buffer, which `Tensor::copy` makes on Metal.
+pub(super) fn buffer_identity(storage: &MetalStorage) -> usize {
+    std::ptr::from_ref(storage.buffer().as_ref()).addr()
+}
+
+/// Zeros in a buffer of their own size. candle's pool would round it up to a power of two, and its
+/// residency set would keep an unpooled one alive for good.
+pub(crate) fn zeros(dims: &[usize], dtype: DType, device: &MetalDevice) -> Result<Tensor> {
+    let count = dims.iter().product::<usize>();
+    // A fill covers whole words.
+    let bytes = (count * dtype.size_in_bytes()).next_multiple_of(4);
+    let options =
+        MTLResourceOptions::StorageModePrivate | MTLResourceOptions::HazardTrackingModeUntracked;
+    let buffer = device.device().new_buffer(bytes, options).map_err(Error::wrap)?;
+    device.blit_command_encoder()?.fill_buffer(&buffer, (0, bytes), 0);
+    let storage = MetalStorage::new(Arc::new(buffer), device.clone(), count, dtype);
+    Ok(Tensor::from_storage(candle_core::Storage::Metal(storage), dims, BackpropOp::none(), false))
+}
+
+/// # Safety
+/// As [`Storage::run`].
+unsafe fn execute(
+    device: &MetalDevice,
+    operator: &dyn Operator,
+    outputs: &[Operand<'_>],
+    inputs: &[Operand<'_>],
+) -> Result<()> {
+    let plan = plan_without_addresses(operator, outputs, inputs)?;
+    // All that can fail or allocate comes first: the encoder's guard holds a mutex that candle's
+    // allocations may take too.
+    let pipelines =
+        plan.launches.iter().map(|launch| pipeline(device, launch)).collect::<Result<Vec<_>>>()?;
+    let table =
+        (!plan.table.is_empty()).then(|| device.new_buffer_with_data(&plan.table)).transpose()?;
+    let scratch = (plan.scratch_bytes > 0)
+        .then(|| device.new_buffer(plan.scratch_bytes, DType::U8, "scratch"))
+        .transpose()?;
+    // SAFETY: `read` made `base` from a reference to the buffer, whose storage is still on loan.
+    let buffer = |(memory, _): &Operand<'_>| Some(unsafe { &*memory.base.cast::<MetalBuffer>() });
+
+    let guard = device.command_encoder()?;
+    let encoder: &ComputeCommandEncoder = guard.as_ref();
+    for (launch, pipeline) in plan.launches.iter().zip(&pipelines) {
+        encoder.set_compute_pipeline_state(pipeline);
+        encoder.set_bytes(0, &launch.params);
+        // candle puts barriers between dispatches by what they declare, so whatever a kernel may
+        // write is an output.
+        for (slot, argument) in (1..).zip(&launch.buffers) {
+            match *argument {
+                Buffer::Input(index) => encoder.set_input_buffer(slot, buffer(&inputs[index]), 0),
+                Buffer::Output(index) => {
+                    encoder.set_output_buffer(slot, buffer(&outputs[index]), 0)
+                }
+                Buffer::Table => encoder.set_output_buffer(slot, table.as_deref(), 0),
+                Buffer::Scratch => encoder.set_output_buffer(slot, scratch.as_deref(), 0),
+                Buffer::AllOutputs => unreachable!("the plan was given no addresses"),
+            }
+        }
+        let size = |width: u32| MTLSize { width: width as usize, height: 1, depth: 1 };
+        encoder.dispatch_thread_groups(size(launch.blocks), size(launch.threads));
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Compiled {
+    libraries: BTreeMap<&'static str, Library>,
+    pipelines: BTreeMap<String, ComputePipeline>,
+}
+
+/// A module is compiled when a GPU first needs it, and a kernel's pipeline made once.
+fn pipeline(device: &MetalDevice, launch: &Launch) -> Result<ComputePipeline> {
+    static BY_GPU: Mutex<BTreeMap<u64, Compiled>> = Mutex::new(BTreeMap::new());
+    let (gpu, Launch { module, kernel, .. }) = (device.device(), launch);
+    let mut by_gpu = BY_GPU.lock().unwrap_or_else(PoisonError::into_inner);
+    let Compiled { libraries, pipelines } = by_gpu.entry(gpu.registry_id()).or_default();
+    if let Some(pipeline) = pipelines.get(kernel) {
+        return Ok(pipeline.clone());
+    }
+
+    let failed =
+        |error| Error::Msg(format!("{module}: Metal cannot build the kernel {kernel}: {error}"));
+    if !libraries.contains_key(module) {
+        let library = gpu.new_library_with_source(&metal_source(module), Some(&safe_math()));
+        libraries.insert(module, library.map_err(failed)?);
+    }
+    let function = libraries[module].get_function(kernel, None).map_err(failed)?;
+    let pipeline = gpu.new_compute_pipeline_state_with_function(&function).map_err(failed)?;
+    let width = pipeline.as_ref().threadExecutionWidth();
+    if width != WARP {
+        return Err(Error::Msg(format!(
+            "{module}: this GPU's SIMD-groups have {width} threads, expected {WARP}"
+        )));
+    }
+    pipelines.insert(kernel.clone(), pipeline.clone());
+    Ok(pipeline)
+}
+
+/// Both faster modes may reorder arithmetic, and the default one assumes away NaN and infinity.
+fn safe_math() -> objc2::rc::Retained<MTLCompileOptions> {
+    let options = MTLCompileOptions::new();
+    if objc2::available!(macos = 15.0, ios = 18.0) {
+        options.setMathMode(MTLMathMode::Safe);
+        options.setMathFloatingPointFunctions(MTLMathFloatingPointFunctions::Precise);
+    } else {
+        #[allow(deprecated, reason = "the only way on these systems")]
+        options.setFastMathEnabled(false);
+    }
+    options
+}

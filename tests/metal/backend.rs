@@ -1,0 +1,106 @@
+//! Takes the place of `src/backend/metal.rs` on Linux: the same plans and sources, on host memory.
+//!
+//! It becomes part of the crate only when `CANDLE_DECODE_METAL_STAND_IN` is set at build time.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::process::Command;
+use std::sync::Mutex;
+
+use candle_core::{Error, Result};
+
+use super::Operator;
+use super::gpu::{Buffer, metal_source, plan_without_addresses};
+use super::storage::Operand;
+
+#[repr(C)]
+struct Binding {
+    data: *mut u8,
+    bytes: u64,
+    writable: u64,
+}
+
+type LaunchFn = unsafe extern "C" fn(*const c_char, u32, u32, *const Binding, u64) -> *const c_char;
+
+unsafe extern "C" {
+    fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
+    fn dlsym(library: *mut c_void, name: *const c_char) -> Option<LaunchFn>;
+}
+
+fn compile(module: &str) -> std::result::Result<LaunchFn, Box<dyn std::error::Error>> {
+    const RTLD_NOW: c_int = 2;
+    let stem = format!("{}/{module}-{}", env!("OUT_DIR"), std::process::id());
+    let (source, library) = (format!("{stem}.metal"), format!("{stem}.so"));
+    std::fs::write(&source, metal_source(module))?;
+    let compiler = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/metal/compile");
+    let output = Command::new(compiler).args([&source, &library]).output()?;
+    if !output.status.success() {
+        return Err(String::from_utf8_lossy(&output.stderr).into());
+    }
+    // SAFETY: the library was just built, exports this function with this signature, and stays loaded.
+    let launch = unsafe {
+        let handle = dlopen(CString::new(&*library)?.as_ptr(), RTLD_NOW);
+        if handle.is_null() { None } else { dlsym(handle, c"stand_in_launch".as_ptr()) }
+    };
+    [source, library].iter().try_for_each(std::fs::remove_file)?;
+    Ok(launch.ok_or("the compiled shader does not load")?)
+}
+
+/// # Safety
+/// As `Storage::run`, for storages in host memory.
+pub(super) unsafe fn execute(
+    operator: &dyn Operator,
+    outputs: &[Operand<'_>],
+    inputs: &[Operand<'_>],
+) -> Result<()> {
+    static MODULES: Mutex<BTreeMap<&str, std::result::Result<LaunchFn, String>>> =
+        Mutex::new(BTreeMap::new());
+    let mut plan = plan_without_addresses(operator, outputs, inputs)?;
+    // As a pooled buffer would be, scratch is full of something else.
+    let mut scratch = vec![0xa5a5_a5a5_a5a5_a5a5_u64; plan.scratch_bytes.div_ceil(8)];
+    let words = |words: &mut [u64], writable| Binding {
+        data: words.as_mut_ptr().cast(),
+        bytes: 8 * words.len() as u64,
+        writable,
+    };
+    let operand = |(memory, _): &Operand<'_>, writable| Binding {
+        data: memory.base,
+        bytes: (memory.len * memory.dtype.size_in_bytes()) as u64,
+        writable,
+    };
+    for launch in &mut plan.launches {
+        let module = launch.module;
+        let compile = || compile(module).map_err(|error| error.to_string());
+        let run = MODULES
+            .lock()
+            .unwrap()
+            .entry(module)
+            .or_insert_with(compile)
+            .clone()
+            .map_err(Error::Msg)?;
+        let mut bindings = vec![words(&mut launch.params, 0)];
+        bindings.extend(launch.buffers.iter().map(|buffer| match *buffer {
+            Buffer::Input(index) => operand(&inputs[index], 0),
+            Buffer::Output(index) => operand(&outputs[index], 1),
+            Buffer::Table => words(&mut plan.table, 1),
+            Buffer::Scratch => words(&mut scratch, 1),
+            Buffer::AllOutputs => unreachable!("the plan was given no addresses"),
+        }));
+        let kernel = CString::new(&*launch.kernel).map_err(Error::wrap)?;
+        // SAFETY: the bindings are live for the call, and the shader's accesses are checked against
+        // them. A fault is a C string that lasts until this thread's next launch.
+        unsafe {
+            let fault = run(
+                kernel.as_ptr(),
+                launch.blocks,
+                launch.threads,
+                bindings.as_ptr(),
+                bindings.len() as u64,
+            );
+            if !fault.is_null() {
+                return Err(Error::Msg(CStr::from_ptr(fault).to_string_lossy().into()));
+            }
+        }
+    }
+    Ok(())
+}
