@@ -1,7 +1,7 @@
 //! Runs an operator as a candle custom op, on the device of its tensors.
 //!
 //! An operator checks its arguments and describes itself as an [`Operator`]. Then [`allocate`] or
-//! [`write`] takes candle's locks and hands the memory to the kernel of the right back end.
+//! [`write()`] takes candle's locks and hands the memory to the kernel of the right back end.
 
 pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
