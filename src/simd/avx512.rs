@@ -141,7 +141,14 @@ impl Simd for Avx512 {
     }
 }
 
+/// The mask is hidden from the optimiser. Once it knows that only one lane is set, the LLVM of Rust
+/// 1.95 turns a narrowing masked store into a scalar store of the *wide* type, past the row's end.
 #[inline(always)]
 fn first_lanes(count: usize) -> __mmask16 {
-    ((1u32 << count) - 1) as u16
+    let mut mask = (1u32 << count) - 1;
+    // SAFETY: the assembly is only a comment.
+    unsafe {
+        std::arch::asm!("/* {0:e} */", inout(reg) mask, options(pure, nomem, nostack, preserves_flags));
+    }
+    mask as u16
 }

@@ -121,3 +121,27 @@ fn tails_write_nothing_past_the_row() {
     check::<f16>();
     check::<bf16>();
 }
+
+#[test]
+fn a_tail_whose_length_is_a_constant_writes_nothing_past_it() {
+    struct FirstOnly<'a, T>(&'a [f32], &'a mut [T]);
+    impl<T: Float> Kernel for FirstOnly<'_, T> {
+        type Output = ();
+        fn run<S: Simd>(self, simd: S) {
+            simd.vectorize(
+                #[inline(always)]
+                || RowMut::new(self.1).convert_from(simd, Row::new(&self.0[..1])),
+            );
+        }
+    }
+    fn check<T: Float>() {
+        for set in InstructionSet::available() {
+            let mut found = [T::round_from(7.0); 2];
+            set.run(std::hint::black_box(FirstOnly(&[3.0], &mut found)));
+            assert_eq!(found.map(T::widen), [3.0, 7.0], "{set:?}");
+        }
+    }
+    check::<f32>();
+    check::<f16>();
+    check::<bf16>();
+}
