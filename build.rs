@@ -52,7 +52,7 @@ mod cuda {
         ["cuda", "kernels"].iter().for_each(|folder| println!("cargo::rerun-if-changed={folder}"));
         HOMES
             .iter()
-            .chain(&["NVCC"])
+            .chain(&["NVCC", "NVCC_CCBIN"])
             .for_each(|name| println!("cargo::rerun-if-env-changed={name}"));
         let nvcc = find_nvcc()?;
         let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);

@@ -72,16 +72,12 @@ impl Check {
     /// The number of elements. A broadcast view can have more than fit a `usize`.
     #[inline]
     pub(crate) fn element_count(self, argument: impl Display, tensor: &Tensor) -> Result<usize> {
-        if tensor.dims().contains(&0) {
-            return Ok(0);
-        }
-        let count = tensor
-            .dims()
-            .iter()
-            .try_fold(1isize, |count, &dim| count.checked_mul(dim.try_into().ok()?));
+        // candle multiplies the dimensions even of an empty shape.
+        let mut dims = tensor.dims().iter().filter(|&&dim| dim > 0);
+        let count = dims.try_fold(1isize, |count, &dim| count.checked_mul(dim.try_into().ok()?));
         let expected = format_args!("at most {} elements", isize::MAX);
         count
-            .map(|count| count as usize)
+            .map(|_| tensor.elem_count())
             .ok_or_else(|| self.wrong_shape(argument, tensor, expected))
     }
 

@@ -20,7 +20,7 @@ use candle_core::{DType, Device, Result, Shape};
 
 use crate::simd::dispatch::InstructionSet;
 pub(crate) use custom_op::{allocate, write};
-pub(crate) use sharing::{apart_from, apart_or_same, first_overlap, overlaps};
+pub(crate) use sharing::{first_overlap, overlaps};
 
 /// Whether the CPU kernels serve `device`.
 ///

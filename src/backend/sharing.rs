@@ -1,10 +1,8 @@
 //! Operands that share storage.
 
-use std::borrow::Cow;
+use candle_core::Tensor;
 
-use candle_core::{Result, Tensor};
-
-use crate::layout::{may_overlap, same_elements};
+use crate::layout::may_overlap;
 
 /// Equal for tensors of one storage, and ordered as candle orders its locks.
 pub(super) fn storage_address(tensor: &Tensor) -> usize {
@@ -23,22 +21,6 @@ fn memory_identity(tensor: &Tensor) -> usize {
 
 pub(crate) fn overlaps(a: &Tensor, b: &Tensor) -> bool {
     memory_identity(a) == memory_identity(b) && may_overlap(a.layout(), b.layout())
-}
-
-/// `input`, or a copy of it if writing `outputs` could change it.
-pub(crate) fn apart_from<'a>(input: &'a Tensor, outputs: &[&Tensor]) -> Result<Cow<'a, Tensor>> {
-    if outputs.iter().any(|output| overlaps(input, output)) {
-        return input.detach().force_contiguous().map(Cow::Owned);
-    }
-    Ok(Cow::Borrowed(input))
-}
-
-/// [`apart_from`] for a kernel that can work in place: the very same view needs no copy.
-pub(crate) fn apart_or_same<'a>(input: &'a Tensor, output: &Tensor) -> Result<Cow<'a, Tensor>> {
-    if same_elements(input.layout(), output.layout()) {
-        return Ok(Cow::Borrowed(input));
-    }
-    apart_from(input, &[output])
 }
 
 /// The indices of two tensors that may share an element, lower first.

@@ -1,5 +1,6 @@
 //! The operators. Each `mod.rs` checks the arguments, once for every back end.
 
+mod apart;
 pub(crate) mod causal_softmax;
 pub(crate) mod keep_accepted;
 pub(crate) mod random_sample;

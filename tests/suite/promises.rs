@@ -119,6 +119,12 @@ fn gradients_are_errors_and_never_zero() {
 #[test]
 fn impossible_tensors_are_errors() -> Result<()> {
     let weight = normal(4, DType::F32, 1, &Device::Cpu)?;
+    let vast_and_empty = weight.narrow(0, 0, 0)?.broadcast_left((1 << 40, 1 << 40))?;
+    assert_refused(rms_norm(&vast_and_empty, &weight.narrow(0, 0, 0)?, 1e-5), &["`x`", "elements"]);
+    let no_heads =
+        weight.reshape((1, 4, 1, 1))?.narrow(1, 0, 0)?.broadcast_as((1 << 60, 0, 1, 1))?;
+    let past = Tensor::new(&[0i64], &Device::Cpu)?.broadcast_as(1 << 60)?;
+    assert_refused(scatter(&no_heads, &no_heads, &no_heads, &no_heads, &past), &["`past_lengths`"]);
     let short = Tensor::from_storage(
         Storage::Cpu(CpuStorage::F32(vec![0.0; 7])),
         (2, 4),

@@ -138,6 +138,23 @@ fn a_cache_onto_itself_and_from_another_range() {
 }
 
 #[test]
+#[ignore = "reserves 6 GiB"]
+fn an_overlapping_source_with_offsets_beyond_32_bits() {
+    on_every_device(|device| {
+        let all = Tensor::zeros((3, 1, (1 << 31) + 8, 1), DType::U8, device)?;
+        let view = |start| all.narrow(2, start, 2);
+        let (new, past) =
+            (noise(&[3, 1, 2, 1], DType::U8, 1, device)?, Tensor::new(&[0u32; 3], &Device::Cpu)?);
+        let spare = new.zeros_like()?;
+        scatter(&view(0)?, &spare, &new, &new, &past)?;
+        scatter(&view(1)?, &spare, &view(0)?, &new, &past)?;
+        scatter(&spare, &new.zeros_like()?, &view(1)?, &new, &past)?;
+        assert_eq!(storage_bytes(&spare)?, storage_bytes(&new)?);
+        Ok(())
+    });
+}
+
+#[test]
 fn refusals_name_the_argument_and_write_nothing() {
     on_every_device(|device| {
         let make = |dims: [usize; 4], seed| noise(&dims, DType::F32, seed, device);

@@ -5,6 +5,7 @@ mod gpu;
 
 use candle_core::{Result, Tensor};
 
+use super::apart::apart_or_same;
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
@@ -56,7 +57,7 @@ pub fn causal_softmax_into(out: &Tensor, x: &Tensor) -> Result<()> {
     if elements == 0 {
         return Ok(());
     }
-    let x = backend::apart_or_same(x, out)?;
+    let x = apart_or_same(x, out)?;
     backend::write(&CausalSoftmax, &[out], &[&x])
 }
 

@@ -5,6 +5,7 @@ mod gpu;
 
 use candle_core::{Result, Tensor};
 
+use super::apart::{apart_from, apart_or_same};
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
@@ -55,8 +56,8 @@ pub fn rms_norm_into(out: &Tensor, x: &Tensor, weight: &Tensor, eps: f32) -> Res
     if elements == 0 {
         return Ok(());
     }
-    let x = backend::apart_or_same(x, out)?;
-    let weight = backend::apart_from(weight, &[out])?;
+    let x = apart_or_same(x, out)?;
+    let weight = apart_from(weight, &[out])?;
     backend::write(&RmsNorm { eps }, &[out], &[&x, &weight])
 }
 

@@ -4,12 +4,11 @@ mod cpu;
 mod gpu;
 mod places;
 
-use std::borrow::Cow;
-
 use candle_core::{DType, Result, Tensor};
 
 pub(crate) use places::Places;
 
+use super::apart::apart_from;
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Operator};
@@ -71,6 +70,10 @@ pub fn scatter(
     }
 
     CHECK.shape("past_lengths", past_lengths, &[batch])?;
+    // A broadcast view can stand for more lengths than memory holds.
+    if std::hint::black_box(Vec::<Place>::new().try_reserve_exact(batch)).is_err() {
+        return Err(CHECK.wrong_shape("past_lengths", past_lengths, "a batch that fits in memory"));
+    }
     if !past_lengths.device().is_cpu() {
         CHECK.same_device("past_lengths", past_lengths, k_cache)?;
     }
@@ -104,7 +107,7 @@ fn read_lengths(lengths: &Tensor) -> Result<Vec<i64>> {
 /// `[runs, H, D]` for runs of one token, in the cache's dtype or, for floats, any other float. The
 /// caller has checked this, and that the runs fit their pages and do not overlap.
 pub(crate) fn write_runs(caches: [&Tensor; 2], new: [&Tensor; 2], places: &Places) -> Result<()> {
-    let new = [apart_from(new[0], caches)?, apart_from(new[1], caches)?];
+    let new = [apart_from(new[0], &caches)?, apart_from(new[1], &caches)?];
     let mut halves = caches.into_iter().zip(&new).filter(|(_, new)| !new.dims().contains(&0));
     let operator = Scatter { places: &places.list };
     if backend::runs_on_host(caches[0].device()) {
@@ -115,18 +118,10 @@ pub(crate) fn write_runs(caches: [&Tensor; 2], new: [&Tensor; 2], places: &Place
     if caches.is_empty() { Ok(()) } else { backend::write(&operator, &caches, &inputs) }
 }
 
-/// [`backend::apart_from`], but with this operator as the copy on a GPU, where candle's own lacks
-/// several dtypes.
-fn apart_from<'a>(new: &'a Tensor, caches: [&Tensor; 2]) -> Result<Cow<'a, Tensor>> {
-    if backend::runs_on_host(new.device())
-        || !caches.iter().any(|cache| backend::overlaps(new, cache))
-    {
-        return backend::apart_from(new, &caches);
-    }
-    let copy = Tensor::zeros(new.shape(), new.dtype(), new.device())?;
-    let places: Vec<_> = (0..new.dim(0)?).map(|page| Place { page, slot: 0 }).collect();
-    backend::write(&Scatter { places: &places }, &[&copy], &[new])?;
-    Ok(Cow::Owned(copy))
+/// Copies between views of four dimensions that have one shape and dtype, and are apart and not empty.
+pub(super) fn copy_heads(to: &Tensor, from: &Tensor) -> Result<()> {
+    let places: Vec<_> = (0..from.dim(0)?).map(|page| Place { page, slot: 0 }).collect();
+    backend::write(&Scatter { places: &places }, &[to], &[from])
 }
 
 /// Each input goes into the output of its index. On a GPU, the uploaded places may follow.

@@ -86,8 +86,9 @@ pub fn assert_refused<T: Debug>(result: std::result::Result<T, impl Display>, wo
     assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
 }
 
-/// The dtypes of whole bytes that candle can make on `device`.
-pub fn byte_dtypes(_device: &Device) -> Vec<DType> {
+/// The dtypes of whole bytes that candle can make on `device` and read back.
+pub fn byte_dtypes(device: &Device) -> Vec<DType> {
     use DType::*;
-    vec![U8, F8E4M3, I16, F16, BF16, U32, I32, F32, I64, F64]
+    let everywhere = [U8, F8E4M3, I16, F16, BF16, U32, I32, F32, I64, F64];
+    everywhere.into_iter().chain(device.is_cpu().then_some(F8E8M0)).collect()
 }
