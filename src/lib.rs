@@ -60,9 +60,10 @@
 //!
 //! # GPUs
 //!
-//! The `cuda` feature runs every operator as a kernel on candle's stream. `Device::new_cuda` gives
-//! each thread its own stream, so a cache that moves between threads needs
-//! `Device::new_cuda_with_stream`. `docs/gpu.md` has the costs and limits.
+//! The `cuda` and `metal` features run every operator as a kernel, in order with candle's own. Both
+//! have run only under emulation. `Device::new_cuda` gives each thread its own stream, so a cache
+//! that moves between threads needs `Device::new_cuda_with_stream`. `docs/gpu.md` has the costs and
+//! limits.
 //!
 //! # Threads and instruction sets
 //!
