@@ -1,8 +1,9 @@
-//! Under the `cuda` feature, compiles `cuda/` to PTX. Without it, nothing is needed or done.
+//! Under the `cuda` feature, compiles `cuda/` to PTX, and under `metal` lists the sources to embed.
+//! Without them, nothing is needed or done.
 
 #[cfg(feature = "cuda")]
-#[path = "src/backend/gpu/interface.rs"]
-#[expect(dead_code, reason = "only the header is used here")]
+#[path = "src/backend/gpu/interface/mod.rs"]
+#[expect(dead_code, unused_imports, reason = "only the header is used here")]
 mod interface;
 
 fn main() {
@@ -10,13 +11,36 @@ fn main() {
     // For this repository's tests: see tests/metal. It is no feature, since a package lacks that folder.
     println!("cargo::rustc-check-cfg=cfg(metal_stand_in)");
     println!("cargo::rerun-if-env-changed=CANDLE_DECODE_METAL_STAND_IN");
-    if std::env::var_os("CANDLE_DECODE_METAL_STAND_IN").is_some() {
+    let stand_in = std::env::var_os("CANDLE_DECODE_METAL_STAND_IN").is_some();
+    if stand_in {
         println!("cargo::rustc-cfg=metal_stand_in");
+    }
+    if (stand_in || cfg!(feature = "metal"))
+        && let Err(error) = list_metal_sources()
+    {
+        println!("cargo::error=cannot list the Metal sources: {error}");
     }
     #[cfg(feature = "cuda")]
     if let Err(message) = cuda::compile() {
         message.lines().for_each(|line| println!("cargo::error={line}"));
     }
+}
+
+fn list_metal_sources() -> Result<(), Box<dyn std::error::Error>> {
+    let mut files = Vec::new();
+    for folder in ["metal", "kernels"] {
+        println!("cargo::rerun-if-changed={folder}");
+        for entry in std::fs::read_dir(folder)? {
+            let path = std::path::absolute(entry?.path())?;
+            if path.extension().is_some_and(|extension| extension == "h" || extension == "metal") {
+                let name = path.file_name().unwrap_or_default();
+                files.push(format!("({name:?}, include_str!({path:?}))"));
+            }
+        }
+    }
+    files.sort();
+    let list = std::path::Path::new(&std::env::var("OUT_DIR")?).join("metal_sources.rs");
+    Ok(std::fs::write(list, format!("&[{}]", files.join(", ")))?)
 }
 
 #[cfg(feature = "cuda")]

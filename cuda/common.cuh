@@ -15,7 +15,7 @@ typedef unsigned long long u64;
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
-// build.rs writes this from src/backend/gpu/interface.rs, so both sides have one layout.
+// build.rs writes this from src/backend/gpu/interface/, so both sides have one layout.
 #include "interface.h"
 
 template <typename Params, typename... Buffers> constexpr int buffer_count(void (*)(Params, Buffers *...)) {
@@ -25,10 +25,12 @@ template <typename Params, typename... Buffers> constexpr int buffer_count(void 
 // The driver is not told the sizes of arguments, so the compiler checks them: one shared struct, then as
 // many pointers as the host passes with it. Asking for only one resident block keeps ptxas from spilling
 // registers to fit more.
-#define KERNEL(name, Params, ...)                                                                  \
-    extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) name(const Params p, __VA_ARGS__); \
-    static_assert(buffer_count(name) == Params::BUFFERS, "the host passes other buffers");         \
-    extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) name(const Params p, __VA_ARGS__)
+#define KERNEL_WITHIN(threads, name, Params, ...)                                                 \
+    extern "C" __global__ void __launch_bounds__(threads, 1) name(const Params p, __VA_ARGS__);   \
+    static_assert(buffer_count(name) == Params::BUFFERS, "the host passes other buffers");        \
+    extern "C" __global__ void __launch_bounds__(threads, 1) name(const Params p, __VA_ARGS__)
+
+#define KERNEL(name, Params, ...) KERNEL_WITHIN(MAX_THREADS, name, Params, __VA_ARGS__)
 
 struct Thread {
     u32 block;

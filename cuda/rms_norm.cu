@@ -3,11 +3,14 @@
 #include "../kernels/rows.h"
 #include "../kernels/rms_norm.h"
 
-#define RMS_NORM(T, W)                                                                            \
-    KERNEL(rms_norm_##T##_##W, RmsNormParams, char *out, const char *x, const char *weight) {     \
+#define VARIANT(name, T, W, ADDS)                                                                 \
+    KERNEL(rms_norm_##name, RmsNormParams, char *out, const char *x, const char *residual,        \
+           const char *weight) {                                                                  \
         __shared__ float partials[MAX_WARPS];                                                     \
-        rms_norm<T, W>(this_thread(), p, out, x, weight, partials);                               \
+        rms_norm<T, W, ADDS>(this_thread(), p, out, x, residual, weight, partials);               \
     }
+
+#define RMS_NORM(T, W) VARIANT(T##_##W, T, W, false) VARIANT(add_##T##_##W, T, W, true)
 
 RMS_NORM(F32, F32) RMS_NORM(F32, F16) RMS_NORM(F32, BF16)
 RMS_NORM(F16, F32) RMS_NORM(F16, F16) RMS_NORM(F16, BF16)

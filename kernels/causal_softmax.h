@@ -43,7 +43,7 @@ INLINE void causal_softmax(Thread self, UNIFORM CausalSoftmaxParams &p, GLOBAL c
     if (team.row_index >= p.rows.count) {
         return;
     }
-    RowPair row = find_rows(p.rows, team.row_index);
+    RowSet row = find_rows(p.rows, team.row_index);
     u64 matrix = team.row_index;
     const u64 visible = p.rows.len - p.rows_per_matrix + 1 + take_digit(matrix, p.rows_per_matrix);
     row.x.len = visible;

@@ -62,7 +62,7 @@ template <typename T, int N> struct Packed {
     u32 words[N * sizeof(typename T::Bits) / 4];
 };
 
-// Elements `at` to `at + N`, of 8, 16 or 32 bytes in all. `at` is a multiple of `N`. Nothing past the
+// Elements `at` to `at + N`, of 4 to 64 bytes in all. `at` is a multiple of `N`. Nothing past the
 // row's end is read: those elements are `fill`.
 template <typename T, int N>
 INLINE Packed<T, N> load_packed(GLOBAL const char *buffer, Row row, u64 at, float fill) {
@@ -71,9 +71,12 @@ INLINE Packed<T, N> load_packed(GLOBAL const char *buffer, Row row, u64 at, floa
     Packed<T, N> packed = {};
     if (is_wide<T>(row, at, N)) {
         GLOBAL const char *from = buffer + (row.start + at) * SIZE;
+        if (N * SIZE == 4) {
+            packed.words[0] = *(GLOBAL const u32 *)from;
+        }
         if (N * SIZE == 8) {
             const uint2 loaded = *(GLOBAL const uint2 *)from;
-            packed.words[0] = loaded.x, packed.words[1] = loaded.y;
+            packed.words[0] = loaded.x, packed.words[N * SIZE / 4 - 1] = loaded.y;
         }
         UNROLL for (int i = 0; i < N * SIZE / 16; i++) {
             const uint4 loaded = ((GLOBAL const uint4 *)from)[i];
@@ -122,5 +125,21 @@ template <typename T, int N> INLINE void store_pack(GLOBAL char *buffer, Row row
                 ((GLOBAL Bits *)buffer)[row.start + (at + i) * row.stride] = Bits(T::round(pack.values[i]));
             }
         }
+    }
+}
+
+// A load and a store for a format that is known only as the kernel runs.
+INLINE Pack<PACK> load_any(u64 format, GLOBAL const char *buffer, Row row, u64 at) {
+    if (format == FORMAT_F32) {
+        return load_pack<F32, PACK>(buffer, row, at, 0.0f);
+    }
+    return format == FORMAT_F16 ? load_pack<F16, PACK>(buffer, row, at, 0.0f) : load_pack<BF16, PACK>(buffer, row, at, 0.0f);
+}
+
+INLINE void store_one(u64 format, GLOBAL char *buffer, u64 at, float value) {
+    if (format == FORMAT_F32) {
+        ((GLOBAL float *)buffer)[at] = value;
+    } else {
+        ((GLOBAL u16 *)buffer)[at] = u16(format == FORMAT_F16 ? F16::round(value) : BF16::round(value));
     }
 }

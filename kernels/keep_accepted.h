@@ -1,5 +1,5 @@
 // A thread owns one unit of up to 16 bytes of one head's rows, in one half of one layer of one sequence,
-// and makes that sequence's moves there in order. No two threads touch the same bytes, so any number of
+// and makes that sequence's moves there in order. No thread writes bytes that another uses, so any number of
 // tokens in any order need no barrier and no temporary storage.
 
 // A thread's unit in every slot, and the moves to make.

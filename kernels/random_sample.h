@@ -7,8 +7,22 @@ INLINE Row logits_row(UNIFORM RandomSampleParams &p, u64 row) {
 }
 
 INLINE u64 warp_sum_of_masses(u64 mass) {
-    // A lane's mass has 44 bits, so 32 of either half add up without overflow.
-    return (u64(warp_sum(u32(mass >> 22))) << 22) + warp_sum(u32(mass) & 0x3fffffu);
+    // The sum has at most 58 bits, so neither half overflows.
+    return (u64(warp_sum(u32(mass >> 26))) << 26) + warp_sum(u32(mass) & 0x3ffffffu);
+}
+
+INLINE void record_maximum(Thread self, Pack<LANE_LOGITS> pack, GLOBAL RowSelection &selection,
+                           GLOBAL TileSummary &tile) {
+    u32 max = 0;
+    UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
+        const u32 order = order_of(pack.values[i]);
+        max = order > max ? order : max;
+    }
+    max = warp_max(max);
+    if (self.lane == 0) {
+        tile.max_order = max;
+        raise_to(&selection.max_order, max);
+    }
 }
 
 template <typename T>
@@ -21,16 +35,7 @@ INLINE void find_maxima(Thread self, UNIFORM RandomSampleParams &p, GLOBAL const
         return;
     }
     const Pack<LANE_LOGITS> pack = load_pack<T, LANE_LOGITS>(logits, logits_row(p, row), at, -INFINITE);
-    u32 max = 0;
-    UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
-        const u32 order = order_of(pack.values[i]);
-        max = order > max ? order : max;
-    }
-    max = warp_max(max);
-    if (self.lane == 0) {
-        tiles[summary].max_order = max;
-        raise_to(&selections[row].max_order, max);
-    }
+    record_maximum(self, pack, selections[row], tiles[summary]);
 }
 
 INLINE bool has_weights(GLOBAL const RowSelection &selection) {

@@ -1,5 +1,6 @@
 // A team loads its row into registers, sums the squares, and scales what it holds. A thread writes
-// only elements that it alone reads, so `out` may be `x`.
+// only elements that it alone reads, so `out` may be `x`. With `ADDS`, the row is the rounded sum of
+// two inputs, which is stored too.
 
 template <int N> INLINE float add_squares(float sum, Pack<N> x) {
     UNROLL for (int i = 0; i < N; i++) {
@@ -15,23 +16,48 @@ template <int N> INLINE Pack<N> scaled(Pack<N> x, float factor, Pack<N> weight) 
     return x;
 }
 
-template <typename T, typename W>
+template <typename T, int N> INLINE Packed<T, N> rounded_sum(Packed<T, N> a, Packed<T, N> b) {
+    const int SIZE = int(sizeof(typename T::Bits));
+    const Pack<N> left = widened(a), right = widened(b);
+    Packed<T, N> sum = {};
+    UNROLL for (int i = 0; i < N; i++) {
+        sum.words[i * SIZE / 4] |= T::round(left.values[i] + right.values[i]) << (i * SIZE % 4 * 8);
+    }
+    return sum;
+}
+
+template <typename T, int N, bool ADDS>
+INLINE Packed<T, N> load_input(GLOBAL const char *x, GLOBAL const char *residual, RowSet row, u64 at) {
+    const Packed<T, N> loaded = load_packed<T, N>(x, row.x, at, 0.0f);
+    return ADDS ? rounded_sum(loaded, load_packed<T, N>(residual, row.other, at, 0.0f)) : loaded;
+}
+
+template <typename T, typename W, int N, bool ADDS>
+INLINE void store_results(UNIFORM RmsNormParams &p, GLOBAL char *out, GLOBAL const char *weight, Row row, u64 at,
+                          Pack<N> x, float factor) {
+    const Row weight_row = {p.weight_start, p.weight_stride, p.rows.len};
+    store_pack<T>(out, row, at, scaled(x, factor, load_pack<W, N>(weight, weight_row, at, 0.0f)));
+    if (ADDS) {
+        store_pack<T>(out, Row{row.start + p.to_sum, row.stride, row.len}, at, x);
+    }
+}
+
+template <typename T, typename W, bool ADDS>
 INLINE void rms_norm(Thread self, UNIFORM RmsNormParams &p, GLOBAL char *out, GLOBAL const char *x,
-                     GLOBAL const char *weight, SHARED float *partials) {
+                     GLOBAL const char *residual, GLOBAL const char *weight, SHARED float *partials) {
     const int N = 16 / sizeof(typename T::Bits);
     const Team team = join_team(self, p.rows);
     if (team.row_index >= p.rows.count) {
         return;
     }
-    const RowPair row = find_rows(p.rows, team.row_index);
-    const Row weight_row = {p.weight_start, p.weight_stride, p.rows.len};
+    const RowSet row = find_rows(p.rows, team.row_index);
     const u32 first = team.member * N, step = team.size * N, beyond_held = first + HELD / N * step;
 
     // All loads are issued before the first is used, to keep them in flight together.
     Packed<T, N> held[HELD / N] = {};
     UNROLL for (int i = 0; i < HELD / N; i++) {
         if (first + i * step < p.rows.len) {
-            held[i] = load_packed<T, N>(x, row.x, first + i * step, 0.0f);
+            held[i] = load_input<T, N, ADDS>(x, residual, row, first + i * step);
         }
     }
     float sum = 0.0f;
@@ -41,19 +67,18 @@ INLINE void rms_norm(Thread self, UNIFORM RmsNormParams &p, GLOBAL char *out, GL
         }
     }
     for (u64 at = beyond_held; at < p.rows.len; at += step) {
-        sum += add_squares(0.0f, load_pack<T, N>(x, row.x, at, 0.0f));
+        sum += add_squares(0.0f, widened(load_input<T, N, ADDS>(x, residual, row, at)));
     }
     const float factor = inverse_root(team_sum(self, team, sum, partials) / float(p.rows.len) + p.eps);
 
     UNROLL for (int i = 0; i < HELD / N; i++) {
         const u32 at = first + i * step;
         if (at < p.rows.len) {
-            const Pack<N> weights = load_pack<W, N>(weight, weight_row, at, 0.0f);
-            store_pack<T>(out, row.out, at, scaled(widened(held[i]), factor, weights));
+            store_results<T, W, N, ADDS>(p, out, weight, row.out, at, widened(held[i]), factor);
         }
     }
     for (u64 at = beyond_held; at < p.rows.len; at += step) {
-        const Pack<N> again = load_pack<T, N>(x, row.x, at, 0.0f);
-        store_pack<T>(out, row.out, at, scaled(again, factor, load_pack<W, N>(weight, weight_row, at, 0.0f)));
+        const Pack<N> again = widened(load_input<T, N, ADDS>(x, residual, row, at));
+        store_results<T, W, N, ADDS>(p, out, weight, row.out, at, again, factor);
     }
 }

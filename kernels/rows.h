@@ -19,21 +19,25 @@ INLINE Team join_team(Thread self, UNIFORM RowsGeometry &rows) {
     return Team{self.block, size, self.index};
 }
 
-struct RowPair {
-    Row x;
+struct RowSet {
     Row out;
+    Row x;
+    Row other;
 };
 
-INLINE RowPair find_rows(UNIFORM RowsGeometry &rows, u64 index) {
-    RowPair pair = {{rows.x_start, rows.x_stride, rows.len}, {rows.out_start, rows.out_stride, rows.len}};
+INLINE RowSet find_rows(UNIFORM RowsGeometry &rows, u64 index) {
+    RowSet set = {{rows.out.start, rows.out.element, rows.len},
+                  {rows.x.start, rows.x.element, rows.len},
+                  {rows.other.start, rows.other.element, rows.len}};
     UNROLL for (int axis = 0; axis < MAX_AXES; axis++) {
         if (index != 0) {
             const u64 digit = take_digit(index, rows.axis_sizes[axis]);
-            pair.x.start += digit * rows.x_axis_strides[axis];
-            pair.out.start += digit * rows.out_axis_strides[axis];
+            set.out.start += digit * rows.out.axes[axis];
+            set.x.start += digit * rows.x.axes[axis];
+            set.other.start += digit * rows.other.axes[axis];
         }
     }
-    return pair;
+    return set;
 }
 
 // Gives each lane one warp's result, or `identity`. `partials` serves one call only.

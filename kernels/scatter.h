@@ -45,17 +45,11 @@ INLINE void copy_piece(Piece piece, UNIFORM ScatterHalf &side, GLOBAL char *cach
 // Keys and values may come in different dtypes, so that choice is made as the kernel runs.
 template <typename T>
 INLINE void convert_piece(Piece piece, UNIFORM ScatterHalf &side, GLOBAL char *cache, GLOBAL const char *rows) {
-    const u64 at = piece.index * CONVERTED_PACK;
+    const u64 at = piece.index * PACK;
     for (u32 i = 0; i < TOKENS_PER_THREAD && i < piece.tokens; i++) {
         const Row from = {piece.from + i * side.from.token, side.from.element, side.head_dim};
         const Row to = {piece.to + i * side.to.token, side.to.element, side.head_dim};
-        if (side.format == FORMAT_F32) {
-            store_pack<T>(cache, to, at, load_pack<F32, CONVERTED_PACK>(rows, from, at, 0.0f));
-        } else if (side.format == FORMAT_F16) {
-            store_pack<T>(cache, to, at, load_pack<F16, CONVERTED_PACK>(rows, from, at, 0.0f));
-        } else {
-            store_pack<T>(cache, to, at, load_pack<BF16, CONVERTED_PACK>(rows, from, at, 0.0f));
-        }
+        store_pack<T>(cache, to, at, load_any(side.format, rows, from, at));
     }
 }
 

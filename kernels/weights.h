@@ -38,17 +38,24 @@ INLINE float level_of(Weigher weigher, float logit) {
     return fused_multiply_add(logit, weigher.prescale, weigher.negated_shift) * weigher.scale;
 }
 
-INLINE u64 weight_of(float level) {
-    // The CPU rounds by this very sum, and a tie must go the same way.
-    const float x = larger_number(LOWEST_LEVEL, level), rounded = x + BIASED_ROUNDER;
-    const float r = x - (rounded - BIASED_ROUNDER);
+// 2^r, from -0.5 to 0.5.
+INLINE float exp2_of_fraction(float r) {
     float p = fused_multiply_add(EXP2_C5, r, EXP2_C4);
     p = fused_multiply_add(p, r, EXP2_C3);
     p = fused_multiply_add(p, r, EXP2_C2);
     p = fused_multiply_add(p, r, EXP2_C1);
-    p = fused_multiply_add(p, r, 1.0f);
-    return u64(nearest_even(p * float_from_bits((bits_of_float(rounded) + 40) << 23)));
+    return fused_multiply_add(p, r, 1.0f);
 }
+
+// 2^level: the probability relative to the best token's.
+INLINE float odds_of(float level) {
+    // The CPU rounds by this very sum, and a tie must go the same way.
+    const float x = larger_number(LOWEST_LEVEL, level), rounded = x + BIASED_ROUNDER;
+    return exp2_of_fraction(x - (rounded - BIASED_ROUNDER)) * float_from_bits(bits_of_float(rounded) << 23);
+}
+
+INLINE u64 weight_of_odds(float odds) { return u64(nearest_even(odds * float(u64(1) << 40))); }
+INLINE u64 weight_of(float level) { return weight_of_odds(odds_of(level)); }
 
 // `fraction` / 2^32 of `mass`, rounded up, and at least 1.
 INLINE u64 portion(u64 fraction, u64 mass) {

@@ -26,7 +26,7 @@ typedef ulong u64;
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define NO_UNROLL _Pragma("clang loop unroll(disable)")
 
-// The host writes this from src/backend/gpu/interface.rs, so both sides have one layout.
+// The host writes this from src/backend/gpu/interface/, so both sides have one layout.
 #include "interface.h"
 
 struct Thread {

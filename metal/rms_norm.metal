@@ -3,12 +3,15 @@
 #include "../kernels/rows.h"
 #include "../kernels/rms_norm.h"
 
-#define RMS_NORM(T, W)                                                                            \
-    KERNEL(rms_norm_##T##_##W, RmsNormParams, device char *out [[buffer(1)]],                     \
-           device const char *x [[buffer(2)]], device const char *weight [[buffer(3)]]) {         \
+#define VARIANT(name, T, W, ADDS)                                                                 \
+    KERNEL(rms_norm_##name, RmsNormParams, device char *out [[buffer(1)]],                        \
+           device const char *x [[buffer(2)]], device const char *residual [[buffer(3)]],         \
+           device const char *weight [[buffer(4)]]) {                                             \
         threadgroup float partials[MAX_WARPS];                                                    \
-        rms_norm<T, W>(THIS_THREAD, p, out, x, weight, partials);                                 \
+        rms_norm<T, W, ADDS>(THIS_THREAD, p, out, x, residual, weight, partials);                 \
     }
+
+#define RMS_NORM(T, W) VARIANT(T##_##W, T, W, false) VARIANT(add_##T##_##W, T, W, true)
 
 RMS_NORM(F32, F32) RMS_NORM(F32, F16) RMS_NORM(F32, BF16)
 RMS_NORM(F16, F32) RMS_NORM(F16, F16) RMS_NORM(F16, BF16)

@@ -142,11 +142,16 @@ impl Check {
         Ok(())
     }
 
+    /// `tensor` has the shape, dtype and device of `x`.
+    pub(crate) fn like(self, argument: &str, tensor: &Tensor, x: &Tensor) -> Result<()> {
+        self.shape(argument, tensor, x.dims())?;
+        self.dtype(argument, tensor, x.dtype())?;
+        self.same_device(argument, tensor, x)
+    }
+
     /// `out` can take the result of an operator that keeps the shape and dtype of `x`.
     pub(crate) fn output_like(self, out: &Tensor, x: &Tensor) -> Result<()> {
-        self.shape("out", out, x.dims())?;
-        self.dtype("out", out, x.dtype())?;
-        self.same_device("out", out, x)?;
+        self.like("out", out, x)?;
         self.writable("out", out)
     }
 }

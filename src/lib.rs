@@ -1,20 +1,23 @@
-//! What an LLM server needs around [candle](https://github.com/huggingface/candle)'s matrix
-//! products, as fast custom ops.
+//! What an LLM server needs on top of [candle](https://github.com/huggingface/candle), as fast custom
+//! ops. `docs/porting.md` shows how a candle-transformers model moves to them.
 //!
 //! | For | Use |
 //! |---|---|
-//! | Normalisation | [`nn::RmsNorm`], [`rms_norm`], [`rms_norm_into`] |
-//! | Attention weights | [`causal_softmax`], [`causal_softmax_into`] |
 //! | Keys and values | [`kv_cache::KvCache`], or [`kv_cache::scatter`] on your own tensors |
-//! | Speculative decoding | [`kv_cache::KvCache::keep_accepted`], [`kv_cache::keep_accepted`] |
+//! | Attention | [`nn::Attention`] and [`Rope`], or [`causal_softmax`] between your own products |
+//! | Projections | [`nn::Linear`] |
+//! | Normalisation | [`nn::RmsNorm`], [`rms_norm`], [`add_rms_norm`] |
+//! | Gated activations | [`silu_mul`], [`gelu_mul`] |
 //! | The next token | [`sampler::Sampler`], [`sampler::random_sample`] |
+//! | Speculative decoding | [`DraftTree`], [`kv_cache::KvCache::begin_draft_step`], [`sampler::Sampler::verify`], [`kv_cache::KvCache::keep_accepted`] |
 //!
 //! ```
 //! use candle_core::{DType, Device, Tensor};
 //! use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+//! use candle_decode::nn::Attention;
 //! use candle_decode::sampler::{Sampler, SamplingParams};
 //!
-//! let config = CacheConfig::new([LayerShape::new(2, 8)], DType::F32, Capacity::dense(1, 128));
+//! let config = CacheConfig::new([LayerShape::new(2, 8)], DType::F16, Capacity::tokens(1024));
 //! let mut cache = KvCache::new(&config, &Device::Cpu)?;
 //! let sequence = cache.add_sequence()?;
 //! let mut sampler = Sampler::new(SamplingParams::default().top_p(0.9), 42)?;
@@ -22,13 +25,10 @@
 //! // One attention layer over a prompt of three tokens, as [tokens, heads, head_dim].
 //! let qkv = Tensor::randn(0f32, 1., (3, 2, 8), &Device::Cpu)?;
 //! let mut step = cache.begin_step(&[(sequence, 3)])?;
-//! step.append(0, &qkv, &qkv)?;
-//! let (keys, values) = step.read(0, sequence)?;
-//! let scores = qkv.transpose(0, 1)?.matmul(&keys.t()?)?;
-//! let attended = candle_decode::causal_softmax(&scores)?.matmul(&values)?;
+//! let attended = Attention::new(0).forward(&qkv, &qkv, &qkv, &mut step)?;
 //! step.commit()?;
 //!
-//! let logits = attended.narrow(1, 2, 1)?.flatten_all()?;
+//! let logits = attended.get(2)?.flatten_all()?;
 //! assert!(sampler.sample(&logits)? < 16);
 //! # Ok::<(), candle_core::Error>(())
 //! ```
@@ -77,16 +77,21 @@ pub mod nn;
 pub mod sampler;
 
 mod backend;
+mod draft_tree;
 mod error;
 mod layout;
 mod ops;
 mod simd;
 
+pub use draft_tree::DraftTree;
 pub use ops::causal_softmax::{causal_softmax, causal_softmax_into};
-pub use ops::rms_norm::{rms_norm, rms_norm_into};
+pub use ops::gated::{gelu_mul, silu_mul};
+pub use ops::rms_norm::{add_rms_norm, rms_norm, rms_norm_into};
+pub use ops::rope::Rope;
 pub use simd::dispatch::InstructionSet;
 
-/// Compiles and runs the README's example with the other doc tests.
+/// Compiles the code of the README and of the porting guide with the other doc tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/porting.md")]
 struct Readme;

@@ -1,9 +1,14 @@
 //! Times each operator beside stock candle and a bare copy, and prints the table in
-//! `docs/performance.md`. Arguments are criterion's, so `cargo bench --bench operators -- softmax`
-//! runs some of the rows.
+//! `docs/performance.md`. Arguments pick the rows whose names hold them, as in
+//! `cargo bench --bench operators -- softmax Attention`.
 
+mod attention;
 mod causal_softmax;
 mod keep_accepted;
+mod layers;
+mod pytorch;
+#[path = "../reading.rs"]
+mod reading;
 mod rms_norm;
 mod sampler;
 mod scatter;
@@ -12,7 +17,9 @@ mod table;
 fn main() -> candle_core::Result<()> {
     let mut table = table::Table::new()?;
     rms_norm::rows(&mut table)?;
+    layers::rows(&mut table)?;
     causal_softmax::rows(&mut table)?;
+    attention::rows(&mut table)?;
     scatter::rows(&mut table)?;
     keep_accepted::rows(&mut table)?;
     sampler::rows(&mut table)?;

@@ -10,14 +10,22 @@ use candle_decode::InstructionSet;
 use criterion::Criterion;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
+use crate::pytorch::PyTorch;
+use crate::reading::read_once;
+
 /// The contenders take turns, so that a busy spell of the machine slows them all.
 const ROUNDS: usize = 5;
 const SAMPLES: usize = 10;
+/// A call that takes this long is a sample by itself.
+const SLOW: Duration = Duration::from_millis(50);
 
 pub struct Table {
     pub device: Device,
     set: InstructionSet,
     criterion: Criterion,
+    pytorch: Option<PyTorch>,
+    /// A case runs if it holds one of these, or there are none.
+    filters: Vec<String>,
     lines: Vec<String>,
 }
 
@@ -40,9 +48,13 @@ impl Table {
             .warm_up_time(Duration::from_millis(40))
             .measurement_time(Duration::from_millis(120))
             .sample_size(SAMPLES)
-            .nresamples(1001)
-            .configure_from_args();
-        Ok(Self { device, set, criterion, lines: Vec::new() })
+            .nresamples(1001);
+        let filters = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+        Ok(Self { device, set, criterion, pytorch: PyTorch::start()?, filters, lines: Vec::new() })
+    }
+
+    pub fn wants(&self, case: &str) -> bool {
+        self.filters.is_empty() || self.filters.iter().any(|filter| case.contains(filter))
     }
 
     /// A case that only a GPU needs, to outgrow its caches or to fill it.
@@ -67,42 +79,83 @@ impl Table {
         &mut self,
         case: &str,
         bytes: usize,
+        ours: impl FnMut() -> Result<A>,
+        stock: impl FnMut() -> Result<B>,
+    ) {
+        if !self.device.is_cpu() {
+            let from = Tensor::zeros(bytes, DType::U8, &self.device).unwrap();
+            return self.contest(
+                case,
+                ours,
+                stock,
+                &mut [&mut || drop(from.force_contiguous().unwrap())],
+            );
+        }
+        let (from, mut to, mut shared_to) = (vec![1u8; bytes], vec![2u8; bytes], vec![2u8; bytes]);
+        let share = bytes.div_ceil(barrier_pool().n_workers() + 1);
+        let shares: Vec<_> =
+            shared_to.chunks_mut(share).map(Mutex::new).zip(from.chunks(share)).collect();
+        let mut alone = || black_box(&mut to).copy_from_slice(&from);
+        let mut threaded = || {
+            barrier_pool().execute(|thread| {
+                if let Some((to, from)) = shares.get(thread) {
+                    to.lock().unwrap().copy_from_slice(from);
+                }
+            })
+        };
+        self.contest(case, ours, stock, &mut [&mut alone, &mut threaded]);
+    }
+
+    /// [`Self::row`] for a case that writes next to nothing, whose limit is to read `bytes` once. On a
+    /// GPU, copying half of them stands in for that.
+    pub fn row_of_reads<A, B>(
+        &mut self,
+        case: &str,
+        bytes: usize,
+        ours: impl FnMut() -> Result<A>,
+        stock: impl FnMut() -> Result<B>,
+    ) {
+        if !self.device.is_cpu() {
+            return self.row(case, bytes / 2, ours, stock);
+        }
+        let words = vec![1; bytes / 8];
+        self.contest(case, ours, stock, &mut [&mut || read_once(&words)]);
+    }
+
+    /// The fastest of `limits` counts.
+    fn contest<A, B>(
+        &mut self,
+        case: &str,
         mut ours: impl FnMut() -> Result<A>,
         mut stock: impl FnMut() -> Result<B>,
+        limits: &mut [&mut dyn FnMut()],
     ) {
-        let (from, mut to) = (vec![1u8; bytes], vec![2u8; bytes]);
-        let mut samples: [Vec<f64>; 4] = Default::default();
+        if !self.wants(case) {
+            return;
+        }
+        let mut samples = vec![Vec::new(); 3 + limits.len()];
         for round in 1..=ROUNDS {
-            let name = |contender| format!("{}/{contender}/{round}", case.replace('`', ""));
+            let name = |contender: &str| format!("{}/{contender}/{round}", case.replace('`', ""));
             samples[0].extend(self.time(&name("ours"), &mut ours));
             samples[1].extend(self.time(&name("stock"), &mut stock));
-            if !self.device.is_cpu() {
-                let from = Tensor::zeros(bytes, DType::U8, &self.device).unwrap();
-                samples[2].extend(self.time(&name("copy"), || from.force_contiguous()));
-                continue;
+            samples[2].extend(self.pytorch.iter_mut().flat_map(|pytorch| pytorch.time(case)));
+            for (index, limit) in limits.iter_mut().enumerate() {
+                samples[3 + index].extend(self.time(&name(&format!("limit {index}")), || {
+                    limit();
+                    Ok(())
+                }));
             }
-            samples[2].extend(self.time(&name("copy"), || {
-                black_box(&mut to).copy_from_slice(&from);
-                Ok(())
-            }));
-            let share = bytes.div_ceil(barrier_pool().n_workers() + 1);
-            let shares: Vec<_> =
-                to.chunks_mut(share).map(Mutex::new).zip(from.chunks(share)).collect();
-            samples[3].extend(self.time(&name("threaded copy"), || {
-                barrier_pool().execute(|thread| {
-                    if let Some((to, from)) = shares.get(thread) {
-                        to.lock().unwrap().copy_from_slice(from);
-                    }
-                });
-                Ok(())
-            }));
         }
-        if let [Some(ours), Some(stock), Some(alone), shared] = samples.map(median) {
-            let copy = alone.min(shared.unwrap_or(alone));
-            let [a, b, c] = [ours, stock, copy].map(microseconds);
-            let (speedup, over_copy) = (stock / ours, ours / copy);
-            self.lines
-                .push(format!("| {case} | {a} | {b} | **{speedup:.1}×** | {c} | {over_copy:.2} |"));
+        let medians: Vec<_> = samples.into_iter().map(median).collect();
+        let limit =
+            medians[3..].iter().flatten().fold(f64::INFINITY, |least, &time| least.min(time));
+        if let [Some(ours), Some(stock), pytorch, ..] = medians[..] {
+            let over_pytorch = pytorch.map_or(String::new(), |time| format!("{:.1}×", time / ours));
+            let (time, over_stock, over_limit) = (microseconds(ours), stock / ours, ours / limit);
+            let decimals = if over_stock < 2.0 { 2 } else { 1 };
+            self.lines.push(format!(
+                "| {case} | {time} | **{over_stock:.decimals$}×** | {over_pytorch} | {over_limit:.2} |"
+            ));
         }
     }
 
@@ -110,6 +163,11 @@ impl Table {
     fn time<R>(&mut self, name: &str, mut call: impl FnMut() -> Result<R>) -> Vec<f64> {
         let mut samples = Vec::new();
         self.set.scope(|| {
+            let start = Instant::now();
+            drop(black_box(call().unwrap()));
+            if self.device.is_cpu() && start.elapsed() > SLOW {
+                return samples.push(start.elapsed().as_secs_f64());
+            }
             self.criterion.bench_function(name, |bencher| {
                 bencher.iter_custom(|iterations| {
                     let start = Instant::now();
@@ -132,8 +190,8 @@ impl Table {
             self.set,
             barrier_pool().n_workers() + 1
         );
-        println!("| Case | Ours, µs | Stock candle, µs | Speed-up | Copy, µs | Ours / copy |");
-        println!("|---|--:|--:|--:|--:|--:|\n{}", self.lines.join("\n"));
+        println!("| Case | Ours, µs | Over stock candle | Over PyTorch | Ours / copy or read |");
+        println!("|---|--:|--:|--:|--:|\n{}", self.lines.join("\n"));
     }
 }
 

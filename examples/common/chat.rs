@@ -11,6 +11,8 @@ use super::files::ModelFiles;
 pub struct Chat {
     pub tokenizer: Tokenizer,
     pub end_tokens: Vec<u32>,
+    /// The tokens that the tokenizer and the model both have. Many models pad their logits.
+    pub vocabulary: usize,
     /// `tokenizer_config.json`, or null.
     settings: Value,
     template: Option<String>,
@@ -46,7 +48,9 @@ impl Chat {
             .filter_map(|id| u32::try_from(id.as_u64()?).ok())
             .chain(tokenizer.token_to_id(special_token(&settings, "eos_token")))
             .collect();
-        Ok(Self { tokenizer, end_tokens, settings, template })
+        let last_token = tokenizer.get_vocab(true).into_values().fold(0, u32::max);
+        let vocabulary = config.vocab_size.min(last_token as usize + 1);
+        Ok(Self { tokenizer, end_tokens, vocabulary, settings, template })
     }
 
     /// The prompt as a user's turn, or as it stands if `raw` or the model has no chat template.

@@ -43,16 +43,19 @@ impl Config {
     }
 
     pub fn parse(json: Value) -> Result<Self> {
-        let implemented: [(&str, Value); 5] = [
+        let implemented: [(&str, Value); 8] = [
             ("/architectures/0", "LlamaForCausalLM".into()),
             ("/model_type", "llama".into()),
             ("/hidden_act", "silu".into()),
             ("/attention_bias", false.into()),
             ("/mlp_bias", false.into()),
+            ("/partial_rotary_factor", 1.0.into()),
+            ("/rope_interleaved", false.into()),
+            ("/quantization_config", Value::Null),
         ];
         for (pointer, expected) in implemented {
             if let Some(found) =
-                json.pointer(pointer).filter(|found| !found.is_null() && **found != expected)
+                json.pointer(pointer).filter(|found| !found.is_null() && !is_same(found, &expected))
             {
                 let (field, kind) = (pointer.trim_matches(['/', '0']), &json["model_type"]);
                 bail!("{field} {found} (model type {kind}) is not implemented: only {expected} is");
@@ -94,6 +97,11 @@ impl Config {
             }
         }
     }
+}
+
+/// JSON has 1 and 1.0 as different values.
+fn is_same(a: &Value, b: &Value) -> bool {
+    a == b || a.is_number() && a.as_f64() == b.as_f64()
 }
 
 impl Llama3Scaling {

@@ -13,6 +13,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::shards::Shards;
+
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 pub struct ModelFiles {
@@ -96,10 +98,9 @@ impl ModelFiles {
                 self.model
             );
         };
-        // SAFETY: this program never writes the files, and unmaps them once the model is loaded.
-        // Like every candle program, it trusts that no other process changes them meanwhile.
-        unsafe { VarBuilder::from_mmaped_safetensors(&paths, dtype, device) }
-            .with_context(|| format!("cannot read the safetensors of `{}`", self.model))
+        let shards = Shards::open(paths)
+            .with_context(|| format!("cannot read the safetensors of `{}`", self.model))?;
+        Ok(VarBuilder::from_backend(Box::new(shards), dtype, device.clone()))
     }
 }
 

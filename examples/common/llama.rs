@@ -1,50 +1,56 @@
-//! Llama over packed tokens. Norms, the cache and softmax are candle-decode's; the rest is candle's.
+//! Llama over packed tokens, on candle-decode's layers.
 
-use candle_core::{D, DType, Module, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape, SequenceId, Step};
-use candle_decode::nn::{RmsNorm, rms_norm};
-use candle_nn::{Embedding, Linear, VarBuilder};
+use candle_decode::nn::{Attention, Linear, RmsNorm, rms_norm};
+use candle_decode::{Rope, add_rms_norm, silu_mul};
+use candle_nn::VarBuilder;
 
 use super::config::Config;
 
-/// A long prompt goes through in pieces, which bounds the memory of its attention scores.
-const PREFILL_CHUNK: usize = 256;
+/// A long prompt goes through in pieces, which bounds the memory of its activations.
+pub const STEP_TOKENS: usize = 256;
 
 pub struct Llama {
-    embedding: Embedding,
+    embedding: Tensor,
     layers: Vec<Layer>,
     norm: RmsNorm,
     head: Linear,
-    rope_frequencies: Tensor,
+    cache_layer: LayerShape,
 }
 
 impl Llama {
     pub fn load(config: &Config, vb: &VarBuilder) -> anyhow::Result<Self> {
         let (vocabulary, hidden) = (config.vocab_size, config.hidden_size);
-        let embedding = candle_nn::embedding(vocabulary, hidden, vb.pp("model.embed_tokens"))?;
+        let embedding = vb.get((vocabulary, hidden), "model.embed_tokens.weight")?;
         let head = match config.tie_word_embeddings {
-            true => Linear::new(embedding.embeddings().clone(), None),
+            true => Linear::new(embedding.clone(), None),
             false => fused_linear(vb, hidden, &[("lm_head", vocabulary)])?,
         };
-        let layers = (0..config.num_hidden_layers)
-            .map(|i| Layer::load(config, &vb.pp("model.layers").pp(i)));
+        let rope = rope(&config.rope_frequencies()?, config.max_position_embeddings, vb.device())?;
+        let layers = (0..config.num_hidden_layers).map(|index| {
+            let attention = Attention::new(index).rope(rope.clone());
+            Layer::load(config, attention, &vb.pp("model.layers").pp(index))
+        });
         Ok(Self {
             embedding,
             layers: layers.collect::<Result<_>>()?,
             norm: rms_norm(hidden, config.rms_norm_eps, vb.pp("model.norm"))?,
             head,
-            rope_frequencies: Tensor::new(config.rope_frequencies()?, vb.device())?,
+            cache_layer: LayerShape::new(config.kv_heads(), config.head_dim()),
         })
     }
 
     pub fn new_cache(&self, capacity: Capacity) -> Result<KvCache> {
-        let layers =
-            self.layers.iter().map(|layer| LayerShape::new(layer.kv_heads, layer.head_dim));
-        let weight = self.head.weight();
-        KvCache::new(&CacheConfig::new(layers, weight.dtype(), capacity), weight.device())
+        let layers = vec![self.cache_layer; self.layers.len()];
+        KvCache::new(
+            &CacheConfig::new(layers, self.embedding.dtype(), capacity),
+            self.embedding.device(),
+        )
     }
 
     /// Appends `tokens` to one sequence, and returns the `[1, vocabulary]` logits that follow them.
+    #[allow(dead_code, reason = "`batch` makes its own steps")]
     pub fn feed(
         &self,
         cache: &mut KvCache,
@@ -52,36 +58,45 @@ impl Llama {
         tokens: &[u32],
     ) -> Result<Tensor> {
         let mut logits = None;
-        for chunk in tokens.chunks(PREFILL_CHUNK) {
+        for chunk in tokens.chunks(STEP_TOKENS) {
             let mut step = cache.begin_step(&[(sequence, chunk.len())])?;
-            logits = Some(self.forward(chunk, &mut step)?);
+            logits = Some(self.forward(chunk, &[chunk.len() as u32 - 1], &mut step)?);
             step.commit()?;
         }
         logits.ok_or_else(|| candle_core::Error::msg("no tokens to feed"))
     }
 
-    /// The logits after the last token of each of the step's sequences, none of which is empty.
-    pub fn forward(&self, tokens: &[u32], step: &mut Step<'_>) -> Result<Tensor> {
-        let mut x = self.embedding.forward(&Tensor::new(tokens, self.head.weight().device())?)?;
-        let positions = step.positions().to_dtype(DType::F32)?.unsqueeze(1)?;
-        let angles = positions.broadcast_mul(&self.rope_frequencies)?;
-        let rotation = (angles.cos()?.to_dtype(x.dtype())?, angles.sin()?.to_dtype(x.dtype())?);
-        for (index, layer) in self.layers.iter().enumerate() {
-            x = (layer.attention(&x, &rotation, index, step)? + x)?;
-            x = (layer.mlp(&x)? + x)?;
+    /// The logits that follow those of the step's `tokens` whose indices are `wanted`: one or more.
+    pub fn forward(&self, tokens: &[u32], wanted: &[u32], step: &mut Step<'_>) -> Result<Tensor> {
+        let device = self.embedding.device();
+        let mut x = self.embedding.index_select(&Tensor::new(tokens, device)?, 0)?;
+        if device.is_cpu() {
+            // There, f32 activations cost nothing beside half weights.
+            x = x.to_dtype(DType::F32)?;
         }
-        let last = step.sequences().iter().map(|sequence| x.narrow(0, sequence.tokens.end - 1, 1));
-        Tensor::cat(&last.collect::<Result<Vec<_>>>()?, 0)?.apply(&self.norm)?.apply(&self.head)
+        let mut norms = self.layers.iter().map(|layer| &layer.attention_norm);
+        let mut normed = x.apply(norms.next().unwrap_or(&self.norm))?;
+        for layer in &self.layers {
+            let (mut attended, next_norm) = (layer.attend(&normed, step)?, norms.next());
+            if next_norm.is_none() {
+                // The cache has all that it needs of the other tokens.
+                let wanted = Tensor::new(wanted, device)?;
+                (x, attended) = (x.index_select(&wanted, 0)?, attended.index_select(&wanted, 0)?);
+            }
+            (x, normed) = add_and_norm(&attended.apply(&layer.output)?, &x, &layer.mlp_norm)?;
+            (x, normed) = add_and_norm(&layer.mlp(&normed)?, &x, next_norm.unwrap_or(&self.norm))?;
+        }
+        normed.apply(&self.head)
     }
 }
 
 struct Layer {
     attention_norm: RmsNorm,
     qkv: Linear,
+    attention: Attention,
     output: Linear,
     mlp_norm: RmsNorm,
-    gate: Linear,
-    up: Linear,
+    gate_and_up: Linear,
     down: Linear,
     heads: usize,
     kv_heads: usize,
@@ -89,24 +104,24 @@ struct Layer {
 }
 
 impl Layer {
-    fn load(config: &Config, vb: &VarBuilder) -> Result<Self> {
+    fn load(config: &Config, attention: Attention, vb: &VarBuilder) -> Result<Self> {
         let (hidden, inner, eps) =
             (config.hidden_size, config.intermediate_size, config.rms_norm_eps);
         let (heads, kv_heads, head_dim) =
             (config.num_attention_heads, config.kv_heads(), config.head_dim());
         let (q, kv) = (heads * head_dim, kv_heads * head_dim);
-        let (attention, mlp) = (vb.pp("self_attn"), vb.pp("mlp"));
+        let (self_attn, mlp) = (vb.pp("self_attn"), vb.pp("mlp"));
         Ok(Self {
             attention_norm: rms_norm(hidden, eps, vb.pp("input_layernorm"))?,
             qkv: fused_linear(
-                &attention,
+                &self_attn,
                 hidden,
                 &[("q_proj", q), ("k_proj", kv), ("v_proj", kv)],
             )?,
-            output: fused_linear(&attention, q, &[("o_proj", hidden)])?,
+            attention,
+            output: fused_linear(&self_attn, q, &[("o_proj", hidden)])?,
             mlp_norm: rms_norm(hidden, eps, vb.pp("post_attention_layernorm"))?,
-            gate: fused_linear(&mlp, hidden, &[("gate_proj", inner)])?,
-            up: fused_linear(&mlp, hidden, &[("up_proj", inner)])?,
+            gate_and_up: fused_linear(&mlp, hidden, &[("gate_proj", inner), ("up_proj", inner)])?,
             down: fused_linear(&mlp, inner, &[("down_proj", hidden)])?,
             heads,
             kv_heads,
@@ -114,50 +129,34 @@ impl Layer {
         })
     }
 
-    fn attention(
-        &self,
-        x: &Tensor,
-        (cos, sin): &(Tensor, Tensor),
-        layer: usize,
-        step: &mut Step<'_>,
-    ) -> Result<Tensor> {
+    fn attend(&self, x: &Tensor, step: &mut Step<'_>) -> Result<Tensor> {
         let (heads, kv_heads) = (self.heads, self.kv_heads);
-        let qkv = x.apply(&self.attention_norm)?.apply(&self.qkv)?;
-        let qkv = qkv.reshape(((), heads + 2 * kv_heads, self.head_dim))?;
-        let qk = qkv.narrow(1, 0, heads + kv_heads)?.unsqueeze(0)?.contiguous()?;
-        let qk = candle_nn::rotary_emb::rope_thd(&qk, cos, sin)?.squeeze(0)?;
-        step.append(
-            layer,
-            &qk.narrow(1, heads, kv_heads)?,
-            &qkv.narrow(1, heads + kv_heads, kv_heads)?,
-        )?;
-
-        let q = qk.narrow(1, 0, heads)?;
-        let attended = step.sequences().iter().map(|sequence| {
-            let (keys, values) = step.read(layer, sequence.id)?;
-            attend(&q.narrow(0, sequence.tokens.start, sequence.tokens.len())?, &keys, &values)
-        });
-        Tensor::cat(&attended.collect::<Result<Vec<_>>>()?, 0)?
-            .to_dtype(x.dtype())?
-            .apply(&self.output)
+        let qkv = x.apply(&self.qkv)?.reshape(((), heads + 2 * kv_heads, self.head_dim))?;
+        let (q, k) = (qkv.narrow(1, 0, heads)?, qkv.narrow(1, heads, kv_heads)?);
+        let v = qkv.narrow(1, heads + kv_heads, kv_heads)?;
+        self.attention.forward(&q, &k, &v, step)?.flatten_from(1)
     }
 
     fn mlp(&self, x: &Tensor) -> Result<Tensor> {
-        let x = x.apply(&self.mlp_norm)?;
-        (x.apply(&self.gate)?.silu()? * x.apply(&self.up)?)?.apply(&self.down)
+        let both = x.apply(&self.gate_and_up)?;
+        let inner = both.dim(1)? / 2;
+        silu_mul(&both.narrow(1, 0, inner)?, &both.narrow(1, inner, inner)?)?.apply(&self.down)
     }
 }
 
-/// Attention of `[tokens, heads, head_dim]` over `[kv_heads, length, head_dim]`, in f32.
-fn attend(q: &Tensor, keys: &Tensor, values: &Tensor) -> Result<Tensor> {
-    let ((tokens, heads, head_dim), (kv_heads, length, _)) = (q.dims3()?, keys.dims3()?);
-    // The query heads that share a key head become rows of one product, so no key is repeated.
-    let q = (q.transpose(0, 1)?.to_dtype(DType::F32)? / (head_dim as f64).sqrt())?;
-    let scores = q.reshape((kv_heads, (), head_dim))?.matmul(&keys.to_dtype(DType::F32)?.t()?)?;
-    let by_head = scores.reshape((heads, tokens, length))?;
-    candle_decode::causal_softmax_into(&by_head, &by_head)?;
-    let attended = scores.matmul(&values.to_dtype(DType::F32)?)?;
-    attended.reshape((heads, tokens, head_dim))?.transpose(0, 1)?.flatten_from(D::Minus2)
+fn add_and_norm(update: &Tensor, residual: &Tensor, norm: &RmsNorm) -> Result<(Tensor, Tensor)> {
+    add_rms_norm(update, residual, norm.weight(), norm.eps() as f32)
+}
+
+fn rope(frequencies: &[f32], positions: usize, device: &Device) -> Result<Rope> {
+    let table = |function: fn(f32) -> f32| {
+        let row = |position| {
+            frequencies.iter().map(move |frequency| function(position as f32 * frequency))
+        };
+        Tensor::from_iter((0..positions).flat_map(row), device)?
+            .reshape((positions, frequencies.len()))
+    };
+    Rope::halves(&table(f32::cos)?, &table(f32::sin)?)
 }
 
 /// One layer that computes the named projections side by side.

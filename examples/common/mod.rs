@@ -5,3 +5,8 @@ pub mod config;
 pub mod device;
 pub mod files;
 pub mod llama;
+pub mod options;
+pub mod settings;
+mod shards;
+#[cfg(test)]
+pub mod tiny;

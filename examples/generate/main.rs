@@ -6,26 +6,24 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod lookup;
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
 use std::io::Write;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Error, Result, ensure};
-use candle_core::DType;
-use candle_decode::kv_cache::Capacity;
-use candle_decode::sampler::{Sampler, SamplingParams};
+use anyhow::{Error, Result};
+use candle_decode::kv_cache::{Capacity, Draft, KvCache, SequenceId};
+use candle_decode::sampler::{Proposal, Sampler, Verdict};
 use clap::Parser;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
 
-use common::chat::Chat;
-use common::config::Config;
-use common::device::{self, DeviceName};
-use common::files::{DEFAULT_MODEL, ModelFiles};
 use common::llama::Llama;
+use common::options::{ModelOptions, finish, per_second};
+use common::settings::{DEFAULT_MAX_TOKENS, Settings, logprobs};
 
 /// Answers a prompt with a Llama that runs on candle-decode.
 #[derive(Parser)]
@@ -34,37 +32,22 @@ struct Args {
     /// The text to answer
     #[arg(long, allow_hyphen_values = true)]
     prompt: String,
-    /// A Hugging Face model ID, or a folder
-    #[arg(long, default_value = DEFAULT_MODEL)]
-    model: String,
-    /// Of the weights and the cache. candle's CPU products are fastest in f32
-    #[arg(long, default_value = "f32")]
-    #[arg(value_parser = PossibleValuesParser::new(["f32", "bf16", "f16"]).try_map(|name| name.parse::<DType>()))]
-    dtype: DType,
-    /// By default, the best one that is compiled in and present
+    #[command(flatten)]
+    model: ModelOptions,
+    #[command(flatten)]
+    settings: Settings,
+    /// Guess several tokens, and check them in one forward pass
     #[arg(long)]
-    device: Option<DeviceName>,
-    /// Stop after this many new tokens
-    #[arg(long, default_value_t = 256)]
-    max_tokens: usize,
-    /// 0 always takes the likeliest token
-    #[arg(long, default_value_t = 0.6)]
-    temperature: f32,
-    /// Draw from this many of the likeliest tokens; 0 is all
-    #[arg(long, default_value_t = 0)]
-    top_k: usize,
-    /// Draw from the fewest tokens that hold this much probability
-    #[arg(long, default_value_t = 1.0)]
-    top_p: f32,
-    /// The same seed and settings give the same answer
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-    /// Continue the prompt as it stands, without the chat template
-    #[arg(long)]
-    raw: bool,
+    draft: Option<Drafter>,
     /// Print one line of JSON in place of the streamed text
     #[arg(long)]
     json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Drafter {
+    /// From n-grams of the prompt and the answer
+    Lookup,
 }
 
 #[derive(Default, Serialize)]
@@ -76,86 +59,120 @@ struct Report {
     /// Up to the first new token.
     prefill_seconds: f64,
     decode_seconds: f64,
+    /// The prompt counts as one.
+    forward_passes: usize,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    logprobs: Vec<serde_json::Value>,
     #[serde(skip)]
-    decode_steps: usize,
+    decoded: usize,
+    #[serde(skip)]
+    drafted: usize,
+    #[serde(skip)]
+    accepted: usize,
 }
 
-fn main() -> ExitCode {
-    match generate(&Args::parse(), &mut std::io::stdout().lock()) {
-        Ok(report) => {
-            let rate = |tokens: usize, seconds: f64| {
-                if seconds > 0.0 { tokens as f64 / seconds } else { 0.0 }
-            };
-            eprintln!(
-                "prefill: {} tokens, {:.1} tokens/s; decode: {} tokens, {:.1} tokens/s",
-                report.prompt_tokens,
-                rate(report.prompt_tokens, report.prefill_seconds),
-                report.decode_steps,
-                rate(report.decode_steps, report.decode_seconds),
-            );
-            ExitCode::SUCCESS
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let &Self { prompt_tokens, decoded, drafted, accepted, .. } = self;
+        write!(
+            f,
+            "prefill: {prompt_tokens} tokens, {:.1} tokens/s; ",
+            per_second(prompt_tokens, self.prefill_seconds)
+        )?;
+        write!(
+            f,
+            "decode: {decoded} tokens, {:.1} tokens/s",
+            per_second(decoded, self.decode_seconds)
+        )?;
+        if let Some(percent) = (100 * accepted).checked_div(drafted) {
+            write!(f, "; acceptance rate: {percent}% ({accepted} of {drafted} drafts)")?;
         }
-        Err(error) => {
-            eprintln!("error: {}", one_line(&error));
-            ExitCode::FAILURE
-        }
+        Ok(())
     }
 }
 
-/// The causes of an error, without the backtraces that candle appends under `RUST_BACKTRACE`.
-fn one_line(error: &Error) -> String {
-    let causes =
-        error.chain().map(|cause| cause.to_string().lines().next().unwrap_or("").to_owned());
-    causes.collect::<Vec<_>>().join(": ")
+fn main() -> ExitCode {
+    finish(generate(&Args::parse(), &mut std::io::stdout().lock()))
+}
+
+struct Decoder {
+    model: Llama,
+    cache: KvCache,
+    sequence: SequenceId,
+    sampler: Sampler,
+}
+
+impl Decoder {
+    /// Feeds the last token of `text`, and drafts up to `depth` tokens beyond it. Returns how many it
+    /// drafted, and the verdict on them.
+    fn step(&mut self, text: &[u32], depth: usize) -> Result<(usize, Verdict)> {
+        let (tree, drafts) =
+            if depth > 0 { lookup::draft(text, depth)? } else { Default::default() };
+        let tokens = [&text[text.len() - 1..], &drafts].concat();
+        let mut step = self.cache.begin_draft_step(&[(self.sequence, tokens.len(), &tree)])?;
+        let logits =
+            self.model.forward(&tokens, &Vec::from_iter(0..tokens.len() as u32), &mut step)?;
+        step.commit()?;
+        let verdict = self.sampler.verify(Proposal::new(&tree, &drafts), &logits)?;
+        let draft = Draft {
+            length: text.len() + tree.len(),
+            drafted: tree.len(),
+            accepted: verdict.accepted(),
+        };
+        self.cache.keep_accepted(&[(self.sequence, draft)])?;
+        Ok((tree.len(), verdict))
+    }
 }
 
 fn generate(args: &Args, out: &mut impl Write) -> Result<Report> {
-    // Whatever can be refused is checked before the weights are fetched.
-    ensure!(!args.prompt.is_empty(), "the prompt is empty");
-    let params =
-        SamplingParams::default().temperature(args.temperature).top_k(args.top_k).top_p(args.top_p);
-    let mut sampler = Sampler::new(params, args.seed)?;
-    let device = device::open(args.device)?;
-    let files = ModelFiles::new(&args.model)?;
-    let config = Config::load(&files)?;
-    let chat = Chat::load(&files, &config)?;
-    let prompt = chat.encode(&args.prompt, args.raw)?;
-    let (length, context) = (prompt.len(), config.max_position_embeddings);
-    ensure!(
-        length <= context,
-        "the prompt has {length} tokens, more than the model's context of {context}"
-    );
+    let opened = args.model.open()?;
+    let ((mut text, room), chat) = (opened.encode(&args.prompt)?, &opened.chat);
+    let sampler = args.settings.sampler(&text, chat.vocabulary)?;
+    let max_tokens = args.settings.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS).min(room);
+    let model = opened.load()?;
+    let mut cache =
+        model.new_cache(Capacity::tokens(text.len() + max_tokens + lookup::MOST_DRAFTS))?;
+    let mut decoder = Decoder { sequence: cache.add_sequence()?, model, cache, sampler };
 
-    let model = Llama::load(&config, &files.weights(args.dtype, &device)?)
-        .context("cannot load the weights")?;
-    // The last new token is never fed back, so it needs no room.
-    let max_tokens = args.max_tokens.min(context - length + 1);
-    let mut cache = model.new_cache(Capacity::dense(1, length + max_tokens.saturating_sub(1)))?;
-    let sequence = cache.add_sequence()?;
-
-    let mut report = Report { prompt_tokens: length, ..Report::default() };
+    let mut report = Report { prompt_tokens: text.len(), ..Report::default() };
     // The stream holds back a token that ends inside a character.
-    let (mut stream, mut streamed) = (chat.tokenizer.decode_stream(true), String::new());
-    while report.tokens.len() < max_tokens {
+    let (mut stream, mut streamed, mut ended) =
+        (chat.tokenizer.decode_stream(true), String::new(), false);
+    while !ended && report.tokens.len() < max_tokens {
         let start = Instant::now();
-        let input = report.tokens.last().map_or(&prompt[..], std::slice::from_ref);
-        let token = sampler.sample(&model.feed(&mut cache, sequence, input)?)?;
+        let mut samples;
         if report.tokens.is_empty() {
+            let logits = decoder.model.feed(&mut decoder.cache, decoder.sequence, &text)?;
+            samples = vec![Sampler::sample_batch([&mut decoder.sampler], &logits)?.remove(0)?];
             report.prefill_seconds = start.elapsed().as_secs_f64();
         } else {
+            let depth =
+                args.draft.map_or(0, |Drafter::Lookup| max_tokens - report.tokens.len() - 1);
+            let (drafted, verdict) = decoder.step(&text, depth)?;
+            samples = verdict.samples().to_vec();
             report.decode_seconds += start.elapsed().as_secs_f64();
-            report.decode_steps += 1;
+            report.drafted += drafted;
+            report.accepted += verdict.accepted().len();
         }
-        if chat.end_tokens.contains(&token) {
-            break;
-        }
-        report.tokens.push(token);
-        if !args.json
-            && let Some(piece) = stream.step(token).map_err(Error::msg)?
+        report.forward_passes += 1;
+        if let Some(end) =
+            samples.iter().position(|sample| chat.end_tokens.contains(&sample.token()))
         {
-            write!(out, "{piece}")?;
-            out.flush()?;
-            streamed += &piece;
+            samples.truncate(end);
+            ended = true;
+        }
+        report.decoded = report.tokens.len() + samples.len() + usize::from(ended) - 1;
+        report.logprobs.extend(logprobs(&samples));
+        for token in samples.iter().map(|sample| sample.token()) {
+            text.push(token);
+            report.tokens.push(token);
+            if !args.json
+                && let Some(piece) = stream.step(token).map_err(Error::msg)?
+            {
+                write!(out, "{piece}")?;
+                out.flush()?;
+                streamed += &piece;
+            }
         }
     }
 

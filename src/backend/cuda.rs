@@ -1,15 +1,15 @@
 //! Hands a plan to candle's CUDA stream. Nothing here waits for the GPU.
 
-use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::backend::BackendStorage;
 use candle_core::cuda::cudarc::driver::{
     DevicePtr, DevicePtrMut, DeviceRepr, LaunchConfig, PushKernelArg,
 };
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
-use candle_core::{CudaDevice, CudaStorage, DType, Device, Error, Layout, Result, Shape};
+use candle_core::{CudaDevice, CudaStorage, Device, Error, Result};
 
+use super::Operator;
 use super::gpu::{Buffer, PARAM_WORDS, View};
 use super::storage::{Memory, Operand, Storage};
-use super::{Allocating, Operator};
 
 /// The name and PTX of each file in `cuda/`.
 const MODULES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/modules.rs"));
@@ -30,30 +30,16 @@ macro_rules! lend {
 }
 
 impl Storage for CudaStorage {
+    fn tensor_device(&self) -> Device {
+        Device::Cuda(self.device.clone())
+    }
+
     fn read<R>(&self, then: impl FnOnce(Memory) -> R) -> R {
         lend!(self, &self.slice, device_ptr, then)
     }
 
     fn write<R>(&mut self, then: impl FnOnce(Memory) -> R) -> R {
         lend!(self, &mut self.slice, device_ptr_mut, then)
-    }
-
-    unsafe fn allocate(
-        &self,
-        operator: &impl Allocating,
-        (shape, dtype): (&Shape, DType),
-        inputs: &[Operand<'_>],
-    ) -> Result<Self> {
-        let (len, layout) = (shape.elem_count(), Layout::contiguous(shape));
-        // SAFETY: an `Allocating` operator writes all of it before it is returned.
-        let mut storage = unsafe { self.device.alloc_uninit(shape, dtype) }?;
-        if len > 0 {
-            // SAFETY: the caller's promise about the inputs, and the output is new.
-            storage.write(|memory| unsafe {
-                execute(&self.device, operator, &[(memory, &layout)], inputs)
-            })?;
-        }
-        Ok(storage)
     }
 
     unsafe fn run(

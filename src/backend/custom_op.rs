@@ -1,11 +1,12 @@
 //! candle's custom-op traits, implemented once for every [`Operator`] and back end.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
+use candle_core::backend::BackendStorage;
 use candle_core::{CustomOp1, CustomOp2, Error, InplaceOp1, Layout, Result, Shape, Tensor};
 
 use super::sharing::storage_address;
-use super::storage::{Memory, Storage};
+use super::storage::{Memory, Storage, cannot_allocate};
 use super::{Allocating, Operator};
 
 /// Expands `$method!(name, storage type)` for each back end that is compiled in.
@@ -19,101 +20,116 @@ macro_rules! for_each_back_end {
     };
 }
 
-/// Runs `operator` into a new tensor, from one input or two. Asking for its gradient is an error.
-pub(crate) fn allocate(
-    operator: impl Allocating,
-    first: &Tensor,
-    second: Option<&Tensor>,
+/// The only public way to candle's recursive read lock is an op that returns a tensor. An op that has
+/// none to return reports success as this error, which no kernel gives.
+const FINISHED: Error = Error::UnwrapNone;
+
+/// Runs `operator` into a new tensor. Asking for its gradient is an error.
+///
+/// The caller has checked that the inputs are on one device. Each is locked by a custom op of its own,
+/// nested in address order, since no other order is safe from deadlock with writers.
+pub(crate) fn allocate<const N: usize>(
+    operator: &impl Allocating,
+    inputs: [&Tensor; N],
 ) -> Result<Tensor> {
-    // Recording the op for `backward` costs allocations, which a small call would notice.
-    let tracked = first.track_op() || second.is_some_and(Tensor::track_op);
-    // candle locks inputs in the order given. Only address order cannot deadlock with writers.
-    let swapped = second.is_some_and(|second| storage_address(second) < storage_address(first));
-    let op = NewTensor { operator, swapped };
-    match (second.map(|second| op.in_order(first, second)), tracked) {
-        (None, false) => first.apply_op1_no_bwd(&op),
-        (None, true) => first.apply_op1(op),
-        (Some([a, b]), false) => a.apply_op2_no_bwd(b, &op),
-        (Some([a, b]), true) => a.apply_op2(b, op),
+    let mut order: [_; N] = std::array::from_fn(|index| (storage_address(inputs[index]), index));
+    order.sort_unstable();
+    let memory = [const { Cell::new(Memory::NONE) }; N];
+    let result =
+        NewTensor { operator, inputs, memory: &memory, pending: &order, made: Cell::new(None) }
+            .make()?;
+    match inputs.into_iter().find(|input| input.track_op()) {
+        Some(tracked) => tracked.apply_op2(&result, NoGradient(operator.name())),
+        None => Ok(result),
     }
 }
 
-struct NewTensor<O> {
-    operator: O,
-    /// candle has the two inputs in reverse.
-    swapped: bool,
+struct NewTensor<'a, O, const N: usize> {
+    operator: &'a O,
+    inputs: [&'a Tensor; N],
+    /// Of each input, once its lock is taken.
+    memory: &'a [Cell<Memory>; N],
+    /// Storage address and input index, sorted. There is at least one.
+    pending: &'a [(usize, usize)],
+    /// By the ops that are nested in this one.
+    made: Cell<Option<Tensor>>,
 }
 
-impl<O: Allocating> NewTensor<O> {
-    fn in_order<T>(&self, a: T, b: T) -> [T; 2] {
-        if self.swapped { [b, a] } else { [a, b] }
+impl<O: Allocating, const N: usize> NewTensor<'_, O, N> {
+    fn make(self) -> Result<Tensor> {
+        let outcome = self.inputs[self.pending[0].1].apply_op1_no_bwd(&self);
+        self.made.take().map_or(outcome, Ok)
     }
 
-    fn forward<S: Storage>(
-        &self,
-        first: (&S, &Layout),
-        second: Option<(&S, &Layout)>,
-    ) -> Result<(S, Shape)> {
-        first.0.read(|memory| {
-            let (shape, dtype) = self.operator.result(first.1.shape(), memory.dtype);
-            // SAFETY: this is called only below, while the inputs are on loan. candle has checked
-            // that they share a device.
-            let run =
-                |inputs: &[_]| unsafe { first.0.allocate(&self.operator, (&shape, dtype), inputs) };
-            let storage = match second {
-                None => run(&[(memory, first.1)]),
-                Some((storage, layout)) => {
-                    storage.read(|other| run(&[(memory, first.1), (other, layout)]))
-                }
-            };
-            Ok((storage?, shape))
+    fn forward<S: Storage>(&self, storage: &S) -> Result<(S, Shape)> {
+        storage.read(|memory| {
+            memory.check_dtype_of(self.inputs[self.pending[0].1])?;
+            self.memory[self.pending[0].1].set(memory);
+            if let pending @ [_, ..] = &self.pending[1..] {
+                self.made.set(Some(Self { pending, made: Cell::new(None), ..*self }.make()?));
+                return Err(FINISHED);
+            }
+            let inputs: [_; N] = std::array::from_fn(|index| {
+                (self.memory[index].get(), self.inputs[index].layout())
+            });
+            let (shape, dtype) = self.operator.result(self.inputs[0].shape(), inputs[0].0.dtype);
+            // cudarc multiplies unchecked: it would give a short buffer that claims the whole length.
+            if shape.elem_count().checked_mul(dtype.size_in_bytes()).is_none() {
+                return Err(cannot_allocate(self.operator.name(), shape.dims(), dtype));
+            }
+            // SAFETY: each memory was lent to a `forward` that is still on the stack, inside the op
+            // that locks its storage. `allocate`'s caller checked that they share a device.
+            let storage = unsafe { storage.allocate(self.operator, (&shape, dtype), &inputs) }?;
+            Ok((storage, shape))
         })
     }
 }
 
-macro_rules! from_one_input {
+macro_rules! make_tensor {
     ($name:ident, $storage:ty) => {
-        fn $name(&self, storage: &$storage, layout: &Layout) -> Result<($storage, Shape)> {
-            self.forward((storage, layout), None)
+        fn $name(&self, storage: &$storage, _: &Layout) -> Result<($storage, Shape)> {
+            self.forward(storage)
         }
     };
 }
 
-impl<O: Allocating> CustomOp1 for NewTensor<O> {
+impl<O: Allocating, const N: usize> CustomOp1 for NewTensor<'_, O, N> {
     fn name(&self) -> &'static str {
         self.operator.name()
     }
 
-    for_each_back_end!(from_one_input);
+    for_each_back_end!(make_tensor);
 }
 
-macro_rules! from_two_inputs {
+/// Its second input, tied to its first so that `backward` meets this op and fails with its name.
+struct NoGradient(&'static str);
+
+macro_rules! pass_on {
     ($name:ident, $storage:ty) => {
         fn $name(
             &self,
-            s1: &$storage,
-            l1: &Layout,
-            s2: &$storage,
-            l2: &Layout,
+            _: &$storage,
+            _: &Layout,
+            result: &$storage,
+            layout: &Layout,
         ) -> Result<($storage, Shape)> {
-            let [first, second] = self.in_order((s1, l1), (s2, l2));
-            self.forward(first, Some(second))
+            Ok((result.try_clone(layout)?, layout.shape().clone()))
         }
     };
 }
 
-impl<O: Allocating> CustomOp2 for NewTensor<O> {
+impl CustomOp2 for NoGradient {
     fn name(&self) -> &'static str {
-        self.operator.name()
+        self.0
     }
 
-    for_each_back_end!(from_two_inputs);
+    for_each_back_end!(pass_on);
 }
 
 /// Runs `operator` into existing tensors, any of which may share storage.
 ///
-/// The caller has checked that all tensors are on one device and not empty, and that they are apart
-/// as [`Operator::cpu`] says.
+/// The caller has checked that all tensors are on one device and not empty, that no output repeats an
+/// element, and that they are apart as [`Operator::cpu`] says. Kernels race on memory otherwise.
 ///
 /// candle's in-place traits give one mutable tensor and refuse most sharing. So each distinct
 /// storage is locked by a custom op of its own, nested in candle's lock order, and the innermost
@@ -145,10 +161,6 @@ struct Lock<'a> {
     pending: &'a [(usize, usize)],
 }
 
-/// The only public way to candle's recursive read lock is an op that returns a tensor. An op that has
-/// none to return reports success as this error, which no kernel gives.
-const FINISHED: Error = Error::UnwrapNone;
-
 impl Lock<'_> {
     fn take(&self) -> Result<()> {
         let (Call { outputs, inputs, .. }, (_, index)) = (self.call, self.pending[0]);
@@ -165,7 +177,11 @@ impl Lock<'_> {
         let call = self.call;
         let users = self.pending.partition_point(|user| user.0 == self.pending[0].0);
         let (users, pending) = self.pending.split_at(users);
-        users.iter().for_each(|&(_, index)| call.memory.borrow_mut()[index] = Some(memory));
+        for &(_, index) in users {
+            let input = || &call.inputs[index - call.outputs.len()];
+            memory.check_dtype_of(call.outputs.get(index).unwrap_or_else(input))?;
+            call.memory.borrow_mut()[index] = Some(memory);
+        }
         if !pending.is_empty() {
             return Lock { call, pending }.take();
         }

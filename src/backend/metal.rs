@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::backend::BackendStorage;
 use candle_core::op::BackpropOp;
-use candle_core::{DType, Device, Error, Layout, MetalDevice, MetalStorage, Result, Shape, Tensor};
+use candle_core::{DType, Device, Error, MetalDevice, MetalStorage, Result, Tensor};
 use candle_metal_kernels::metal::{
     Buffer as MetalBuffer, ComputeCommandEncoder, ComputePipeline, Library,
 };
@@ -14,12 +14,16 @@ use objc2_metal::{
     MTLResourceOptions, MTLSize,
 };
 
+use super::Operator;
 use super::gpu::interface::WARP;
 use super::gpu::{Buffer, Launch, metal_source, plan_without_addresses};
 use super::storage::{Memory, Operand, Storage};
-use super::{Allocating, Operator};
 
 impl Storage for MetalStorage {
+    fn tensor_device(&self) -> Device {
+        Device::Metal(self.device().clone())
+    }
+
     fn read<R>(&self, then: impl FnOnce(Memory) -> R) -> R {
         let (buffer, dtype) = (self.buffer(), self.dtype());
         let len = buffer.length().checked_div(dtype.size_in_bytes()).unwrap_or(0);
@@ -28,24 +32,6 @@ impl Storage for MetalStorage {
 
     fn write<R>(&mut self, then: impl FnOnce(Memory) -> R) -> R {
         self.read(then)
-    }
-
-    unsafe fn allocate(
-        &self,
-        operator: &impl Allocating,
-        (shape, dtype): (&Shape, DType),
-        inputs: &[Operand<'_>],
-    ) -> Result<Self> {
-        let layout = Layout::contiguous(shape);
-        // SAFETY: an `Allocating` operator writes all of it before it is returned.
-        let storage = unsafe { self.device().alloc_uninit(shape, dtype) }?;
-        if shape.elem_count() > 0 {
-            // SAFETY: the caller's promise about the inputs, and the output is new.
-            storage.read(|memory| unsafe {
-                execute(self.device(), operator, &[(memory, &layout)], inputs)
-            })?;
-        }
-        Ok(storage)
     }
 
     unsafe fn run(

@@ -21,6 +21,7 @@ use candle_core::{DType, Device, Result, Shape};
 use crate::simd::dispatch::InstructionSet;
 pub(crate) use custom_op::{allocate, write};
 pub(crate) use sharing::{first_overlap, overlaps};
+pub(crate) use storage::check_host_storage;
 
 /// Whether the CPU kernels serve `device`.
 ///
@@ -36,8 +37,9 @@ pub(crate) fn runs_on_host(device: &Device) -> bool {
 pub(crate) trait Operator {
     fn name(&self) -> &'static str;
 
-    /// No operand is empty. Outputs are apart from each other, and an input is apart from each
-    /// output unless the operator has asked for the very same view.
+    /// No output is empty, nor any input unless the operator passes such a one. Outputs are apart from
+    /// each other, and an input is apart from each output unless the operator has asked for the very
+    /// same view. The output of [`allocate`] is *new*: it is contiguous, and alone in its storage.
     fn cpu(&self, outputs: &[cpu::Output<'_>], inputs: &[cpu::Input<'_>]) -> Result<()>;
 
     /// The launches for CUDA and Metal, with operands as for [`Self::cpu`].
@@ -51,8 +53,9 @@ pub(crate) trait Operator {
 /// An operator whose result is a new tensor.
 ///
 /// # Safety
-/// When a kernel returns `Ok`, it has written every element of its one output and read none.
-pub(crate) unsafe trait Allocating: Operator + Send + Sync + 'static {
+/// When a kernel returns `Ok`, it has written every element of its one output, and read none before
+/// writing it.
+pub(crate) unsafe trait Allocating: Operator {
     /// The shape and dtype of the result, from those of the first input.
     fn result(&self, shape: &Shape, dtype: DType) -> (Shape, DType) {
         (shape.clone(), dtype)

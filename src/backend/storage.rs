@@ -1,7 +1,9 @@
 //! What the custom ops need from the storage of each back end.
 
-use candle_core::{DType, Error, Layout, Result, Shape};
+use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::{DType, Error, Layout, Result, Shape, Tensor};
 
+use super::cpu::unexpected_dtype;
 use super::{Allocating, Operator};
 use crate::layout::extent;
 
@@ -15,6 +17,15 @@ pub(super) struct Memory {
 }
 
 impl Memory {
+    pub(super) const NONE: Self = Self { base: std::ptr::null_mut(), len: 0, dtype: DType::U8 };
+
+    /// A custom op can replace a tensor's storage with one of another dtype, while operators check the
+    /// tensor's, and a GPU kernel reads several operands as one type.
+    #[inline]
+    pub(super) fn check_dtype_of(self, tensor: &Tensor) -> Result<()> {
+        if self.dtype == tensor.dtype() { Ok(()) } else { Err(unexpected_dtype(self.dtype)) }
+    }
+
     /// `Tensor::from_storage` lets safe code pair a shape with too small a storage.
     #[inline]
     pub(super) fn check_holds(self, layout: &Layout) -> Result<()> {
@@ -28,9 +39,27 @@ impl Memory {
     }
 }
 
+/// Refuses a host tensor whose storage is too small, as each kernel's call does for its own operands.
+///
+/// This is for a tensor that candle will read, or that only a later kernel of the call will meet.
+pub(crate) fn check_host_storage(tensor: &Tensor) -> Result<()> {
+    match &*tensor.storage_and_layout().0 {
+        candle_core::Storage::Cpu(host) => host.read(|memory| memory.check_holds(tensor.layout())),
+        _ => Ok(()),
+    }
+}
+
+#[cold]
+pub(super) fn cannot_allocate(operator: &str, dims: &[usize], dtype: DType) -> Error {
+    Error::Msg(format!("{operator}: cannot allocate a result of shape {dims:?} in {dtype:?}"))
+}
+
 pub(super) type Operand<'a> = (Memory, &'a Layout);
 
-pub(super) trait Storage: Sized {
+pub(super) trait Storage: BackendStorage<Device: BackendDevice<Storage = Self>> {
+    /// The device of this storage, as tensors name it.
+    fn tensor_device(&self) -> candle_core::Device;
+
     /// Lends the memory to `then`, for reading.
     fn read<R>(&self, then: impl FnOnce(Memory) -> R) -> R;
 
@@ -40,13 +69,25 @@ pub(super) trait Storage: Sized {
     /// Runs `operator` into a new storage of this shape and dtype.
     ///
     /// # Safety
-    /// The inputs are on loan from storages of this type, on the device of `self`.
+    /// The inputs are on loan from storages of this type, on the device of `self`. The result's size in
+    /// bytes fits a `usize`.
     unsafe fn allocate(
         &self,
         operator: &impl Allocating,
-        result: (&Shape, DType),
+        (shape, dtype): (&Shape, DType),
         inputs: &[Operand<'_>],
-    ) -> Result<Self>;
+    ) -> Result<Self> {
+        let (device, layout) = (self.tensor_device(), Layout::contiguous(shape));
+        // SAFETY: an `Allocating` operator writes all of it before it is returned.
+        let mut storage = unsafe { self.device().alloc_uninit(shape, dtype) }?;
+        if shape.elem_count() > 0 {
+            // SAFETY: the caller's promise about the inputs, and the output is new.
+            storage.write(|memory| unsafe {
+                Self::run(&device, operator, &[(memory, &layout)], inputs)
+            })?;
+        }
+        Ok(storage)
+    }
 
     /// # Safety
     /// The operands are on loan from storages of this type on `device`, the outputs for writing. They

@@ -2,13 +2,13 @@
 
 use candle_core::{Device, Result, Tensor};
 
-use super::sequences::Sequences;
+use super::sequences::{Sequence, Sequences};
 use super::storage::Storage;
-use super::{CacheConfig, CacheError, Draft, SequenceId, Step};
+use super::{CacheConfig, CacheError, SequenceId, Step};
+use crate::DraftTree;
 use crate::error::Check;
-use crate::ops::keep_accepted::{self, Moves};
 
-/// Preallocated keys and values for a batch of sequences, each with its own length.
+/// Preallocated pages of keys and values, for sequences that come, grow and go.
 ///
 /// See the [module's page](super) for a whole step. A refused call changes nothing.
 #[derive(Debug)]
@@ -32,16 +32,17 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn new(config: &CacheConfig, device: &Device) -> Result<Self> {
+        let geometry = config.geometry()?;
         Ok(Self {
-            storage: Storage::new(config, device)?,
-            sequences: Sequences::new(config.capacity),
+            storage: Storage::new(config, geometry, device)?,
+            sequences: Sequences::new(geometry),
         })
     }
 
-    /// Adds an empty sequence.
+    /// Adds an empty sequence, which has no page yet.
     ///
     /// # Errors
-    /// [`CacheError::Full`] if the cache holds as many as it can.
+    /// [`CacheError::Full`] if a dense cache holds as many as it can.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -54,10 +55,38 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn add_sequence(&mut self) -> std::result::Result<SequenceId, CacheError> {
-        self.sequences.add()
+        self.sequences.add(Sequence::default())
     }
 
-    /// Removes a sequence and frees its room.
+    /// Adds a sequence that holds the same tokens, for parallel sampling or a shared system prompt.
+    ///
+    /// The two share their pages. One is copied when a sequence writes it, so neither ever sees a
+    /// change to the other.
+    ///
+    /// # Errors
+    /// If the sequence is not in this cache, and as [`KvCache::add_sequence`].
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let sequence = cache.add_sequence()?;
+    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
+    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
+    /// # step.append(0, &rows, &rows)?;
+    /// # step.commit()?;
+    /// let free = cache.free_tokens();
+    /// let fork = cache.fork(sequence)?;
+    /// assert_eq!((cache.length(fork)?, cache.free_tokens()), (4, free));
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn fork(&mut self, sequence: SequenceId) -> std::result::Result<SequenceId, CacheError> {
+        self.sequences.add(self.sequences.get(Check("KvCache::fork"), sequence)?.clone())
+    }
+
+    /// Removes a sequence, and frees the pages that no fork shares.
     ///
     /// # Errors
     /// If the sequence is not in this cache. Every method refuses its handle afterwards.
@@ -73,7 +102,9 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn remove(&mut self, sequence: SequenceId) -> Result<()> {
-        self.sequences.remove(Check("KvCache::remove"), sequence)
+        self.sequences.get(Check("KvCache::remove"), sequence)?;
+        self.sequences.remove(sequence);
+        Ok(())
     }
 
     /// How many tokens a sequence holds.
@@ -99,7 +130,65 @@ impl KvCache {
         Ok(self.sequences.get(Check("KvCache::length"), sequence)?.length)
     }
 
-    /// Keeps only the first `length` tokens of a sequence.
+    /// How many tokens a page holds.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let sequence = cache.add_sequence()?;
+    /// assert_eq!(cache.page_size(), 4);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn page_size(&self) -> usize {
+        self.sequences.geometry.page_size
+    }
+
+    /// How many tokens the free pages hold. [`KvCache::fits`] says whether that is enough for a step.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let sequence = cache.add_sequence()?;
+    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
+    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
+    /// # step.append(0, &rows, &rows)?;
+    /// # step.commit()?;
+    /// // Of 16, after a step of four tokens:
+    /// assert_eq!(cache.free_tokens(), 12);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn free_tokens(&self) -> usize {
+        self.sequences.pages.free() * self.page_size()
+    }
+
+    /// The rest of the capacity: the pages in use, each counted whole and once.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let sequence = cache.add_sequence()?;
+    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
+    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
+    /// # step.append(0, &rows, &rows)?;
+    /// # step.commit()?;
+    /// cache.fork(sequence)?;
+    /// assert_eq!(cache.used_tokens(), 4);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn used_tokens(&self) -> usize {
+        self.sequences.geometry.pages * self.page_size() - self.free_tokens()
+    }
+
+    /// Keeps only the first `length` tokens of a sequence, and gives back the pages of the others.
     ///
     /// # Errors
     /// If the sequence is not in this cache, or is shorter than that.
@@ -157,8 +246,8 @@ impl KvCache {
 
     /// A sequence's keys and values in one layer, each `[heads, length, head_dim]`.
     ///
-    /// They may be views into the cache, so they are good only until it next changes: keep them
-    /// with `force_contiguous`. On the CPU, candle multiplies BF16 by first widening the whole
+    /// If one page holds them they are views, which are good only until the cache next changes, and
+    /// which forks share: do not write them, and keep them with `force_contiguous`. On the CPU, candle multiplies BF16 by first widening the whole
     /// storage behind a view, so convert such a view to F32 yourself before a `matmul`.
     ///
     /// # Errors
@@ -181,14 +270,37 @@ impl KvCache {
     pub fn read(&self, layer: usize, sequence: SequenceId) -> Result<(Tensor, Tensor)> {
         const CHECK: Check = Check("KvCache::read");
         let sequence = self.sequences.get(CHECK, sequence)?;
-        self.storage.read(CHECK, layer, sequence, sequence.length)
+        self.storage.read(CHECK, layer, &sequence.pages, sequence.length)
+    }
+
+    /// Whether [`KvCache::begin_step`] would find room, counting the shared pages that it would copy.
+    ///
+    /// # Errors
+    /// If it would refuse the sequences.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let sequence = cache.add_sequence()?;
+    /// assert!(cache.fits(&[(sequence, 16)])? && !cache.fits(&[(sequence, 17)])?);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn fits(&self, new_tokens: &[(SequenceId, usize)]) -> Result<bool> {
+        match self.sequences.reserve_step(Check("KvCache::fits"), new_tokens.iter().copied()) {
+            Ok(_) => Ok(true),
+            Err(CacheError::Full { .. }) => Ok(false),
+            Err(CacheError::Other(error)) => Err(error),
+        }
     }
 
     /// Begins a forward pass, in which each listed sequence brings that many new tokens.
     ///
     /// # Errors
-    /// [`CacheError::Full`] if a sequence has no room, and [`CacheError::Other`] if one is listed
-    /// twice or is not in this cache.
+    /// [`CacheError::Full`] if there is no room, and [`CacheError::Other`] if a sequence is listed
+    /// twice, is not in this cache, or still holds the branches of a draft tree.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -197,61 +309,43 @@ impl KvCache {
     /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
     /// # let sequence = cache.add_sequence()?;
     /// let step = cache.begin_step(&[(sequence, 3)])?;
-    /// assert_eq!(step.positions().to_vec1::<u32>()?, [0, 1, 2]);
+    /// assert_eq!(step.positions()?.to_vec1::<u32>()?, [0, 1, 2]);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn begin_step(
         &mut self,
         new_tokens: &[(SequenceId, usize)],
     ) -> std::result::Result<Step<'_>, CacheError> {
-        Step::begin(self, new_tokens)
+        let no_drafts = DraftTree::default();
+        let shares = new_tokens.iter().map(|&(id, new)| (id, new, &no_drafts));
+        Step::begin(self, Check("KvCache::begin_step"), shares)
     }
 
-    /// Keeps the accepted draft tokens of each listed sequence in all layers, and drops the rest.
+    /// [`KvCache::begin_step`] in which the last of each sequence's new tokens are drafts.
     ///
-    /// This is [`keep_accepted`](super::keep_accepted) followed by a truncation to
-    /// `length - drafted + accepted.len()`. Each draft's `length` must be its sequence's, which
-    /// catches a draft that is applied twice or to the wrong sequence.
+    /// A draft's position follows its parent's, and of the drafts it attends only to its ancestors and
+    /// itself. Once the step is committed, [`KvCache::keep_accepted`] drops the rejected ones.
     ///
     /// # Errors
-    /// If a sequence is listed twice or is not in this cache, or a draft does not fit it.
+    /// As [`KvCache::begin_step`], and if a tree has more drafts than its sequence has new tokens.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
     /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
-    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, Capacity::dense(2, 8));
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
     /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
     /// # let sequence = cache.add_sequence()?;
-    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
-    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
-    /// # step.append(0, &rows, &rows)?;
-    /// # step.commit()?;
-    /// use candle_decode::kv_cache::Draft;
-    ///
-    /// // The sequence holds 10, 11, 12, 13, of which the last three are drafts.
-    /// cache.keep_accepted(&[(sequence, Draft { length: 4, drafted: 3, accepted: &[0, 2] })])?;
-    /// let (keys, _) = cache.read(0, sequence)?;
-    /// assert_eq!(keys.flatten_all()?.to_vec1::<f32>()?, [10., 11., 13.]);
+    /// // One token, two guesses at the next, and one at what follows the first guess.
+    /// let tree = candle_decode::DraftTree::new([None, None, Some(0)])?;
+    /// let step = cache.begin_draft_step(&[(sequence, 1 + tree.len(), &tree)])?;
+    /// assert_eq!(step.positions()?.to_vec1::<u32>()?, [0, 1, 1, 2]);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
-    pub fn keep_accepted(&mut self, drafts: &[(SequenceId, Draft<'_>)]) -> Result<()> {
-        const CHECK: Check = Check("KvCache::keep_accepted");
-        self.sequences.check_distinct(CHECK, "drafts", drafts.iter().map(|&(id, _)| id))?;
-        let mut moves = Moves::default();
-        for (index, (id, draft)) in drafts.iter().enumerate() {
-            let sequence = self.sequences.get(CHECK, *id)?;
-            CHECK.value(
-                draft.length == sequence.length,
-                format_args!("drafts[{index}].length"),
-                draft.length,
-                format_args!("the sequence's length, {}", sequence.length),
-            )?;
-            moves.push(CHECK, index, draft, |position| sequence.place(position))?;
-        }
-        keep_accepted::apply(&self.storage.layers, &moves)?;
-        for (id, draft) in drafts {
-            self.sequences.set_length(*id, draft.length - draft.drafted + draft.accepted.len());
-        }
-        Ok(())
+    pub fn begin_draft_step(
+        &mut self,
+        new_tokens: &[(SequenceId, usize, &DraftTree)],
+    ) -> std::result::Result<Step<'_>, CacheError> {
+        Step::begin(self, Check("KvCache::begin_draft_step"), new_tokens.iter().copied())
     }
 }

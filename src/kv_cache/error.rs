@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::SequenceId;
 
-/// Why a cache could not take a sequence or a step. It is unchanged.
+/// Why a cache could not take a sequence, a step or a compaction. It is unchanged.
 ///
 /// `?` converts this into candle's error, which keeps only the text.
 ///
@@ -33,8 +33,8 @@ pub enum CacheError {
         free_pages: usize,
         /// The tokens in a page.
         page_size: usize,
-        /// The sequence that would outgrow its own limit, if that is the cause. Removing other
-        /// sequences does not help then.
+        /// The sequence that would outgrow its dense page or the whole cache, if that is the cause.
+        /// Removing other sequences does not help then.
         sequence: Option<SequenceId>,
     },
     /// An argument was refused, or the device failed.

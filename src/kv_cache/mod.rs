@@ -1,14 +1,15 @@
-//! A key-value cache that is written in place, with one length per sequence.
+//! A paged key-value cache that is written in place, with one length per sequence.
 //!
 //! A forward pass is a [`Step`]: begin it with each sequence's number of new tokens, append every
-//! layer's keys and values, and commit.
+//! layer's keys and values, and commit. [`nn::Attention`](crate::nn::Attention) appends and attends in
+//! one call.
 //!
 //! ```
 //! use candle_core::{DType, Device, Tensor};
 //! use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
 //!
-//! // Two layers of 4 heads of 64, for 8 sequences of up to 1,024 tokens.
-//! let config = CacheConfig::new([LayerShape::new(4, 64); 2], DType::F16, Capacity::dense(8, 1024));
+//! // Two layers of 4 heads of 64, with 8,192 tokens for any number of sequences.
+//! let config = CacheConfig::new([LayerShape::new(4, 64); 2], DType::F16, Capacity::tokens(8192));
 //! assert_eq!(config.bytes()?, 16 << 20);
 //! let mut cache = KvCache::new(&config, &Device::Cpu)?;
 //! let (first, second) = (cache.add_sequence()?, cache.add_sequence()?);
@@ -29,11 +30,15 @@
 //! [`scatter`] and [`keep_accepted`] are the bare operators, for tensors that you manage yourself.
 
 mod cache;
+mod compaction;
 mod config;
 mod error;
+mod pages;
+mod reservation;
 mod sequences;
 mod step;
 mod storage;
+mod tables;
 
 pub use self::cache::KvCache;
 pub use self::config::{CacheConfig, Capacity, LayerShape};

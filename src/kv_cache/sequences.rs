@@ -1,11 +1,13 @@
-//! The host's bookkeeping: which sequences exist, how long they are, and which page each has.
+//! The host's bookkeeping: which sequences exist, how long they are, and which pages each has.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::Result;
 
-use super::{CacheError, Capacity};
+use super::CacheError;
+use super::config::Geometry;
+use super::pages::Pages;
 use crate::error::Check;
 use crate::layout::Place;
 
@@ -14,46 +16,46 @@ use crate::layout::Place;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SequenceId(u64);
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Sequence {
     pub(super) length: usize,
-    pub(super) page: usize,
-}
-
-impl Sequence {
-    pub(super) fn place(&self, position: usize) -> Place {
-        Place { page: self.page, slot: position }
-    }
+    /// As few as hold its tokens.
+    pub(super) pages: Vec<u32>,
+    /// The first slot of a committed tree that does not follow the slot before it.
+    pub(super) branch: Option<usize>,
 }
 
 #[derive(Debug)]
 pub(super) struct Sequences {
-    capacity: Capacity,
-    live: HashMap<SequenceId, Sequence>,
-    /// Pages that were used and given back. With the live ones, they are all pages below some number.
-    returned_pages: Vec<usize>,
+    pub(super) geometry: Geometry,
+    pub(super) live: HashMap<SequenceId, Sequence>,
+    pub(super) pages: Pages,
 }
 
 impl Sequences {
-    pub(super) fn new(capacity: Capacity) -> Self {
-        Self { capacity, live: HashMap::new(), returned_pages: Vec::new() }
+    pub(super) fn new(geometry: Geometry) -> Self {
+        Self { geometry, live: HashMap::new(), pages: Pages::new(geometry.pages) }
     }
 
-    pub(super) fn add(&mut self) -> std::result::Result<SequenceId, CacheError> {
+    /// Adds `sequence`, which is empty or a clone of a live one.
+    pub(super) fn add(
+        &mut self,
+        sequence: Sequence,
+    ) -> std::result::Result<SequenceId, CacheError> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        if self.live.len() == self.capacity.pages {
+        // With this limit, a page is free whenever a dense sequence needs one.
+        if self.geometry.dense && self.live.len() == self.geometry.pages {
             return Err(self.full(1, None));
         }
-        let page = self.returned_pages.pop().unwrap_or(self.live.len());
+        sequence.pages.iter().for_each(|&page| self.pages.share(page));
         let id = SequenceId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        self.live.insert(id, Sequence { length: 0, page });
+        self.live.insert(id, sequence);
         Ok(id)
     }
 
-    pub(super) fn remove(&mut self, check: Check, id: SequenceId) -> Result<()> {
-        self.returned_pages.push(self.get(check, id)?.page);
+    pub(super) fn remove(&mut self, id: SequenceId) {
+        self.set_length(id, 0);
         self.live.remove(&id);
-        Ok(())
     }
 
     pub(super) fn get(&self, check: Check, id: SequenceId) -> Result<&Sequence> {
@@ -63,9 +65,24 @@ impl Sequences {
         })
     }
 
-    /// `id` is live, and has room for `length` tokens.
+    /// Where a live sequence keeps one of its tokens.
+    pub(super) fn place(&self, id: SequenceId, index: usize) -> Place {
+        Place::in_pages(&self.live[&id].pages, self.geometry.page_size, index)
+    }
+
+    /// `id` is live, and its pages hold `length` tokens. It gives back those that it does not need.
     pub(super) fn set_length(&mut self, id: SequenceId, length: usize) {
-        self.live.entry(id).and_modify(|sequence| sequence.length = length);
+        self.live.entry(id).and_modify(|sequence| {
+            sequence.length = length;
+            sequence.branch.take_if(|&mut branch| branch >= length);
+            // Last first, so that they are taken again in their order.
+            let spare = sequence.pages.drain(length.div_ceil(self.geometry.page_size)..).rev();
+            spare.for_each(|page| self.pages.release(page));
+        });
+    }
+
+    pub(super) fn set_branch(&mut self, id: SequenceId, branch: Option<usize>) {
+        self.live.entry(id).and_modify(|sequence| sequence.branch = branch);
     }
 
     /// Checks that every sequence is live, and that none comes twice.
@@ -88,26 +105,9 @@ impl Sequences {
         }
     }
 
-    /// Checks that a sequence of `length` tokens can take `new` more.
-    pub(super) fn check_room(
-        &self,
-        id: SequenceId,
-        length: usize,
-        new: usize,
-    ) -> std::result::Result<(), CacheError> {
-        let page_size = self.capacity.page_size;
-        match new.saturating_sub(page_size - length) {
-            0 => Ok(()),
-            excess => Err(self.full(excess.div_ceil(page_size), Some(id))),
-        }
-    }
-
-    fn full(&self, needed_pages: usize, sequence: Option<SequenceId>) -> CacheError {
-        CacheError::Full {
-            needed_pages,
-            free_pages: 0,
-            page_size: self.capacity.page_size,
-            sequence,
-        }
+    pub(super) fn full(&self, needed_pages: usize, sequence: Option<SequenceId>) -> CacheError {
+        let Geometry { page_size, dense, .. } = self.geometry;
+        let free_pages = if dense { 0 } else { self.pages.free() };
+        CacheError::Full { needed_pages, free_pages, page_size, sequence }
     }
 }

@@ -4,10 +4,14 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
+use super::reservation::Reservation;
 use super::{CacheError, KvCache, SequenceId};
 use crate::error::Check;
-
-use crate::ops::scatter::{Places, write_runs};
+use crate::ops::attention::{self, Scoring};
+use crate::ops::keep_accepted;
+use crate::ops::packing::Packing;
+use crate::ops::scatter::write_runs;
+use crate::{DraftTree, Rope};
 
 /// A forward pass that is under way: see [`KvCache::begin_step`].
 ///
@@ -16,11 +20,12 @@ use crate::ops::scatter::{Places, write_runs};
 #[derive(Debug)]
 #[must_use = "a step changes nothing until it is committed"]
 pub struct Step<'a> {
-    cache: &'a mut KvCache,
+    pub(super) cache: &'a mut KvCache,
     sequences: Vec<StepSequence>,
-    positions: Tensor,
-    /// Of each token.
-    places: Places,
+    pub(super) packing: Packing,
+    reservation: Reservation,
+    /// The sequences whose trees are no chains, and the first slot that shows it.
+    branches: Vec<(SequenceId, usize)>,
     /// For each layer.
     appended: Vec<bool>,
 }
@@ -37,42 +42,44 @@ pub struct StepSequence {
     pub tokens: Range<usize>,
 }
 
-impl StepSequence {
-    fn length(&self) -> usize {
-        self.past + self.tokens.len()
-    }
-}
-
 impl<'a> Step<'a> {
-    pub(super) fn begin(
+    pub(super) fn begin<'t>(
         cache: &'a mut KvCache,
-        new_tokens: &[(SequenceId, usize)],
+        check: Check,
+        shares: impl Iterator<Item = (SequenceId, usize, &'t DraftTree)> + Clone,
     ) -> std::result::Result<Self, CacheError> {
-        const CHECK: Check = Check("KvCache::begin_step");
-        cache.sequences.check_distinct(
-            CHECK,
-            "new_tokens",
-            new_tokens.iter().map(|&(id, _)| id),
-        )?;
-        let mut sequences = Vec::with_capacity(new_tokens.len());
-        let (mut positions, mut places) = (Vec::new(), Vec::new());
-        for &(id, new) in new_tokens {
-            let sequence = cache.sequences.get(CHECK, id)?;
-            let past = sequence.length;
-            cache.sequences.check_room(id, past, new)?;
-            sequences.push(StepSequence { id, past, tokens: places.len()..places.len() + new });
-            positions.extend((past..past + new).map(|position| position as u32));
-            places.extend((past..past + new).map(|position| sequence.place(position)));
+        for (index, (_, new, tree)) in shares.clone().enumerate() {
+            let expected = format_args!("at least the {} drafts of its tree", tree.len());
+            check.value(new >= tree.len(), format_args!("new_tokens[{index}].1"), new, expected)?;
         }
-        let device = cache.storage.device();
-        let positions = match positions.len() {
-            // Metal has no empty buffers.
-            0 => Tensor::new(&[0u32], device)?.narrow(0, 0, 0)?,
-            tokens => Tensor::from_vec(positions, tokens, device)?,
-        };
-        let places = Places::for_many_calls(places, device)?;
+        let reservation =
+            cache.sequences.reserve_step(check, shares.clone().map(|(id, new, _)| (id, new)))?;
+        let tokens: usize = shares.clone().map(|(_, new, _)| new).sum();
+        check.value(
+            u32::try_from(tokens).is_ok(),
+            "new_tokens",
+            tokens,
+            "a sum that fits 32 bits",
+        )?;
+
+        let (mut packing, mut sequences, mut branches) =
+            (Packing::default(), Vec::new(), Vec::new());
+        for (id, new, tree) in shares {
+            let past = cache.sequences.live[&id].length;
+            sequences.push(StepSequence {
+                id,
+                past,
+                tokens: packing.tokens()..packing.tokens() + new,
+            });
+            packing.push(past..past + new, tree, cache.page_size(), |pages| {
+                reservation.list_pages(&cache.sequences, id, pages);
+            });
+            branches.extend(tree.first_branch().map(|draft| (id, past + new - tree.len() + draft)));
+        }
+        packing.upload(cache.storage.device())?;
+        keep_accepted::apply(&cache.storage.layers, &reservation.copies(&cache.sequences))?;
         let appended = vec![false; cache.storage.layers.len()];
-        Ok(Self { cache, sequences, positions, places, appended })
+        Ok(Self { cache, sequences, packing, reservation, branches, appended })
     }
 
     /// The step's sequences, in the order in which their tokens are packed.
@@ -92,26 +99,38 @@ impl<'a> Step<'a> {
         &self.sequences
     }
 
-    /// Each token's position in its own sequence, as `[tokens]` in U32 on the cache's device.
+    /// [`Rope::apply`] at this step's positions.
+    ///
+    /// # Errors
+    /// If a shape, dtype or device does not fit, or a position is past the tables.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
     /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
-    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, Capacity::dense(2, 8));
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
     /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
     /// # let sequence = cache.add_sequence()?;
-    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
-    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
-    /// # step.append(0, &rows, &rows)?;
-    /// # step.commit()?;
-    /// // The first sequence holds four tokens already.
-    /// let other = cache.add_sequence()?;
-    /// let step = cache.begin_step(&[(sequence, 1), (other, 2)])?;
-    /// assert_eq!(step.positions().to_vec1::<u32>()?, [4, 0, 1]);
+    /// let angles = Tensor::new(&[[0f32], [1.]], &Device::Cpu)?;
+    /// let rope = candle_decode::Rope::halves(&angles.cos()?, &angles.sin()?)?;
+    /// let step = cache.begin_step(&[(sequence, 2)])?;
+    /// let q = Tensor::ones((2, 8, 2), DType::F32, &Device::Cpu)?;
+    /// assert_eq!(step.rotate(&rope, &q)?.dims(), [2, 8, 2]);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
-    pub fn positions(&self) -> &Tensor {
-        &self.positions
+    pub fn rotate(&self, rope: &Rope, x: &Tensor) -> Result<Tensor> {
+        self.rotate_as(Check("Step::rotate"), rope, ("x", x))
+    }
+
+    pub(crate) fn rotate_as(
+        &self,
+        check: Check,
+        rope: &Rope,
+        x: (&str, &Tensor),
+    ) -> Result<Tensor> {
+        let uploaded = self.packing.uploaded.as_ref();
+        let uploaded = uploaded.map(|uploaded| (&uploaded.table, uploaded.offsets.positions_at));
+        rope.rotate(check, x, &self.packing.positions, uploaded)
     }
 
     /// Writes a layer's new keys and values, each any view of `[tokens, heads, head_dim]`.
@@ -134,17 +153,55 @@ impl<'a> Step<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn append(&mut self, layer: usize, k: &Tensor, v: &Tensor) -> Result<()> {
-        const CHECK: Check = Check("Step::append");
-        let [keys, values] = self.cache.storage.halves(CHECK, layer)?;
+        self.append_as(Check("Step::append"), layer, k, v)
+    }
+
+    pub(crate) fn append_as(
+        &mut self,
+        check: Check,
+        layer: usize,
+        k: &Tensor,
+        v: &Tensor,
+    ) -> Result<()> {
+        let [keys, values] = self.cache.storage.halves(check, layer)?;
         let (_, heads, _, head_dim) = keys.dims4()?;
         for (name, new) in [("k", k), ("v", v)] {
-            CHECK.shape(name, new, &[self.places.len(), heads, head_dim])?;
-            CHECK.float(name, new.dtype())?;
-            CHECK.same_device(name, new, keys)?;
+            check.shape(name, new, &[self.packing.tokens(), heads, head_dim])?;
+            check.float(name, new.dtype())?;
+            check.same_device(name, new, keys)?;
         }
-        write_runs([keys, values], [k, v], &self.places)?;
+        let uploaded = self.packing.uploaded.as_ref().map(|uploaded| &uploaded.table);
+        write_runs([keys, values], [k, v], &self.packing.places, uploaded)?;
         self.appended[layer] = true;
         Ok(())
+    }
+
+    pub(crate) fn check_queries(
+        &self,
+        check: Check,
+        layer: usize,
+        q: &Tensor,
+        scoring: Scoring,
+    ) -> Result<()> {
+        self.cache.storage.halves(check, layer)?;
+        scoring.check(check, q, &self.cache.storage.layers[layer], self.packing.tokens())
+    }
+
+    pub(crate) fn attend(
+        &self,
+        check: Check,
+        layer: usize,
+        q: &Tensor,
+        scoring: Scoring,
+    ) -> Result<Tensor> {
+        self.check_queries(check, layer, q, scoring)?;
+        self.check_appended(check, layer)?;
+        attention::attend(q, &self.cache.storage.layers[layer], &self.packing, scoring)
+    }
+
+    fn check_appended(&self, check: Check, layer: usize) -> Result<()> {
+        let appended = self.appended.get(layer) == Some(&true);
+        check.value(appended, "layer", layer, "a layer that this step has appended to")
     }
 
     /// [`KvCache::read`] with this step's tokens included.
@@ -171,16 +228,14 @@ impl<'a> Step<'a> {
     /// ```
     pub fn read(&self, layer: usize, sequence: SequenceId) -> Result<(Tensor, Tensor)> {
         const CHECK: Check = Check("Step::read");
-        let appended = self.appended.get(layer) == Some(&true);
-        CHECK.value(appended, "layer", layer, "a layer that this step has appended to")?;
+        self.check_appended(CHECK, layer)?;
         let held = self.cache.sequences.get(CHECK, sequence)?;
-        let in_step = self.sequences.iter().find(|share| share.id == sequence);
-        self.cache.storage.read(
-            CHECK,
-            layer,
-            held,
-            in_step.map_or(held.length, StepSequence::length),
-        )
+        let mut shares = self.sequences.iter().zip(&self.packing.sequences);
+        let (pages, length) = match shares.find(|(share, _)| share.id == sequence) {
+            Some((_, packed)) => (self.packing.pages_of(packed), packed.length()),
+            None => (&held.pages[..], held.length),
+        };
+        self.cache.storage.read(CHECK, layer, pages, length)
     }
 
     /// Ends the step, and advances the lengths of its sequences.
@@ -203,13 +258,16 @@ impl<'a> Step<'a> {
     /// ```
     pub fn commit(self) -> Result<()> {
         let missing = self.appended.iter().position(|appended| !appended);
-        if let Some(layer) = missing.filter(|_| self.places.len() > 0) {
+        if let Some(layer) = missing.filter(|_| self.packing.tokens() > 0) {
             let found = format_args!("{layer} has no new keys and values");
             return Err(Check("Step::commit").refusal("layer", found, "an append to every layer"));
         }
-        for sequence in &self.sequences {
-            self.cache.sequences.set_length(sequence.id, sequence.length());
+        let sequences = &mut self.cache.sequences;
+        self.reservation.redeem(sequences);
+        for StepSequence { id, past, tokens } in self.sequences {
+            sequences.set_length(id, past + tokens.len());
         }
+        self.branches.into_iter().for_each(|(id, slot)| sequences.set_branch(id, Some(slot)));
         Ok(())
     }
 }

@@ -2,10 +2,12 @@
 
 use candle_core::{Device, Result, Tensor};
 
-use super::sequences::Sequence;
-use super::{CacheConfig, Capacity, LayerShape};
+use super::config::Geometry;
+use super::{CacheConfig, LayerShape};
 use crate::backend::cpu::{with_float, zeroed};
 use crate::error::Check;
+
+const CACHE_LINE: usize = 64;
 
 #[derive(Debug)]
 pub(super) struct Storage {
@@ -15,8 +17,8 @@ pub(super) struct Storage {
 }
 
 impl Storage {
-    pub(super) fn new(config: &CacheConfig, device: &Device) -> Result<Self> {
-        let bytes = config.bytes()?;
+    pub(super) fn new(config: &CacheConfig, geometry: Geometry, device: &Device) -> Result<Self> {
+        let Geometry { pages, page_size, bytes, .. } = geometry;
         let refusal = |cause: &dyn std::fmt::Display| {
             let found = format_args!("takes {bytes} bytes");
             Check("KvCache::new").refusal(
@@ -30,7 +32,6 @@ impl Storage {
         if device.is_cpu() && std::hint::black_box(zeroed::<u8>(bytes)).is_none() {
             return Err(refusal(&"out of memory"));
         }
-        let Capacity { pages, page_size } = config.capacity;
         let allocate = |&LayerShape { heads, head_dim }: &LayerShape| {
             let dims = [pages, 2, heads, page_size, head_dim];
             #[cfg(feature = "metal")]
@@ -43,8 +44,11 @@ impl Storage {
             }
             // `Tensor::zeros` aborts when host memory is short.
             with_float!(config.dtype, T => {
-                let zeros = zeroed::<T>(dims.iter().product()).ok_or_else(|| refusal(&"out of memory"))?;
-                Tensor::from_vec(zeros, &dims, device)
+                let (len, padding) = (dims.iter().product(), CACHE_LINE / size_of::<T>());
+                let zeros = zeroed::<T>(len + padding).ok_or_else(|| refusal(&"out of memory"))?;
+                // A load that straddles two cache lines costs twice.
+                let skipped = zeros.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+                Tensor::from_vec(zeros, len + padding, device)?.narrow(0, skipped, len)?.reshape(&dims)
             })
         };
         let layers = config.layers.iter().map(allocate).collect::<Result<Vec<_>>>()?;
@@ -65,17 +69,24 @@ impl Storage {
         Ok(&self.halves[layer])
     }
 
-    /// The first `length` keys and values of a sequence.
+    /// The first `length` keys and values in `pages`: views if one page holds them, and else copies.
     pub(super) fn read(
         &self,
         check: Check,
         layer: usize,
-        sequence: &Sequence,
+        pages: &[u32],
         length: usize,
     ) -> Result<(Tensor, Tensor)> {
         let [keys, values] = self.halves(check, layer)?;
-        let view =
-            |half: &Tensor| half.narrow(0, sequence.page, 1)?.squeeze(0)?.narrow(1, 0, length);
-        Ok((view(keys)?, view(values)?))
+        let page_size = keys.dim(2)?;
+        let gather = |half: &Tensor| {
+            let pages = if pages.is_empty() { &[0] } else { pages };
+            let pieces = pages.iter().enumerate().map(|(index, &page)| {
+                let filled = page_size.min(length - index * page_size);
+                half.narrow(0, page as usize, 1)?.squeeze(0)?.narrow(1, 0, filled)
+            });
+            Tensor::cat(&pieces.collect::<Result<Vec<_>>>()?, 1)
+        };
+        Ok((gather(keys)?, gather(values)?))
     }
 }

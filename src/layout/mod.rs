@@ -28,6 +28,14 @@ pub(crate) struct Place {
     pub(crate) slot: usize,
 }
 
+impl Place {
+    /// Of token `index` of a sequence that lies in `pages`.
+    #[inline(always)]
+    pub(crate) fn in_pages(pages: &[u32], page_size: usize, index: usize) -> Self {
+        Self { page: pages[index / page_size] as usize, slot: index % page_size }
+    }
+}
+
 /// A view as `[outer, heads, tokens, head_dim]`: one half of a cache, or new rows for it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Heads {

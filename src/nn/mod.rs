@@ -1,5 +1,9 @@
-//! Layers that replace candle-nn's, with the same signatures.
+//! Layers: attention over the cache, and drop-ins for candle-nn's with the same signatures.
 
+mod attention;
+mod linear;
 mod rms_norm;
 
+pub use attention::Attention;
+pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use rms_norm::{RmsNorm, rms_norm};

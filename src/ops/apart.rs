@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use candle_core::{DType, Result, Tensor};
 
 use super::scatter::copy_heads;
-use crate::backend::overlaps;
+use crate::backend::{check_host_storage, overlaps};
 use crate::layout::same_elements;
 
 /// `input`, or a copy of it if writing `outputs` could change it.
@@ -13,6 +13,8 @@ pub(super) fn apart_from<'a>(input: &'a Tensor, outputs: &[&Tensor]) -> Result<C
     if !outputs.iter().any(|output| overlaps(input, output)) {
         return Ok(Cow::Borrowed(input));
     }
+    // An output that its storage holds bounds the copy, for which candle would abort if it were vast.
+    outputs.iter().try_for_each(|output| check_host_storage(output))?;
     let (dims, device) = (input.dims(), input.device());
     let snapshot = match input.dtype() {
         // candle makes this dtype only from bytes.

@@ -1,8 +1,14 @@
 //! The operators. Each `mod.rs` checks the arguments, once for every back end.
 
 mod apart;
+pub(crate) mod attention;
 pub(crate) mod causal_softmax;
+pub(crate) mod gated;
 pub(crate) mod keep_accepted;
+pub(crate) mod linear;
+pub(crate) mod next_tokens;
+pub(crate) mod packing;
 pub(crate) mod random_sample;
 pub(crate) mod rms_norm;
+pub(crate) mod rope;
 pub(crate) mod scatter;

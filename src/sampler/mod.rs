@@ -16,49 +16,32 @@
 //! Probabilities are summed as integers, in steps of 2⁻⁴⁰ of the best token's. So the same logits,
 //! settings and seed give the same token in any batch, with any number of threads and on any
 //! instruction set or back end.
+//!
+//! [`SamplingParams`] lists a request's settings and their order. For speculative decoding,
+//! [`Sampler::verify`] takes a [`Proposal`] and gives a [`Verdict`]. `docs/sampling.md` is the manual.
 
+mod batch;
+mod history;
 mod params;
+mod proposal;
+mod request;
+mod results;
 
 use candle_core::{Result, Tensor};
-use rand_chacha::ChaCha8Rng;
-use rand_chacha::rand_core::{RngCore, SeedableRng};
 
+use self::history::History;
 pub use self::params::SamplingParams;
+pub use self::proposal::Proposal;
+pub use self::results::{Sample, Verdict};
 use crate::error::Check;
-use crate::ops::random_sample::{self as operator, Fraction};
 pub use crate::ops::random_sample::{Draw, NO_TOKEN, random_sample};
 
-/// One request's settings and random stream. A clone replays the stream from where it stands.
+/// One request's settings, history and random stream. A clone replays the stream from where it stands.
 #[derive(Clone, Debug)]
 pub struct Sampler {
     params: SamplingParams,
     seed: u64,
-    /// How many tokens have been drawn.
-    position: u64,
-}
-
-/// What [`Sampler::sample_batch`] drew for one request.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Sample {
-    token: u32,
-}
-
-impl Sample {
-    /// The index of the drawn logit.
-    ///
-    /// ```
-    /// # use candle_core::{Device, Tensor};
-    /// # use candle_decode::sampler::{Sampler, SamplingParams};
-    /// let mut sampler = Sampler::new(SamplingParams::default().top_k(1), 0)?;
-    /// let logits = Tensor::new(&[[0f32, 2., 1.]], &Device::Cpu)?;
-    /// for sample in Sampler::sample_batch([&mut sampler], &logits)? {
-    ///     assert_eq!(sample?.token(), 1);
-    /// }
-    /// # Ok::<(), candle_core::Error>(())
-    /// ```
-    pub fn token(&self) -> u32 {
-        self.token
-    }
+    history: History,
 }
 
 impl Sampler {
@@ -75,14 +58,88 @@ impl Sampler {
     /// ```
     pub fn new(params: SamplingParams, seed: u64) -> Result<Self> {
         params.check(Check("Sampler::new"))?;
-        Ok(Self { params, seed, position: 0 })
+        Ok(Self { history: History::new(&params), params, seed })
+    }
+
+    /// Adds the request's prompt, which only the repetition penalty looks at. Tokens outside the
+    /// vocabulary have no effect.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_decode::sampler::{Sampler, SamplingParams};
+    /// let params = SamplingParams::default().temperature(0.0).repetition_penalty(2.0);
+    /// let mut sampler = Sampler::new(params, 0)?.with_prompt(&[1, 1]);
+    /// assert_eq!(sampler.sample(&Tensor::new(&[2f32, 3.], &Device::Cpu)?)?, 0);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_prompt(mut self, prompt: &[u32]) -> Self {
+        self.history.add_prompt(prompt);
+        self
+    }
+
+    /// A request with the same settings, prompt and output so far, which goes on with the random
+    /// numbers of another seed.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_decode::sampler::{Sampler, SamplingParams};
+    /// let logits = Tensor::new(&[0f32; 1000], &Device::Cpu)?;
+    /// let mut first = Sampler::new(SamplingParams::default(), 1)?;
+    /// first.sample(&logits)?;
+    /// let mut second = first.fork(2);
+    /// assert_eq!(first.output(), second.output());
+    /// assert_ne!(first.sample(&logits)?, second.sample(&logits)?);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    #[must_use]
+    pub fn fork(&self, seed: u64) -> Self {
+        Self { seed, ..self.clone() }
+    }
+
+    /// The tokens drawn so far.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_decode::sampler::{Sampler, SamplingParams};
+    /// let mut sampler = Sampler::new(SamplingParams::default(), 0)?;
+    /// let token = sampler.sample(&Tensor::new(&[2f32, 3.], &Device::Cpu)?)?;
+    /// assert_eq!(sampler.output(), [token]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn output(&self) -> &[u32] {
+        self.history.output()
+    }
+
+    /// Takes back the last `tokens` tokens of the output: the counts and the random stream are as they
+    /// were before those.
+    ///
+    /// # Errors
+    /// If the output is shorter. Nothing changes then.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_decode::sampler::{Sampler, SamplingParams};
+    /// let logits = Tensor::new(&[0f32; 1000], &Device::Cpu)?;
+    /// let mut sampler = Sampler::new(SamplingParams::default().presence_penalty(2.0), 0)?;
+    /// let token = sampler.sample(&logits)?;
+    /// sampler.rewind(1)?;
+    /// assert_eq!(sampler.sample(&logits)?, token);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn rewind(&mut self, tokens: usize) -> Result<()> {
+        let drawn = self.output().len();
+        let expected = format_args!("at most the {drawn} of the output");
+        Check("Sampler::rewind").value(tokens <= drawn, "tokens", tokens, expected)?;
+        (0..tokens).for_each(|_| self.history.pop());
+        Ok(())
     }
 
     /// Draws the request's next token from `[V]` or `[1, V]` logits in F32, F16 or BF16.
     ///
     /// # Errors
-    /// If the shape or dtype does not fit, or the logits hold a NaN or nothing above `-inf`. The
-    /// random stream does not advance then.
+    /// If the shape or dtype does not fit, a setting names a token that the logits lack, or they hold
+    /// a NaN or nothing that may be drawn. The request does not change then.
     ///
     /// ```
     /// use candle_core::{Device, Tensor};
@@ -94,8 +151,8 @@ impl Sampler {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn sample(&mut self, logits: &Tensor) -> Result<u32> {
-        let mut rows = Self::sample_rows(Check("Sampler::sample"), &mut [self], logits)?;
-        rows.swap_remove(0).map(|sample| sample.token)
+        let mut rows = batch::sample(Check("Sampler::sample"), [(self, None)], logits)?;
+        rows.swap_remove(0).map(|sample| sample.token())
     }
 
     /// Draws the next token of each request from its row of `[B, V]` logits, in one call.
@@ -122,43 +179,93 @@ impl Sampler {
         samplers: impl IntoIterator<Item = &'a mut Sampler>,
         logits: &Tensor,
     ) -> Result<Vec<Result<Sample>>> {
-        let mut samplers: Vec<_> = samplers.into_iter().collect();
-        Self::sample_rows(Check("Sampler::sample_batch"), &mut samplers, logits)
+        let requests = samplers.into_iter().map(|sampler| (sampler, None));
+        batch::sample(Check("Sampler::sample_batch"), requests, logits)
     }
 
-    fn sample_rows(
-        check: Check,
-        samplers: &mut [&mut Self],
+    /// [`Sampler::sample_batch`], with a mask of the allowed tokens for any of the requests.
+    ///
+    /// Token `t` is allowed if bit `t % 32` of word `t / 32` is set, as llguidance and XGrammar have
+    /// it. Bits past the vocabulary are ignored. A request fails alone if its mask is shorter than its
+    /// vocabulary, or allows nothing.
+    ///
+    /// # Errors
+    /// The whole call fails, and no stream advances, if the shape or dtype does not fit.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_decode::sampler::{Sampler, SamplingParams};
+    /// let mut sampler = Sampler::new(SamplingParams::default().temperature(0.0), 0)?;
+    /// let logits = Tensor::new(&[[1f32, 9., 2.]], &Device::Cpu)?;
+    /// let mask: &[u32] = &[0b101];
+    /// let mut samples = Sampler::sample_batch_masked([(&mut sampler, Some(mask))], &logits)?;
+    /// assert_eq!(samples.remove(0)?.token(), 2);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn sample_batch_masked<'a>(
+        requests: impl IntoIterator<Item = (&'a mut Sampler, Option<&'a [u32]>)>,
         logits: &Tensor,
     ) -> Result<Vec<Result<Sample>>> {
-        let vocabulary = operator::check_logits(check, logits, samplers.len(), "sampler")?;
-        if samplers.is_empty() {
-            return Ok(Vec::new());
-        }
-        let selections = samplers.iter().map(|s| s.params.selection(s.uniform(), vocabulary));
-        let tokens = operator::select(logits, selections.collect())?;
-        let tokens = match tokens.rank() {
-            0 => vec![tokens.to_scalar()?],
-            _ => tokens.to_vec1()?,
-        };
-        let rows = samplers.iter_mut().zip(tokens).enumerate().map(|(row, (sampler, token))| {
-            if token == NO_TOKEN {
-                let found = format_args!("holds a NaN or only -inf in row {row}");
-                return Err(check.refusal("logits", found, "a token that can be drawn"));
-            }
-            sampler.position += 1;
-            Ok(Sample { token })
-        });
-        Ok(rows.collect())
+        batch::sample(Check("Sampler::sample_batch_masked"), requests, logits)
     }
 
-    /// The random number for the next token: the first word of the ChaCha8 stream that the position
-    /// numbers, keyed by the seed. It depends on nothing else, and must not change between versions.
-    fn uniform(&self) -> Fraction {
-        let mut key = [0; 32];
-        key[..8].copy_from_slice(&self.seed.to_le_bytes());
-        let mut generator = ChaCha8Rng::from_seed(key);
-        generator.set_stream(self.position);
-        Fraction::from_random_bits(generator.next_u32())
+    /// Verifies a draft, and advances the request by the accepted tokens and one more.
+    ///
+    /// `logits` is `[1 + drafts, V]`: the root's row, then the row after each draft. The tokens follow
+    /// the distribution of plain decoding, with every setting applied at each position. Without the
+    /// draft's [probabilities](Proposal::probabilities), or for a greedy request, they are the very
+    /// tokens that [`Sampler::sample`] would draw from those rows.
+    ///
+    /// A draft after which nothing can be drawn is not accepted, but becomes the next token, so that a
+    /// request fails no earlier than in plain decoding.
+    ///
+    /// # Errors
+    /// As [`Sampler::sample`] for the root's row, or if the proposal does not fit its tree and the
+    /// logits. The request does not change then.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_decode::sampler::{Sampler, SamplingParams};
+    /// use candle_decode::{DraftTree, sampler::Proposal};
+    ///
+    /// let mut sampler = Sampler::new(SamplingParams::default().temperature(0.0), 0)?;
+    /// let logits = Tensor::new(&[[0f32, 9., 0.], [9., 0., 0.], [0., 0., 9.]], &Device::Cpu)?;
+    /// let verdict = sampler.verify(Proposal::new(&DraftTree::chain(2), &[1, 2]), &logits)?;
+    /// assert_eq!(verdict.accepted(), [0]);
+    /// assert_eq!(sampler.output(), [1, 0]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn verify(&mut self, proposal: Proposal<'_>, logits: &Tensor) -> Result<Verdict> {
+        batch::verify(Check("Sampler::verify"), vec![(self, proposal)], logits)?.swap_remove(0)
+    }
+
+    /// Verifies each request's draft, in one call. Each gets what [`Sampler::verify`] would give it
+    /// alone, verdict or error.
+    ///
+    /// `logits` holds each request's `1 + drafts` rows in turn, without padding. A request with an
+    /// empty tree is simply sampled.
+    ///
+    /// # Errors
+    /// The whole call fails, and no request changes, if the shape or dtype of `logits` does not fit.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_decode::sampler::{Sampler, SamplingParams};
+    /// use candle_decode::{DraftTree, sampler::Proposal};
+    ///
+    /// let mut requests = vec![Sampler::new(SamplingParams::default().temperature(0.0), 0)?; 2];
+    /// let (one, none) = (DraftTree::chain(1), DraftTree::default());
+    /// let proposals = [Proposal::new(&one, &[1]), Proposal::new(&none, &[])];
+    /// let logits = Tensor::new(&[[0f32, 9.], [9., 0.], [0., 9.]], &Device::Cpu)?;
+    /// let mut verdicts = Sampler::verify_batch(requests.iter_mut().zip(proposals), &logits)?;
+    /// assert_eq!(verdicts.remove(0)?.accepted(), [0]);
+    /// assert_eq!([requests[0].output(), requests[1].output()], [&[1, 0][..], &[1]]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn verify_batch<'a>(
+        requests: impl IntoIterator<Item = (&'a mut Sampler, Proposal<'a>)>,
+        logits: &Tensor,
+    ) -> Result<Vec<Result<Verdict>>> {
+        batch::verify(Check("Sampler::verify_batch"), requests.into_iter().collect(), logits)
     }
 }

@@ -16,6 +16,12 @@ impl Avx2 {
         present.then_some(Self(()))
     }
 
+    /// Every processor with AVX-512 has these instructions, and its detection checks that.
+    #[inline(always)]
+    pub(super) fn within(_: super::avx512::Avx512) -> Self {
+        Self(())
+    }
+
     register_ops! {
         fn widen_bf16(halves: __m128i) -> __m256 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves)))
@@ -51,6 +57,7 @@ impl Simd for Avx2 {
     type Vector = __m256;
     type Mask = __m256;
     const LANES: usize = 8;
+    const REGISTERS: usize = 16;
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
@@ -70,6 +77,25 @@ impl Simd for Avx2 {
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn mul_sub(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmsub_ps(a, b, c) }
         fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn unzip(a: __m256, b: __m256) -> [__m256; 2] {
+            let (low, high) = (_mm256_permute2f128_ps::<0x20>(a, b), _mm256_permute2f128_ps::<0x31>(a, b));
+            [_mm256_shuffle_ps::<0b10_00_10_00>(low, high), _mm256_shuffle_ps::<0b11_01_11_01>(low, high)]
+        }
+        fn zip(even: __m256, odd: __m256) -> [__m256; 2] {
+            let (low, high) = (_mm256_unpacklo_ps(even, odd), _mm256_unpackhi_ps(even, odd));
+            [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+        }
+        fn sum_four(vectors: [__m256; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let crossed = _mm256_shuffle_ps::<0b01_00_11_10>(ab, cd);
+            let all = _mm256_add_ps(_mm256_blend_ps::<0b1100_1100>(ab, cd), crossed);
+            bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all)))
+        }
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn add_bits(a: __m256, b: __m256) -> __m256 {
             _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
         }

@@ -11,12 +11,11 @@ pub(crate) struct Avx512(());
 impl Avx512 {
     #[inline]
     pub(crate) fn detect() -> Option<Self> {
-        let present = Avx2::detect().is_some()
-            && is_x86_feature_detected!("avx512f")
+        let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl");
-        present.then_some(Self(()))
+        (present && Avx2::detect().is_some()).then_some(Self(()))
     }
 
     register_ops! {
@@ -35,6 +34,9 @@ impl Avx512 {
         fn round_to_bf16(a: __m512) -> __m256i {
             _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(Self(()).bf16_in_high_half(a)))
         }
+        fn add_halves(a: __m512) -> __m256 {
+            _mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a))
+        }
         fn round_to_f16(a: __m512) -> __m256i { _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a) }
     }
 }
@@ -43,6 +45,7 @@ impl Simd for Avx512 {
     type Vector = __m512;
     type Mask = __mmask16;
     const LANES: usize = 16;
+    const REGISTERS: usize = 32;
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
@@ -62,6 +65,18 @@ impl Simd for Avx512 {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn mul_sub(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmsub_ps(a, b, c) }
         fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn unzip(a: __m512, b: __m512) -> [__m512; 2] {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            [_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b)]
+        }
+        fn zip(even: __m512, odd: __m512) -> [__m512; 2] {
+            let first = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let second = _mm512_add_epi32(first, _mm512_set1_epi32(8));
+            [_mm512_permutex2var_ps(even, first, odd), _mm512_permutex2var_ps(even, second, odd)]
+        }
         fn add_bits(a: __m512, b: __m512) -> __m512 {
             _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
         }
@@ -87,6 +102,18 @@ impl Simd for Avx512 {
         fn and(a: __mmask16, b: __mmask16) -> __mmask16 { _kand_mask16(a, b) }
         fn keep(mask: __mmask16, a: __m512) -> __m512 { _mm512_maskz_mov_ps(mask, a) }
         fn mask_bits(mask: __mmask16) -> u32 { _cvtmask16_u32(mask) }
+    }
+
+    #[inline(always)]
+    fn sum_four(self, [a, b, c, d]: [__m512; 4]) -> [f32; 4] {
+        let halved =
+            [self.add_halves(a), self.add_halves(b), self.add_halves(c), self.add_halves(d)];
+        Avx2::within(self).sum_four(halved)
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        Avx2::within(self).prefetch(address);
     }
 
     #[inline(always)]

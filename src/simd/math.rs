@@ -23,9 +23,16 @@ pub(crate) fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     exp2_in_range(simd, simd.max(simd.splat(-127.0), x))
 }
 
-/// [`exp2`] for `-127 <= x <= 0`.
+/// [`exp2`] for `-127 <= x <= 128`. From 127.5 on it is infinite.
 #[inline(always)]
 pub(crate) fn exp2_in_range<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let [power, r, slope] = reduce(simd, x);
+    simd.mul(simd.mul_add(slope, r, simd.splat(1.0)), power)
+}
+
+/// `2^round(x)`, the rest `r` of `x`, and `(2^r - 1) / r`.
+#[inline(always)]
+fn reduce<S: Simd>(simd: S, x: S::Vector) -> [S::Vector; 3] {
     let biased_rounder = simd.splat(BIASED_ROUNDER);
     let rounded = simd.add(x, biased_rounder);
     let r = simd.sub(x, simd.sub(rounded, biased_rounder));
@@ -33,7 +40,29 @@ pub(crate) fn exp2_in_range<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let p = simd.mul_add(simd.splat(c5), r, simd.splat(c4));
     let p = simd.mul_add(p, r, simd.splat(c3));
     let p = simd.mul_add(p, r, simd.splat(c2));
-    let p = simd.mul_add(p, r, simd.splat(c1));
-    let p = simd.mul_add(p, r, simd.splat(1.0));
-    simd.mul(p, simd.bits_to_exponent(rounded))
+    [simd.bits_to_exponent(rounded), r, simd.mul_add(p, r, simd.splat(c1))]
+}
+
+/// NaN stays NaN.
+#[inline(always)]
+fn clamp<S: Simd>(simd: S, x: S::Vector, least: f32, most: f32) -> S::Vector {
+    simd.min(simd.splat(most), simd.max(simd.splat(least), x))
+}
+
+/// `x / (1 + 2^exponent)`: `x` times a sigmoid.
+#[inline(always)]
+pub(crate) fn over_one_plus_exp2<S: Simd>(simd: S, x: S::Vector, exponent: S::Vector) -> S::Vector {
+    // Below the lower bound the sum is 1 anyway, and subnormal products are slow.
+    let [power, r, slope] = reduce(simd, clamp(simd, exponent, -30.0, 128.0));
+    let one = simd.splat(1.0);
+    simd.div(x, simd.mul_add(simd.mul_add(slope, r, one), power, one))
+}
+
+/// Within 1 part in 10⁶, however small `x` is.
+#[inline(always)]
+pub(crate) fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let exponent = simd.mul(x, simd.splat(2.0 * std::f32::consts::LOG2_E));
+    let [power, r, slope] = reduce(simd, clamp(simd, exponent, -30.0, 30.0));
+    let exp_less_one = simd.mul_add(simd.mul(slope, r), power, simd.sub(power, simd.splat(1.0)));
+    simd.div(exp_less_one, simd.add(exp_less_one, simd.splat(2.0)))
 }

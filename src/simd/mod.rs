@@ -12,6 +12,7 @@ pub(crate) mod dispatch;
 pub(crate) mod math;
 #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
 pub(crate) mod neon;
+pub(crate) mod products;
 pub(crate) mod row;
 pub(crate) mod scalar;
 #[cfg(test)]
@@ -25,7 +26,7 @@ pub(crate) const MAX_LANES: usize = 16;
 /// Operations on vectors of `f32`.
 ///
 /// Lane-wise arithmetic is IEEE 754 and gives the same bits in every implementation, which the
-/// sampler relies on. Only [`Simd::sum_lanes`] depends on the width. No load or store needs any
+/// sampler relies on. Only sums across lanes depend on the width. No load or store needs any
 /// alignment.
 pub(crate) trait Simd: Copy + Send + Sync {
     /// [`Self::LANES`] values.
@@ -33,6 +34,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// One flag per lane.
     type Mask: Copy;
     const LANES: usize;
+    /// How many vectors the processor holds at once.
+    const REGISTERS: usize;
 
     /// Runs `body` in a function that is compiled for this instruction set.
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
@@ -41,12 +44,20 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, rounded once.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// `a * b - c`, rounded once.
     fn mul_sub(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// A NaN in `b` gives NaN. A NaN in `a` gives NaN or `b`.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// NaN is treated as in [`Self::max`].
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// The even and the odd elements of `a` followed by `b`.
+    fn unzip(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
+    /// Undoes [`Self::unzip`].
+    fn zip(self, even: Self::Vector, odd: Self::Vector) -> [Self::Vector; 2];
 
     /// Wrapping addition of the lanes' bit patterns.
     fn add_bits(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -59,6 +70,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn pack_bf16(self, low: Self::Vector, high: Self::Vector) -> Self::Vector;
 
     fn sum_lanes(self, a: Self::Vector) -> f32;
+    /// The sum of each vector's lanes, with the same bits whichever of the four it is.
+    fn sum_four(self, vectors: [Self::Vector; 4]) -> [f32; 4];
     /// Unspecified if a lane is NaN.
     fn max_lanes(self, a: Self::Vector) -> f32;
     /// Wrapping sum of the lanes' bit patterns.
@@ -74,6 +87,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn keep(self, mask: Self::Mask, a: Self::Vector) -> Self::Vector;
     /// Bit `i` is lane `i`'s flag.
     fn mask_bits(self, mask: Self::Mask) -> u32;
+
+    /// Hints that `address` will soon be read. It need not be valid.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
 
     /// Loads a whole vector, widening it exactly.
     ///

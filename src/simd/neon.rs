@@ -29,6 +29,7 @@ impl Simd for Neon {
     type Vector = float32x4_t;
     type Mask = uint32x4_t;
     const LANES: usize = 4;
+    const REGISTERS: usize = 32;
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
@@ -52,6 +53,19 @@ impl Simd for Neon {
             vfmaq_f32(vnegq_f32(c), a, b)
         }
         fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmaxq_f32(a, b) }
+        fn min(a: float32x4_t, b: float32x4_t) -> float32x4_t { vminq_f32(a, b) }
+        fn div(a: float32x4_t, b: float32x4_t) -> float32x4_t { vdivq_f32(a, b) }
+        fn unzip(a: float32x4_t, b: float32x4_t) -> [float32x4_t; 2] {
+            [vuzp1q_f32(a, b), vuzp2q_f32(a, b)]
+        }
+        fn zip(even: float32x4_t, odd: float32x4_t) -> [float32x4_t; 2] {
+            [vzip1q_f32(even, odd), vzip2q_f32(even, odd)]
+        }
+        fn sum_four(vectors: [float32x4_t; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            let sums = vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d));
+            [vgetq_lane_f32::<0>(sums), vgetq_lane_f32::<1>(sums), vgetq_lane_f32::<2>(sums), vgetq_lane_f32::<3>(sums)]
+        }
         fn add_bits(a: float32x4_t, b: float32x4_t) -> float32x4_t {
             vreinterpretq_f32_u32(vaddq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)))
         }

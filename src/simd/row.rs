@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 
 use super::{Float, Format, Simd};
 
-/// Up to one vector's worth of a row's elements. Only the loops below make one, so `start + count`
+/// Up to one vector's worth of a row's elements. Only this file makes one, so `start + count`
 /// cannot overflow.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
@@ -20,9 +20,16 @@ impl Span {
     pub(crate) fn start(self) -> usize {
         self.start
     }
+
+    /// The elements of the pairs that this span numbers, as two spans. The second may be empty.
+    #[inline(always)]
+    pub(crate) fn of_pairs<S: Simd>(self) -> [Self; 2] {
+        let (start, count) = (2 * self.start, (2 * self.count).min(S::LANES));
+        [Self { start, count }, Self { start: start + count, count: 2 * self.count - count }]
+    }
 }
 
-/// Elements to read.
+/// Elements to read. It stays on the thread that made it, which may also be writing them.
 #[derive(Clone, Copy)]
 pub(crate) struct Row<'a, T> {
     first: *const T,
@@ -30,9 +37,6 @@ pub(crate) struct Row<'a, T> {
     stride: usize,
     memory: PhantomData<&'a [T]>,
 }
-
-// SAFETY: a `Row` only reads, and `from_raw` rules out a write that races with a read.
-unsafe impl<T: Sync> Sync for Row<'_, T> {}
 
 impl<'a, T: Float> Row<'a, T> {
     /// # Safety
@@ -68,7 +72,7 @@ impl<'a, T: Float> Row<'a, T> {
     }
 
     /// A dense row of bf16 as whole pairs, for [`Simd::unpack_bf16`]. Element-wise work on pairs
-    /// needs no shuffle across lanes.
+    /// needs no shuffle across lanes. The pairs may be misaligned for `f32`, which no access minds.
     #[inline(always)]
     pub(crate) fn bf16_pairs(self) -> Option<Row<'a, f32>> {
         let pairs =
@@ -81,6 +85,14 @@ impl<'a, T: Float> Row<'a, T> {
         assert!(index < self.len);
         // SAFETY: `index < len`.
         unsafe { self.first.add(index * self.stride).read_unaligned() }.widen()
+    }
+
+    /// Hints that elements `start..start + len` of a dense row will soon be read. They need not exist.
+    #[inline(always)]
+    pub(crate) fn prefetch<S: Simd>(self, simd: S, start: usize, len: usize) {
+        for line in (start..start + len).step_by(64 / size_of::<T>()) {
+            simd.prefetch(self.first.wrapping_add(line).cast());
+        }
     }
 
     /// Lanes past the end of the span are `fill`.
@@ -131,6 +143,16 @@ impl<'a, T: Float> RowMut<'a, T> {
         unsafe { Self::from_raw(values.as_mut_ptr(), values.len(), 1) }
     }
 
+    /// The same elements, to read.
+    ///
+    /// # Safety
+    /// They are all initialised.
+    #[inline(always)]
+    pub(crate) unsafe fn written(self) -> Row<'a, T> {
+        // SAFETY: the caller's promise, and only this thread touches them.
+        unsafe { Row::from_raw(self.first, self.len, self.stride) }
+    }
+
     /// See [`Row::dense`].
     #[inline(always)]
     pub(crate) fn dense(self) -> Option<Self> {
@@ -177,11 +199,75 @@ impl<'a, T: Float> RowMut<'a, T> {
     /// Overwrites the start of this row with `from`.
     #[inline(always)]
     pub(crate) fn convert_from<S: Simd, F: Float>(self, simd: S, from: Row<'_, F>) {
+        self.map_from(
+            simd,
+            from,
+            #[inline(always)]
+            |value| value,
+        );
+    }
+
+    /// Overwrites the start of this row with a function of `from`.
+    #[inline(always)]
+    pub(crate) fn map_from<S: Simd, F: Float>(
+        self,
+        simd: S,
+        from: Row<'_, F>,
+        map: impl Fn(S::Vector) -> S::Vector,
+    ) {
         let to = self.part(0, from.len);
         for_each_span::<S>(
             from.len,
             #[inline(always)]
-            |span| to.store(simd, span, from.load(simd, span)),
+            |span| to.store(simd, span, map(from.load(simd, span))),
+        );
+    }
+
+    /// Overwrites the start of this row with a lane-wise function of two rows of one length.
+    #[inline(always)]
+    pub(crate) fn combine_from<S: Simd>(
+        self,
+        simd: S,
+        [a, b]: [Row<'_, T>; 2],
+        combine: impl Fn(S::Vector, S::Vector) -> S::Vector,
+    ) {
+        let (b, to, mut done) = (b.part(0, a.len), self.part(0, a.len), 0);
+        if let (Some(a), Some(b), Some(to)) = (a.bf16_pairs(), b.bf16_pairs(), to.bf16_pairs()) {
+            for_each_span_rolled::<S>(
+                a.len,
+                #[inline(always)]
+                |span| {
+                    let [a_low, a_high] = simd.unpack_bf16(a.load(simd, span));
+                    let [low, high] = simd.unpack_bf16(b.load(simd, span));
+                    to.store(
+                        simd,
+                        span,
+                        simd.pack_bf16(combine(a_low, low), combine(a_high, high)),
+                    );
+                },
+            );
+            done = 2 * a.len;
+        }
+        let rest = a.len - done;
+        let (a, b, to) = (a.part(done, rest), b.part(done, rest), to.part(done, rest));
+        match b.dense() {
+            Some(b) => to.combine_spans(simd, a, b, &combine),
+            None => to.combine_spans(simd, a, b, &combine),
+        }
+    }
+
+    #[inline(always)]
+    fn combine_spans<S: Simd>(
+        self,
+        simd: S,
+        a: Row<'_, T>,
+        b: Row<'_, T>,
+        combine: &impl Fn(S::Vector, S::Vector) -> S::Vector,
+    ) {
+        for_each_span_rolled::<S>(
+            a.len,
+            #[inline(always)]
+            |span| self.store(simd, span, (*combine)(a.load(simd, span), b.load(simd, span))),
         );
     }
 
@@ -191,6 +277,28 @@ impl<'a, T: Float> RowMut<'a, T> {
             // SAFETY: `i < len`.
             unsafe { self.first.add(i * self.stride).write_unaligned(T::ZERO) };
         }
+    }
+}
+
+/// A slice to read and to overwrite.
+#[inline(always)]
+pub(crate) fn in_place<T: Float>(values: &mut [T]) -> (Row<'_, T>, RowMut<'_, T>) {
+    let row = RowMut::new(values);
+    // SAFETY: a slice is initialised.
+    (unsafe { row.written() }, row)
+}
+
+/// [`for_each_span`] without unrolling, for a long body or a short row.
+#[inline(always)]
+pub(crate) fn for_each_span_rolled<S: Simd>(len: usize, mut visit: impl FnMut(Span)) {
+    let mut start = 0;
+    assert!(len <= isize::MAX as usize / 2);
+    while start + S::LANES <= len {
+        visit(Span { start, count: S::LANES });
+        start += S::LANES;
+    }
+    if start < len {
+        visit(Span { start, count: len % S::LANES });
     }
 }
 

@@ -18,6 +18,7 @@ impl Simd for Scalar {
     type Vector = f32;
     type Mask = bool;
     const LANES: usize = 1;
+    const REGISTERS: usize = 16;
 
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
         body()
@@ -31,6 +32,11 @@ impl Simd for Scalar {
         fn mul_add(a: f32, b: f32, c: f32) -> f32 { a.mul_add(b, c) }
         fn mul_sub(a: f32, b: f32, c: f32) -> f32 { a.mul_add(b, -c) }
         fn max(a: f32, b: f32) -> f32 { if a > b { a } else { b } }
+        fn min(a: f32, b: f32) -> f32 { if a < b { a } else { b } }
+        fn div(a: f32, b: f32) -> f32 { a / b }
+        fn unzip(a: f32, b: f32) -> [f32; 2] { [a, b] }
+        fn zip(even: f32, odd: f32) -> [f32; 2] { [even, odd] }
+        fn sum_four(vectors: [f32; 4]) -> [f32; 4] { vectors }
         fn add_bits(a: f32, b: f32) -> f32 { f32::from_bits(a.to_bits().wrapping_add(b.to_bits())) }
         fn bits_to_exponent(a: f32) -> f32 { f32::from_bits(a.to_bits() << 23) }
         fn unpack_bf16(pairs: f32) -> [f32; 2] {

@@ -56,7 +56,7 @@ sub kernel {
     $table .= "{\"$name\", run_$name, @{[scalar @indices]}, sizeof(::$struct), $max_threads},\n";
 
     my $variables = 0;
-    $body =~ s/\bthreadgroup\s+([\w:<> ]+?)\s+(\w+)\s*((?:\[[^\];]*\])*)\s*;/threadgroup_variable($1, $2, $3, $variables++)/ge;
+    $body =~ s/\bthreadgroup\s+([\w: ]+?(?:<[^;]*?>)?)\s+(\w+)\s*((?:\[[^\];]*\])*)\s*;/threadgroup_variable($1, $2, $3, $variables++)/ge;
     # Inlined into its runner, the kernel would lose its address checks.
     return "__attribute__((noinline)) void $name" . ($parameters =~ s/\[\[.*?\]\]//gr) . " $body";
 }

@@ -74,7 +74,11 @@ fn candles_own_kernels_give_their_cpu_results() -> Result<()> {
 mod counted {
     use std::ffi::{c_char, c_void};
 
+    use candle_decode::Rope;
+    use candle_decode::nn::Attention;
+
     use super::*;
+    use crate::support::attention::spoiled_cache;
 
     #[derive(Debug, Default, PartialEq)]
     struct Calls {
@@ -180,9 +184,29 @@ mod counted {
                     }
                     step.commit()
                 })?;
-                assert_eq!(calls, only(layers as u64, 2));
+                assert_eq!(calls, only(layers as u64, 1));
             }
         }
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs the stand-in driver"]
+    fn attention_uploads_nothing_and_reads_a_key_once_for_its_group() -> Result<()> {
+        let device = Device::new_cuda(0)?;
+        let mut cache = spoiled_cache([1, 128], DType::F16, Capacity::tokens(600), &device)?;
+        let (id, past) = (cache.add_sequence()?, normal((511, 1, 128), DType::F16, 1, &device)?);
+        let mut step = cache.begin_step(&[(id, 511)])?;
+        step.append(0, &past, &past)?;
+        step.commit()?;
+        let (q, new) = (normal((1, 8, 128), DType::F16, 2, &device)?, past.narrow(0, 0, 1)?);
+        let table = normal((512, 64), DType::F32, 3, &device)?;
+        let layer = Attention::new(0).rope(Rope::halves(&table, &table)?);
+        let mut step = cache.begin_step(&[(id, 1)])?;
+        // Two rotations, the append, attention over four splits, and their merge.
+        let (calls, loaded) = count(|| layer.forward(&q, &new, &new, &mut step))?;
+        assert_eq!(calls, only(5, 0));
+        assert!(loaded < 2 * (2 * 512 * 128 * 2), "{loaded}");
         Ok(())
     }
 
@@ -210,6 +234,34 @@ mod counted {
         let (calls, loaded) = count(|| sampler.sample(&logits))?;
         assert_eq!(calls.launches, 2);
         assert!(loaded < 128_256 * 4 * 5 / 4, "{loaded}");
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs the stand-in driver"]
+    fn every_setting_and_any_trees_take_five_launches_and_one_read_back() -> Result<()> {
+        use candle_decode::{DraftTree, sampler::Proposal};
+        let device = Device::new_cuda(0)?;
+        let params = SamplingParams::default().top_p(0.9).repetition_penalty(1.2).logprobs(5);
+        let sampler = Sampler::new(params.logit_bias([(3, 1.0)]), 1)?.with_prompt(&[1, 2, 299]);
+        let draft = Tensor::full(0.5f32, (1, 300), &device)?;
+        for (batch, drafts) in [(1, 0), (6, 0), (1, 1), (3, 4)] {
+            let (tree, rows) = (DraftTree::chain(drafts), batch * (1 + drafts));
+            let (tokens, draft_rows, masks) =
+                (vec![7; drafts], vec![0; drafts], vec![!1; 10 * (1 + drafts)]);
+            let proposal =
+                Proposal::new(&tree, &tokens).masks(&masks).probabilities_in(&draft, &draft_rows);
+            let logits = normal((rows, 300), DType::BF16, 1, &device)?;
+            let mut samplers = vec![sampler.clone(); batch];
+            let (calls, _) = count(|| {
+                let verdicts =
+                    Sampler::verify_batch(samplers.iter_mut().map(|s| (s, proposal)), &logits)?;
+                verdicts.into_iter().collect::<Result<Vec<_>>>()
+            })?;
+            // Rejection sampling is the fifth. A row brings back its token, 4 words and 5 pairs.
+            let (launches, bytes_read_back) = (4 + u64::from(drafts > 0), 4 * 15 * rows as u64);
+            assert_eq!(calls, Calls { read_backs: 1, bytes_read_back, ..only(launches, 1) });
+        }
         Ok(())
     }
 }

@@ -1,11 +1,9 @@
 use candle_core::{DType, Device, Result, Tensor};
-use candle_decode::kv_cache::{
-    CacheConfig, CacheError, Capacity, Draft, KvCache, LayerShape, SequenceId,
-};
+use candle_decode::DraftTree;
+use candle_decode::kv_cache::{CacheConfig, CacheError, Capacity, Draft, KvCache, LayerShape};
 use proptest::prelude::*;
-use rand::seq::{IndexedRandom, SliceRandom};
-use rand::{Rng, SeedableRng, rngs::SmallRng};
 
+use crate::support::attention::spoiled_cache;
 use crate::support::data::{normal, values};
 use crate::support::views::View;
 use crate::support::{FLOATS, assert_refused, for_all, on_every_device, on_every_target};
@@ -19,172 +17,96 @@ fn new_cache(dtype: DType, device: &Device) -> Result<KvCache> {
     KvCache::new(&CacheConfig::new(layers, dtype, Capacity::dense(SEQUENCES, TOKENS)), device)
 }
 
-/// One token's keys and values, by layer and half.
-type Token = [[Vec<f64>; 2]; 2];
-
-/// A cache beside the plain lists that it should equal.
-struct Model {
-    cache: KvCache,
-    dtype: DType,
-    sequences: Vec<(SequenceId, Vec<Token>)>,
-    removed: Vec<SequenceId>,
-    rng: SmallRng,
-}
-
-fn assert_holds(read: (Tensor, Tensor), layer: usize, tokens: &[Token]) -> Result<()> {
-    let (heads, head_dim) = LAYERS[layer];
-    for (half, found) in [read.0, read.1].into_iter().enumerate() {
-        assert_eq!(found.dims(), [heads, tokens.len(), head_dim]);
-        let expected: Vec<f64> =
-            tokens.iter().flat_map(|token| token[layer][half].clone()).collect();
-        assert_eq!(values(&found.transpose(0, 1)?)?, expected);
-    }
-    Ok(())
-}
-
-impl Model {
-    fn add(&mut self) {
-        match self.cache.add_sequence() {
-            Ok(id) => self.sequences.push((id, Vec::new())),
-            Err(CacheError::Full { needed_pages: 1, free_pages: 0, sequence: None, .. }) => {
-                assert_eq!(self.sequences.len(), SEQUENCES);
-            }
-            Err(other) => panic!("{other}"),
-        }
-        assert!(self.sequences.len() <= SEQUENCES);
-    }
-
-    /// A step of some of the sequences, which is committed, or dropped after any number of layers.
-    fn step(&mut self, view: &View, device: &Device) -> Result<()> {
-        let Self { cache, sequences, rng, .. } = self;
-        sequences.shuffle(rng);
-        let taking_part = rng.random_range(0..=sequences.len());
-        let counts: Vec<_> =
-            sequences[..taking_part].iter().map(|(id, _)| (*id, rng.random_range(0..5))).collect();
-        let too_long =
-            counts.iter().zip(&*sequences).find(|(new, held)| held.1.len() + new.1 > TOKENS);
-        let mut step = match (cache.begin_step(&counts), too_long) {
-            (Ok(step), None) => step,
-            (Err(CacheError::Full { sequence, .. }), Some((&(id, _), _)))
-                if sequence == Some(id) =>
-            {
-                return Ok(());
-            }
-            (other, _) => panic!("{other:?} for {counts:?}"),
-        };
-        let mut positions = Vec::new();
-        for ((share, &(id, new)), (_, held)) in
-            step.sequences().iter().zip(&counts).zip(&*sequences)
-        {
-            assert_eq!(
-                (share.id, share.past, &share.tokens),
-                (id, held.len(), &(positions.len()..positions.len() + new))
-            );
-            positions.extend((held.len()..held.len() + new).map(|position| position as u32));
-        }
-        assert_eq!(step.positions().to_vec1::<u32>()?, positions);
-
-        let mut new_tokens = vec![Token::default(); positions.len()];
-        let layers = *[0, 1, 2, 2, 2, 2].choose(rng).unwrap();
-        for (layer, &(heads, head_dim)) in LAYERS[..layers].iter().enumerate() {
-            let mut halves = Vec::new();
-            for half in 0..2 {
-                let (dtype, seed) = (*FLOATS.choose(rng).unwrap(), rng.random());
-                let new = view.make(&[positions.len(), heads, head_dim], |room| {
-                    normal(room, dtype, seed, device)
-                })?;
-                let exact = Tensor::from_iter(
-                    values(&new)?.into_iter().map(|value| value as f32),
-                    &Device::Cpu,
-                )?;
-                let stored = values(&exact.to_dtype(self.dtype)?)?;
-                for (token, row) in new_tokens.iter_mut().zip(stored.chunks(heads * head_dim)) {
-                    token[layer][half] = row.to_vec();
+#[test]
+fn appending_converts_any_views() {
+    let case = (prop::array::uniform3(prop::sample::select(&FLOATS[..])), View::any(3), 1..=TOKENS);
+    on_every_target(|device| {
+        for_all(32, &case, |([dtype, k_dtype, v_dtype], view, tokens)| {
+            let mut cache = new_cache(dtype, device)?;
+            let id = cache.add_sequence()?;
+            let mut step = cache.begin_step(&[(id, tokens)])?;
+            for (layer, (heads, head_dim)) in LAYERS.into_iter().enumerate() {
+                let new = |dtype, seed| {
+                    view.make(&[tokens, heads, head_dim], |room| normal(room, dtype, seed, device))
+                };
+                let (k, v) = (new(k_dtype, 1)?, new(v_dtype, 2)?);
+                step.append(layer, &k, &v)?;
+                let (keys, held_values) = step.read(layer, id)?;
+                for (held, new) in [(keys, k), (held_values, v)] {
+                    let rounded =
+                        new.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.to_dtype(dtype)?;
+                    assert_eq!(values(&held.transpose(0, 1)?)?, values(&rounded)?);
                 }
-                halves.push(new);
             }
-            step.append(layer, &halves[0], &halves[1])?;
-            for (share, (id, held)) in step.sequences().iter().zip(&*sequences) {
-                assert_holds(
-                    step.read(layer, *id)?,
-                    layer,
-                    &[held, &new_tokens[share.tokens.clone()]].concat(),
-                )?;
-            }
-        }
-        if rng.random_ratio(1, 6) {
-            return Ok(());
-        }
-        let shares = step.sequences().to_vec();
-        if layers < 2 && !positions.is_empty() {
-            assert_refused(step.commit(), &["Step::commit", &format!("`layer` {layers}")]);
-            return Ok(());
-        }
-        for (share, (_, held)) in shares.into_iter().zip(sequences) {
-            held.extend_from_slice(&new_tokens[share.tokens]);
-        }
-        step.commit()
-    }
-
-    fn compact(&mut self) -> Result<()> {
-        let mut owned = Vec::new();
-        for (id, held) in &mut self.sequences {
-            let (length, drafted) = (held.len(), self.rng.random_range(0..=held.len()));
-            let mut accepted: Vec<usize> = (0..drafted).collect();
-            accepted.shuffle(&mut self.rng);
-            accepted.truncate(self.rng.random_range(0..=drafted));
-            let drafts = held.split_off(length - drafted);
-            held.extend(accepted.iter().map(|&index| drafts[index].clone()));
-            owned.push((*id, length, drafted, accepted));
-        }
-        let drafts = owned.iter().map(|(id, length, drafted, accepted)| {
-            (*id, Draft { length: *length, drafted: *drafted, accepted })
-        });
-        self.cache.keep_accepted(&drafts.collect::<Vec<_>>())
-    }
-
-    fn random_call(&mut self, view: &View, device: &Device) -> Result<()> {
-        match (self.rng.random_range(0..14), self.sequences.last_mut()) {
-            (0..3, _) | (_, None) => self.add(),
-            (3, Some((id, _))) => {
-                self.cache.remove(*id)?;
-                self.removed.push(*id);
-                self.sequences.pop();
-            }
-            (4, Some((id, held))) => {
-                let length = self.rng.random_range(0..held.len() + 2);
-                assert_eq!(self.cache.truncate(*id, length).is_ok(), length <= held.len());
-                held.truncate(length);
-            }
-            (5, Some((id, held))) => {
-                self.cache.reset(*id)?;
-                held.clear();
-            }
-            (6..8, _) => self.compact()?,
-            _ => self.step(view, device)?,
-        }
-        for (id, held) in &self.sequences {
-            assert_eq!(self.cache.length(*id)?, held.len());
-            (0..2).try_for_each(|layer| assert_holds(self.cache.read(layer, *id)?, layer, held))?;
-        }
-        assert!(self.removed.iter().all(|&id| self.cache.length(id).is_err()));
-        Ok(())
-    }
+            Ok(())
+        })
+    });
 }
 
 #[test]
-fn random_calls_match_plain_lists() {
-    on_every_target(|device| {
-        for_all(
-            24,
-            (prop::sample::select(&FLOATS[..]), View::any(3), any::<u64>()),
-            |(dtype, view, seed)| {
-                let (cache, rng) = (new_cache(dtype, device)?, SmallRng::seed_from_u64(seed));
-                let mut model =
-                    Model { cache, dtype, sequences: Vec::new(), removed: Vec::new(), rng };
-                (0..60).try_for_each(|_| model.random_call(&view, device))
-            },
-        )
+fn a_steps_tables_lead_to_its_keys() {
+    on_every_device(|device| {
+        let mut cache =
+            spoiled_cache([2, 8], DType::F16, Capacity::tokens(24).page_size(4), device)?;
+        let [a, idle, b] = [cache.add_sequence()?, cache.add_sequence()?, cache.add_sequence()?];
+        let new = normal((9, 2, 8), DType::F16, 1, device)?;
+        let mut step = cache.begin_step(&[(b, 9)])?;
+        step.append(0, &new, &new)?;
+        step.commit()?;
+
+        let mut step = cache.begin_step(&[(a, 5), (idle, 0), (b, 1)])?;
+        step.append(0, &new.narrow(0, 0, 6)?, &new.narrow(0, 3, 6)?)?;
+        assert_eq!(step.last_tokens()?.to_vec1::<u32>()?, [4, 5]);
+        assert_eq!(step.cumulative_new_tokens()?.to_vec1::<u32>()?, [0, 5, 5, 6]);
+        assert_eq!(step.cumulative_lengths()?.to_vec1::<u32>()?, [0, 5, 5, 15]);
+        let (table, (keys, held_values)) = (step.page_table()?.to_vec2::<u32>()?, step.pages(0)?);
+        assert_eq!((keys.dims(), &table[1][..]), (&[6, 4, 2, 8][..], &[0; 3][..]));
+        for (row, position, key, value) in [(0, 0, 0, 3), (0, 4, 4, 7), (2, 6, 6, 6), (2, 9, 5, 8)]
+        {
+            let slot = |half: &Tensor| {
+                values(&half.get(table[row][position / 4] as usize)?.get(position % 4)?)
+            };
+            assert_eq!(
+                (slot(&keys)?, slot(&held_values)?),
+                (values(&new.get(key)?)?, values(&new.get(value)?)?)
+            );
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_tree_must_be_settled_before_the_next_step() {
+    on_every_device(|device| {
+        assert_refused(
+            DraftTree::new([None, Some(2), Some(1)]),
+            &["DraftTree::new", "parents[1]", "Some(2)"],
+        );
+        assert_refused(DraftTree::new([Some(0)]), &["parents[0]", "earlier"]);
+        let mut cache = spoiled_cache([1, 1], DType::F32, Capacity::tokens(64), device)?;
+        let (id, tree) = (cache.add_sequence()?, DraftTree::new([None, None, Some(1)])?);
+        assert_refused(
+            cache.begin_draft_step(&[(id, 2, &tree)]),
+            &["new_tokens[0]", "is 2", "3 drafts"],
+        );
+        let (mut step, new) =
+            (cache.begin_draft_step(&[(id, 4, &tree)])?, normal((4, 1, 1), DType::F32, 1, device)?);
+        step.append(0, &new, &new)?;
+        step.commit()?;
+
+        let fork = cache.fork(id)?;
+        cache.truncate(fork, 3)?;
+        cache.keep_accepted(&[(id, Draft { length: 4, drafted: 1, accepted: &[0] })])?;
+        for unsettled in [id, fork] {
+            assert_refused(
+                cache.begin_step(&[(unsettled, 1)]),
+                &["`sequence`", "branches", "keep_accepted"],
+            );
+        }
+        cache.truncate(fork, 2)?;
+        cache.keep_accepted(&[(id, Draft { length: 4, drafted: 3, accepted: &[1, 2] })])?;
+        assert_eq!(cache.begin_step(&[(id, 1), (fork, 1)])?.positions()?.to_vec1::<u32>()?, [3, 2]);
+        Ok(())
     });
 }
 
@@ -231,6 +153,21 @@ fn sizes_are_known_first_and_impossible_ones_are_errors() {
         refused(config(1, 64, DType::F32, 0, 1), &["`sequences`", "is 0"]);
         refused(config(1, 64, DType::F32, 1, 0), &["`tokens`", "is 0"]);
         refused(config(1, 64, DType::U8, 1, 1), &["`dtype`", "U8"]);
+
+        // A token takes 16 bytes, and a page 512.
+        let paged = |capacity| CacheConfig::new([LayerShape::new(1, 4)], DType::F16, capacity);
+        for (capacity, tokens) in [
+            (Capacity::tokens(33), 64),
+            (Capacity::bytes(1535), 64),
+            (Capacity::tokens(33).page_size(5), 35),
+        ] {
+            assert_eq!(paged(capacity).bytes()?, 16 * tokens);
+            assert_eq!(KvCache::new(&paged(capacity), device)?.free_tokens(), tokens);
+        }
+        refused(paged(Capacity::bytes(511)), &["`bytes`", "is 511", "512"]);
+        refused(paged(Capacity::bytes(usize::MAX)), &["`tokens`", "4294967295"]);
+        refused(paged(Capacity::tokens(0)), &["`tokens`", "is 0"]);
+        refused(paged(Capacity::tokens(1).page_size(0)), &["`page_size`", "is 0"]);
         Ok(())
     });
 }

@@ -1,16 +1,26 @@
 //! The operator suite. Each test is written once, and runs on every device and instruction set.
 
+mod attention;
+mod cache_calls;
 mod causal_softmax;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod gated;
 #[cfg(any(feature = "cuda", feature = "metal", metal_stand_in))]
 mod gpu;
+mod hardening;
 mod keep_accepted;
 mod kv_cache;
+mod linear;
+mod logprobs;
 mod nn;
+mod processors;
 mod promises;
 mod random_sample;
 mod rms_norm;
+mod rope;
 mod sampler;
 mod scatter;
 mod support;
+mod verification;
+mod verification_statistics;

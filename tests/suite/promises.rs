@@ -1,15 +1,17 @@
 //! What every operator promises, whatever it computes.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::fmt::Debug;
 
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, DType, Device, IndexOp, Result, Storage, Tensor, Var};
+use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, Var};
 use candle_decode::kv_cache::{self, Draft, keep_accepted, scatter};
 use candle_decode::sampler::{self, Draw, Sampler, random_sample};
-use candle_decode::{causal_softmax, causal_softmax_into, rms_norm, rms_norm_into};
+use candle_decode::{
+    Rope, add_rms_norm, causal_softmax, causal_softmax_into, rms_norm, rms_norm_into, silu_mul,
+};
 
+use crate::support::allocator::allocated_bytes;
+use crate::support::attention::spoiled_cache;
 use crate::support::data::{Expected, normal};
 use crate::support::rows::bits;
 use crate::support::{FLOATS, assert_refused, on_every_device, on_every_target};
@@ -23,7 +25,14 @@ fn public_types_cross_threads() {
     shareable::<(kv_cache::KvCache, kv_cache::Step<'_>, kv_cache::CacheError)>();
     cloneable::<(kv_cache::CacheConfig, kv_cache::SequenceId, kv_cache::StepSequence, Draft<'_>)>();
     cloneable::<(Sampler, sampler::SamplingParams, sampler::Sample, Draw)>();
+    cloneable::<(sampler::Proposal<'static>, sampler::Verdict)>();
     cloneable::<(candle_decode::nn::RmsNorm, candle_decode::InstructionSet)>();
+    cloneable::<(
+        candle_decode::nn::Attention,
+        candle_decode::nn::Linear,
+        Rope,
+        candle_decode::DraftTree,
+    )>();
 }
 
 #[test]
@@ -34,11 +43,13 @@ fn a_row_has_the_same_bits_in_any_batch() {
             let (x, weight) =
                 (normal((40, 1, columns), dtype, 1, device)?, normal(columns, dtype, 2, device)?);
             let (normed, weights) = (rms_norm(&x, &weight, 1e-5)?, causal_softmax(&x)?);
+            let gated = silu_mul(&x, &x)?;
             for row in [0, 19, 20, 39] {
                 assert_eq!(
                     bits(&rms_norm(&x.get(row)?, &weight, 1e-5)?)?,
                     bits(&normed.get(row)?)?
                 );
+                assert_eq!(bits(&silu_mul(&x.get(row)?, &x.get(row)?)?)?, bits(&gated.get(row)?)?);
                 assert_eq!(bits(&causal_softmax(&x.get(row)?)?)?, bits(&weights.get(row)?)?);
             }
         }
@@ -61,6 +72,8 @@ fn empty_batches_succeed() {
             let (x, weight) = (empty(&dims)?, empty(&dims[2..])?);
             assert_eq!(rms_norm(&x, &weight, 1e-5)?.dims(), dims);
             assert_eq!(causal_softmax(&x)?.dims(), dims);
+            assert_eq!(add_rms_norm(&x, &x, &weight, 1e-5)?.0.dims(), dims);
+            assert_eq!(silu_mul(&x, &x)?.dims(), dims);
             rms_norm_into(&x, &x, &weight, 1e-5)?;
             causal_softmax_into(&x, &x)?;
         }
@@ -94,6 +107,19 @@ fn gradients_are_errors_and_never_zero() {
         assert_refused(rms_norm(&tracked, &weight, 1e-5)?.backward(), &["rms_norm"]);
         assert_refused(rms_norm(&x, &tracked_weight, 1e-5)?.backward(), &["rms_norm"]);
         assert_refused(causal_softmax(&tracked)?.backward(), &["causal_softmax"]);
+        assert_refused(add_rms_norm(&x, &tracked, &weight, 1e-5)?.1.backward(), &["add_rms_norm"]);
+        assert_refused(silu_mul(&x, &tracked)?.backward(), &["silu_mul"]);
+        let (table, heads) = (weight.reshape((2, 1))?, tracked.squeeze(0)?);
+        assert_refused(Rope::halves(&table, &table)?.apply(&heads, &[0, 1])?.backward(), &["rope"]);
+        let mut cache = spoiled_cache([2, 2], DType::F32, kv_cache::Capacity::tokens(2), device)?;
+        let id = cache.add_sequence()?;
+        let attend = candle_decode::nn::Attention::new(0).forward(
+            &heads,
+            &heads,
+            &heads,
+            &mut cache.begin_step(&[(id, 2)])?,
+        );
+        assert_refused(attend?.backward(), &["attention"]);
         // Tokens are integers, for which candle has no gradients at all.
         let gradients = random_sample(&tracked_weight, &[DRAW])?.backward()?;
         assert!(gradients.get(&tracked_weight).is_none());
@@ -145,65 +171,6 @@ fn impossible_tensors_are_errors() -> Result<()> {
 }
 
 #[test]
-fn threads_that_cross_their_tensors_make_progress() -> Result<()> {
-    let make = |seed| normal((2, 2, 64, 128), DType::F32, seed, &Device::Cpu);
-    let (shared, input) = ([make(1)?, make(2)?], make(3)?);
-    let (weight, past) =
-        (normal(128, DType::F32, 4, &Device::Cpu)?, Tensor::new(&[0u32, 0], &Device::Cpu)?);
-    let expected = bits(&causal_softmax(&input)?)?;
-    let work = |thread: usize| -> Result<()> {
-        let (a, b, own) = (&shared[thread % 2], &shared[1 - thread % 2], make(5)?);
-        let (a_row, b_row) = (a.i((0, 0, 0))?, b.i((0, 0, 0))?);
-        // Small calls cross each other's locks often, and large ones meet in the thread pool.
-        for _ in 0..2000 {
-            rms_norm_into(&a_row, &b_row, &weight, 1e-5)?;
-            rms_norm(&a_row, &b_row, 1e-5)?;
-        }
-        for _ in 0..4 {
-            rms_norm_into(a, b, &weight, 1e-5)?;
-            scatter(a, b, &input, &input, &past)?;
-            a.add(&input)?;
-            causal_softmax_into(&own, &input)?;
-            assert!(bits(&own)? == expected);
-        }
-        Ok(())
-    };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..8).map(|thread| scope.spawn(move || work(thread))).collect();
-        threads.into_iter().try_for_each(|thread| thread.join().unwrap())
-    })
-}
-
-thread_local! {
-    static ALLOCATED: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATED.set(ALLOCATED.get().wrapping_add(layout.size()));
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        ALLOCATED.set(ALLOCATED.get().wrapping_add(layout.size()));
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-#[test]
 fn writing_in_place_allocates_nothing_that_grows() -> Result<()> {
     let allocated = |slots: usize| -> Result<usize> {
         let layer = normal((2, 2, 2, slots, 4), DType::BF16, 1, &Device::Cpu)?;
@@ -211,7 +178,7 @@ fn writing_in_place_allocates_nothing_that_grows() -> Result<()> {
             (layer.narrow(1, 0, 1)?.squeeze(1)?, layer.narrow(1, 1, 1)?.squeeze(1)?);
         let (new, past) = (keys.force_contiguous()?, Tensor::new(&[0u32, 0], &Device::Cpu)?);
         let (strided, weight) = (keys.t()?, normal(slots, DType::F32, 2, &Device::Cpu)?);
-        let before = ALLOCATED.get();
+        let before = allocated_bytes();
         rms_norm_into(&strided, &strided, &weight, 1e-5)?;
         causal_softmax_into(&strided, &values.t()?)?;
         scatter(&keys, &values, &new, &new, &past)?;
@@ -219,7 +186,7 @@ fn writing_in_place_allocates_nothing_that_grows() -> Result<()> {
             &[layer],
             &[Draft { length: slots, drafted: slots, accepted: &[1, 0, 5] }; 2],
         )?;
-        Ok(ALLOCATED.get() - before)
+        Ok(allocated_bytes() - before)
     };
     // The first large call starts candle's threads.
     allocated(20_000)?;

@@ -1,9 +1,9 @@
 use candle_core::{DType, Device, Result, Tensor};
-use candle_decode::{rms_norm, rms_norm_into};
+use candle_decode::{add_rms_norm, rms_norm, rms_norm_into};
 use proptest::prelude::*;
 
 use crate::support::data::{Expected, assert_close, normal, normal_values, tensor, values};
-use crate::support::rows::{RowsCase, Sharing, assert_both_forms};
+use crate::support::rows::{RowsCase, Sharing, assert_both_forms, bits};
 use crate::support::views::View;
 use crate::support::{FLOATS, assert_refused, for_all, on_every_device, on_every_target};
 
@@ -144,5 +144,50 @@ fn refusals_name_the_argument_and_write_nothing() {
             &["`out`", "repeats"],
         );
         before.assert()
+    });
+}
+
+#[test]
+fn adding_first_has_the_bits_of_two_calls_in_any_views() {
+    on_every_target(|device| {
+        let check = |x: &Tensor, residual: &Tensor, weight_dtype| {
+            let weight = normal(x.dim(candle_core::D::Minus1)?, weight_dtype, 3, device)?;
+            let exact =
+                values(x)?.into_iter().zip(values(residual)?).map(|(a, b)| a as f32 + b as f32);
+            let expected = tensor(&exact.collect::<Vec<_>>(), x.dims(), x.dtype(), device)?;
+            let (sum, normed) = add_rms_norm(x, residual, &weight, 1e-5)?;
+            assert_eq!((sum.dims(), normed.dims()), (x.dims(), x.dims()));
+            assert!(bits(&sum)? == bits(&expected)?);
+            assert!(bits(&normed)? == bits(&rms_norm(&expected, &weight, 1e-5)?)?);
+            Ok(())
+        };
+        for (dtype, weight_dtype) in FLOATS.into_iter().zip(FLOATS.into_iter().rev()) {
+            let long = normal((2, 3, 17_001), dtype, 1, device)?;
+            check(&long.get(0)?, &long.get(1)?, weight_dtype)?;
+        }
+        for_all(
+            48,
+            (RowsCase::any(1), proptest::sample::select(&FLOATS[..])),
+            |(case, weight_dtype)| {
+                let (x, residual) = case.tensors(device)?;
+                check(&x, &residual, weight_dtype)
+            },
+        )
+    });
+}
+
+#[test]
+fn a_residual_whose_squares_overflow_f16() {
+    on_every_target(|device| {
+        let x = tensor(&[200.0; 100], 100, DType::F16, device)?;
+        let weight = tensor(&[1.0; 100], 100, DType::F16, device)?;
+        let (sum, normed) = add_rms_norm(&x, &x, &weight, 1e-5)?;
+        assert_eq!((values(&sum)?, values(&normed)?), (vec![400.0; 100], vec![1.0; 100]));
+        assert_refused(
+            add_rms_norm(&x, &x.unsqueeze(0)?, &weight, 1e-5),
+            &["add_rms_norm", "`residual`", "[1, 100]"],
+        );
+        assert_refused(add_rms_norm(&x, &x, &weight, -1.0), &["add_rms_norm", "`eps`"]);
+        Ok(())
     });
 }

@@ -1,22 +1,12 @@
 use candle_core::{DType, Device, Result, Tensor};
 use candle_decode::sampler::{Sampler, SamplingParams};
 use rand::seq::IndexedRandom;
-use rand::{Rng, RngCore, SeedableRng, rngs::SmallRng};
-use rand_chacha::ChaCha8Rng;
+use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::data::{normal, tensor, values};
 use crate::support::ranking::{Ranked, SHAPES, shaped_row};
+use crate::support::sampling::{chi_square, plain, uniform};
 use crate::support::{FLOATS, assert_refused, on_every_device, on_every_target};
-
-fn plain() -> SamplingParams {
-    SamplingParams::default()
-}
-
-/// The first random number of a seed's stream.
-fn first_uniform(seed: u64) -> f64 {
-    let key: [u8; 32] = [seed.to_le_bytes(), [0; 8], [0; 8], [0; 8]].concat().try_into().unwrap();
-    (f64::from(ChaCha8Rng::from_seed(key).next_u32()) + 1.0) / 2f64.powi(32)
-}
 
 /// One token for each sampler, all from the same row.
 fn tokens(samplers: &mut [Sampler], row: &Tensor) -> Result<Vec<u32>> {
@@ -57,7 +47,7 @@ fn agrees_with_sorting_on_every_shape_of_row() {
                         plain().temperature(temperature).top_k(top_k).top_p(top_p).min_p(min_p);
                     samplers.push(Sampler::new(params, seed)?);
                     let top_k = Some(top_k).filter(|top_k| (1..vocabulary).contains(top_k));
-                    expected.push(ranked.nucleus(top_k, top_p, min_p, first_uniform(seed)));
+                    expected.push(ranked.nucleus(top_k, top_p, min_p, uniform(seed, 0)));
                 }
                 for (index, token) in tokens(&mut samplers, &row)?.into_iter().enumerate() {
                     total += 1;
@@ -75,14 +65,6 @@ fn agrees_with_sorting_on_every_shape_of_row() {
         assert!(compared * 100 > total * 95, "{compared} of {total}");
         Ok(())
     });
-}
-
-/// Pearson's statistic, which is infinite if a token without probability was drawn.
-fn chi_square(counts: &[f64], weights: &[f64]) -> f64 {
-    let scale = counts.iter().sum::<f64>() / weights.iter().sum::<f64>();
-    let terms =
-        counts.iter().zip(weights).filter(|(count, weight)| **count > 0.0 || **weight > 0.0);
-    terms.map(|(count, weight)| (count - weight * scale).powi(2) / (weight * scale)).sum()
 }
 
 #[test]

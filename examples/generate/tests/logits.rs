@@ -2,15 +2,19 @@
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use candle_decode::kv_cache::Capacity;
+use candle_decode::DraftTree;
+use candle_decode::kv_cache::{Capacity, Draft};
 use candle_nn::VarBuilder;
 use candle_transformers::models::llama as stock;
 use clap::Parser;
 use serde_json::{Value, json};
 
-use super::tiny;
+use crate::common::chat::Chat;
+use crate::common::config::Config;
 use crate::common::files::{DEFAULT_MODEL, ModelFiles, read_json};
-use crate::{Args, Chat, Config, Llama, generate};
+use crate::common::llama::Llama;
+use crate::common::tiny;
+use crate::{Args, generate};
 
 fn load_stock(config: Value, vb: VarBuilder) -> Result<(stock::Llama, stock::Cache)> {
     let config = serde_json::from_value::<stock::LlamaConfig>(config)?.into_config(false);
@@ -27,7 +31,7 @@ fn stock_logits(config: &Value, tokens: &[u32]) -> Result<Tensor> {
     Ok(model.forward(&Tensor::new(tokens, &Device::Cpu)?.unsqueeze(0)?, 0, &mut cache)?)
 }
 
-fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f32) -> Result<()> {
+pub fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f32) -> Result<()> {
     let errors = (found.to_dtype(DType::F32)? - expected)?.flatten_all()?.to_vec1::<f32>()?;
     assert_eq!(errors.iter().find(|error| !(0.0..=tolerance).contains(&error.abs())), None);
     Ok(())
@@ -50,10 +54,10 @@ fn whole_in_chunks_and_token_by_token() -> Result<()> {
     for config in [tiny::config(), tied, scaled] {
         let expected = stock_logits(&config, &tokens)?;
         let model = Llama::load(&Config::parse(config)?, &tiny_weights(DType::F32)?)?;
-        let mut cache = model.new_cache(Capacity::dense(1, 300))?;
+        let mut cache = model.new_cache(Capacity::tokens(300))?;
         let sequence = cache.add_sequence()?;
         assert_close(
-            &model.forward(&tokens, &mut cache.begin_step(&[(sequence, 300)])?)?,
+            &model.forward(&tokens, &[299], &mut cache.begin_step(&[(sequence, 300)])?)?,
             &expected,
             1e-4,
         )?;
@@ -77,9 +81,61 @@ fn prefill_and_decode_share_a_step_in_every_dtype() -> Result<()> {
         let (decoding, prefilling) = (cache.add_sequence()?, cache.add_sequence()?);
         model.feed(&mut cache, decoding, &first[..8])?;
         let mut step = cache.begin_step(&[(decoding, 1), (prefilling, 5)])?;
-        let logits = model.forward(&[&first[8..], &second].concat(), &mut step)?;
+        let logits = model.forward(&[&first[8..], &second].concat(), &[0, 5], &mut step)?;
         assert_close(&logits, &Tensor::cat(&expected, 0)?, tolerance)?;
     }
+    Ok(())
+}
+
+#[test]
+fn logits_have_the_same_bits_alone_in_a_batch_and_in_any_chunks() -> Result<()> {
+    let (prompt, other) = (tokens(70), tokens(33));
+    for dtype in [DType::F32, DType::BF16] {
+        let model = Llama::load(&Config::parse(tiny::config())?, &tiny_weights(dtype)?)?;
+        let mut cache = model.new_cache(Capacity::tokens(512))?;
+        let [alone, decoded, batched, beside] = [(); 4].map(|()| cache.add_sequence().unwrap());
+        let expected = model.feed(&mut cache, alone, &prompt)?.to_vec2::<f32>()?;
+        let one_by_one = prompt.chunks(1).map(|token| model.feed(&mut cache, decoded, token));
+        assert_eq!(one_by_one.last().unwrap()?.to_vec2::<f32>()?, expected);
+        model.feed(&mut cache, batched, &prompt[..61])?;
+        let mut step = cache.begin_step(&[(beside, 33), (batched, 9)])?;
+        let logits = model.forward(&[&other, &prompt[61..]].concat(), &[32, 41], &mut step)?;
+        assert_eq!(logits.to_vec2::<f32>()?[1], expected[0]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_tree_and_its_compaction_give_the_logits_of_plain_decoding() -> Result<()> {
+    let (config, prompt) = (tiny::config(), tokens(30));
+    let model = Llama::load(&Config::parse(config.clone())?, &tiny_weights(DType::F32)?)?;
+    let mut cache = model.new_cache(Capacity::tokens(128))?;
+    let sequence = cache.add_sequence()?;
+    model.feed(&mut cache, sequence, &prompt)?;
+    // The root is 1, and the path 1 3 5 7 crosses into a new page.
+    let tree = DraftTree::new([None, None, Some(0), Some(1), Some(1), Some(3)])?;
+    let mut step = cache.begin_draft_step(&[(sequence, 7, &tree)])?;
+    let logits = model.forward(&[1, 2, 3, 4, 5, 6, 7], &[3, 6], &mut step)?;
+    step.commit()?;
+    let plain = |path: &[u32]| stock_logits(&config, &[&prompt, path].concat());
+    assert_close(&logits, &Tensor::cat(&[plain(&[1, 2, 4])?, plain(&[1, 3, 5, 7])?], 0)?, 1e-4)?;
+    cache.keep_accepted(&[(sequence, Draft { length: 37, drafted: 6, accepted: &[1, 3, 5] })])?;
+    assert_close(&model.feed(&mut cache, sequence, &[8])?, &plain(&[1, 3, 5, 7, 8])?, 1e-4)
+}
+
+#[test]
+#[ignore = "downloads a model of 270 MB"]
+fn drafts_change_no_greedy_token_of_the_real_model() -> Result<()> {
+    let prompt = "a red fox runs, a red fox sleeps, a red fox runs, a red fox sleeps, a red";
+    let args =
+        ["generate", "--raw", "--prompt", prompt, "--temperature", "0", "--max-tokens", "16"];
+    let plain = generate(&Args::parse_from(args), &mut Vec::new())?;
+    let drafted = generate(
+        &Args::parse_from(args.into_iter().chain(["--draft", "lookup"])),
+        &mut Vec::new(),
+    )?;
+    assert_eq!(drafted.tokens, plain.tokens);
+    assert!(drafted.forward_passes < plain.forward_passes);
     Ok(())
 }
 

@@ -1,5 +1,5 @@
-//! The model against candle-transformers' Llama, and the program on a tiny model in a folder.
+//! Models against candle-transformers', and the program on a tiny model in a folder.
 
 mod logits;
+mod ported;
 mod program;
-mod tiny;

@@ -7,8 +7,9 @@ use anyhow::Result;
 use clap::Parser;
 use serde_json::{Value, json};
 
-use super::tiny::{self, write_json};
-use crate::{Args, Report, generate, one_line};
+use crate::common::options::one_line;
+use crate::common::tiny::{self, write_json};
+use crate::{Args, Report, generate};
 
 fn run(model: &Path, prompt: &str, flags: &str) -> Result<(Report, String)> {
     let fixed = ["generate", "--model", model.to_str().unwrap(), "--prompt", prompt];
@@ -46,7 +47,7 @@ fn json_is_one_line_with_the_documented_fields() -> Result<()> {
     let (report, printed) = run(model.path(), "hello", "--json --max-tokens 3 --dtype bf16")?;
     assert_eq!(printed.lines().count(), 1);
     let line: HashMap<String, Value> = serde_json::from_str(&printed)?;
-    assert_eq!((line.len(), report.tokens.len()), (5, 3));
+    assert_eq!((line.len(), report.tokens.len(), &line["forward_passes"]), (6, 3, &json!(3)));
     assert_eq!(
         [&line["prompt_tokens"], &line["tokens"], &line["text"]],
         [&json!(5), &json!(report.tokens), &json!(report.text)]
@@ -65,18 +66,68 @@ fn sampling_flags_reach_the_sampler() -> Result<()> {
     assert_ne!(tokens("--seed 1")?, tokens("--seed 2")?);
     assert_eq!(tokens("--top-k 1")?, tokens("--temperature 0")?);
     assert_eq!(tokens("--top-p 0")?, tokens("--temperature 0")?);
+    assert_eq!(tokens("--min-p 1")?, tokens("--temperature 0")?);
+    Ok(())
+}
+
+#[test]
+fn penalties_biases_and_logprobs_reach_the_sampler() -> Result<()> {
+    let model = tiny::folder()?;
+    let biased =
+        |flags| tokens(model.path(), &format!(r#"--logit-bias {{"7":100,"9":88}} {flags}"#));
+    assert_eq!(biased("")?, [7; 12]);
+    assert_eq!(biased("--banned-tokens 3,7")?, [9; 12]);
+    assert!(biased("--frequency-penalty 2")?.contains(&9));
+    assert_eq!(biased("--presence-penalty 2")?, [7; 12]);
+    assert_ne!(tokens(model.path(), "--presence-penalty -2")?, tokens(model.path(), "")?);
+    assert_eq!(biased("--repetition-penalty 4")?[..3], [7, 9, 7]);
+
+    let (report, _) =
+        run(model.path(), "hello", "--max-tokens 2 --temperature 0 --logprobs --top-logprobs 3")?;
+    let (first, top) = (&report.logprobs[0], &report.logprobs[0]["top_logprobs"]);
+    assert_eq!((report.logprobs.len(), top.as_array().map(Vec::len)), (2, Some(3)));
+    assert_eq!(top[0], json!({"token": report.tokens[0], "logprob": first["logprob"]}));
+    Ok(())
+}
+
+#[test]
+fn lookup_branches_where_earlier_continuations_differ() -> Result<()> {
+    let (tree, drafts) = crate::lookup::draft(&[1, 2, 3, 4, 5, 9, 1, 2, 3, 4, 6, 8, 1, 2, 3], 5)?;
+    assert_eq!((tree.parents(), &drafts[..]), (&[None, Some(0), Some(0)][..], &[4, 6, 5][..]));
+    assert_eq!(crate::lookup::draft(&[1, 2, 3, 4, 5, 1, 2, 3], 1)?.1, [4]);
+    assert!(crate::lookup::draft(&[1, 2, 3, 4, 2, 3], 5)?.1.is_empty());
+    Ok(())
+}
+
+#[test]
+fn drafts_save_passes_and_change_no_token() -> Result<()> {
+    let model = tiny::folder()?;
+    // With three tokens to choose from, the answer soon repeats itself in several ways.
+    for sampling in ["--temperature 0", "--temperature 1 --frequency-penalty 0.01"] {
+        let flags = format!(r#"--max-tokens 60 --logit-bias {{"7":60,"8":60,"9":60}} {sampling}"#);
+        let (plain, _) = run(model.path(), "hello", &flags)?;
+        let (drafted, _) = run(model.path(), "hello", &format!("{flags} --draft lookup"))?;
+        assert_eq!((&drafted.tokens, plain.forward_passes), (&plain.tokens, 60));
+        assert_eq!(drafted.forward_passes + drafted.accepted, 60);
+        assert!(drafted.accepted > 5 && drafted.to_string().contains("acceptance rate"));
+    }
     Ok(())
 }
 
 #[test]
 fn the_default_device_answers_as_the_cpu_does() -> Result<()> {
     let model = tiny::folder()?;
-    let device = crate::device::open(None)?;
+    let device = crate::common::device::open(None)?;
     assert_eq!(
         (device.is_cuda(), device.is_metal()),
         (cfg!(feature = "cuda"), cfg!(feature = "metal"))
     );
-    for flags in ["--temperature 0", "--top-k 20 --top-p 0.9", "--temperature 0 --dtype f16"] {
+    for flags in [
+        "--temperature 0",
+        "--top-k 20 --top-p 0.9",
+        "--temperature 0 --dtype f16",
+        r#"--draft lookup --logit-bias {"7":60,"8":60}"#,
+    ] {
         assert_eq!(
             tokens(model.path(), flags)?,
             tokens(model.path(), &format!("{flags} --device cpu"))?
@@ -160,6 +211,8 @@ fn errors_name_their_cause_in_one_line() -> Result<()> {
         ("model_type", json!("gpt2"), "gpt2"),
         ("architectures", json!(["Qwen3ForCausalLM"]), "Qwen3ForCausalLM"),
         ("attention_bias", json!(true), "attention_bias"),
+        ("quantization_config", json!({"quant_method": "fp8"}), "quantization_config"),
+        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
         ("rope_scaling", json!({"type": "yarn"}), "yarn"),
         ("num_key_value_heads", json!(0), "num_key_value_heads"),
         ("num_hidden_layers", json!(3), "model.layers.2"),

@@ -1,16 +1,17 @@
 //! Operands in host memory, and allocation that fails with an error.
 
 use std::borrow::Cow;
+use std::marker::PhantomData;
 
 use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, DType, Device, Error, Layout, Result, Shape, WithDType};
+use candle_core::{CpuStorage, DType, Device, Layout, Result, Shape, WithDType};
 
 use super::{unexpected_dtype, with_float};
-use crate::backend::storage::{Memory, Operand, Storage};
+use crate::backend::storage::{Memory, Operand, Storage, cannot_allocate};
 use crate::backend::{Allocating, Operator};
 use crate::layout::Rows;
 use crate::simd::Float;
-use crate::simd::row::Row;
+use crate::simd::row::{Row, RowMut};
 
 /// A view whose elements all lie inside its storage, which stays locked while the view exists.
 pub(crate) struct View<'a, const WRITABLE: bool> {
@@ -50,12 +51,43 @@ impl Input<'_> {
     /// # Safety
     /// The input is apart from every output of the call.
     pub(crate) unsafe fn row<T: Float + WithDType>(&self, index: usize) -> Row<'_, T> {
+        // SAFETY: the caller's promise.
+        unsafe { self.rows() }.get(index)
+    }
+
+    /// The rows along the last dimension.
+    ///
+    /// # Safety
+    /// The input is apart from every output of the call.
+    pub(crate) unsafe fn rows<T: Float + WithDType>(&self) -> InputRows<'_, T> {
         assert_eq!(self.dtype(), T::DTYPE);
-        let rows = Rows::new(self.layout);
-        // SAFETY: the row lies in a storage of `T`, and nothing writes it.
-        unsafe {
-            Row::from_raw(self.base().cast::<T>().add(rows.offset(index)), rows.len, rows.stride)
-        }
+        InputRows { input: self, rows: Rows::new(self.layout), element: PhantomData }
+    }
+
+    /// The whole storage, into which the layout's offsets count.
+    ///
+    /// # Safety
+    /// No output of the call is in this storage.
+    pub(crate) unsafe fn storage<T: WithDType>(&self) -> &[T] {
+        assert_eq!(self.dtype(), T::DTYPE);
+        // SAFETY: the memory is a vector of `T`, which stays locked and which nothing writes.
+        unsafe { std::slice::from_raw_parts(self.base().cast(), self.memory.len) }
+    }
+}
+
+/// The rows of an input that holds `T`, and that nothing writes.
+pub(crate) struct InputRows<'a, T> {
+    input: &'a Input<'a>,
+    rows: Rows<'a>,
+    element: PhantomData<T>,
+}
+
+impl<'a, T: Float> InputRows<'a, T> {
+    #[inline(always)]
+    pub(crate) fn get(&self, index: usize) -> Row<'a, T> {
+        let (first, Rows { len, stride, .. }) = (self.input.base().cast::<T>(), self.rows);
+        // SAFETY: `offset` checks the index, and the layout lies inside a storage of `T`.
+        unsafe { Row::from_raw(first.add(self.rows.offset(index)), len, stride) }
     }
 }
 
@@ -64,9 +96,27 @@ impl Output<'_> {
     pub(crate) fn base(&self) -> *mut u8 {
         self.memory.base
     }
+
+    /// `len` elements from `start` on, of an output that fills its storage in order, as a new
+    /// tensor does.
+    ///
+    /// # Safety
+    /// No other thread touches them, and no input of the call is in this storage.
+    #[inline(always)]
+    pub(crate) unsafe fn elements<T: Float + WithDType>(
+        &self,
+        start: usize,
+        len: usize,
+    ) -> RowMut<'_, T> {
+        assert!(
+            self.dtype() == T::DTYPE && start <= self.memory.len && len <= self.memory.len - start
+        );
+        // SAFETY: they lie in a storage of `T`, and the caller has them to itself.
+        unsafe { RowMut::from_raw(self.base().cast::<T>().add(start), len, 1) }
+    }
 }
 
-/// Lends `operands` to `then` as views. One or two, the usual number, need no allocation.
+/// Lends `operands` to `then` as views. Up to three, the usual number, need no allocation.
 #[inline]
 fn with_views<const WRITABLE: bool>(
     operands: &[Operand<'_>],
@@ -77,6 +127,7 @@ fn with_views<const WRITABLE: bool>(
     match operands {
         [only] => then(&[view(only)]),
         [first, second] => then(&[view(first), view(second)]),
+        [first, second, third] => then(&[view(first), view(second), view(third)]),
         _ => then(&operands.iter().map(view).collect::<Vec<_>>()),
     }
 }
@@ -94,6 +145,10 @@ macro_rules! memory_of {
 }
 
 impl Storage for CpuStorage {
+    fn tensor_device(&self) -> Device {
+        Device::Cpu
+    }
+
     fn read<R>(&self, then: impl FnOnce(Memory) -> R) -> R {
         then(memory_of!(self, as_ptr))
     }
@@ -151,10 +206,7 @@ unsafe fn fill<T: WithDType>(
     let len = layout.shape().elem_count();
     let mut values = Vec::<T>::new();
     if values.try_reserve_exact(len).is_err() {
-        let (name, dims, dtype) = (operator.name(), layout.dims(), T::DTYPE);
-        return Err(Error::Msg(format!(
-            "{name}: cannot allocate a result of shape {dims:?} in {dtype:?}"
-        )));
+        return Err(cannot_allocate(operator.name(), layout.dims(), T::DTYPE));
     }
     if len > 0 {
         let memory = Memory { base: values.as_mut_ptr().cast(), len, dtype: T::DTYPE };

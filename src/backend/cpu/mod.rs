@@ -2,14 +2,17 @@
 
 mod copy;
 mod memory;
+mod scratch;
 
 use std::ops::Range;
+use std::sync::{Mutex, OnceLock};
 
 use candle_core::utils::barrier_pool;
 use candle_core::{DType, Error, Result};
 
 pub(crate) use copy::{copy_elements, swap_elements};
-pub(crate) use memory::{Input, Output, zeroed};
+pub(crate) use memory::{Input, InputRows, Output, zeroed};
+pub(crate) use scratch::Scratch;
 
 use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};
@@ -41,6 +44,31 @@ pub(crate) fn split(items: usize, work: usize, task: impl Fn(Range<usize>) + Syn
             task(share * items / shares..(share + 1) * items / shares);
         }
     });
+}
+
+/// How many threads [`share_out`] uses for this much work.
+pub(crate) fn threads_for(work: usize) -> usize {
+    if work < THREADED_WORK { 1 } else { barrier_pool().n_workers() + 1 }
+}
+
+/// Calls `task` on each item, on whichever thread is free first, which suits items of unequal cost.
+///
+/// `task` is bound as that of [`split`] is. If it fails, other items may be left undone.
+pub(crate) fn share_out<I: ExactSizeIterator + Send>(
+    mut items: I,
+    work: usize,
+    task: impl Fn(I::Item) -> Result<()> + Sync,
+) -> Result<()> {
+    if items.len() < 2 || threads_for(work) == 1 {
+        return items.try_for_each(task);
+    }
+    let (items, failure) = (Mutex::new(items), OnceLock::new());
+    barrier_pool().execute(|_| {
+        if let Err(error) = std::iter::from_fn(|| items.lock().ok()?.next()).try_for_each(&task) {
+            _ = failure.set(error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
 }
 
 /// Evaluates `$body` with `$name` as the element type of a float dtype.
@@ -91,16 +119,16 @@ pub(crate) trait RowKernel<T>: Sync {
     );
 }
 
-/// Runs `kernel` on every row of `x` and `out`, which have one shape.
+/// Runs `kernel` on every row of `x`, and the row of `out` with the same index and length.
 pub(crate) fn map_rows<T: Float + candle_core::WithDType, K: RowKernel<T>>(
     kernel: &K,
     out: &Output<'_>,
     x: &Input<'_>,
 ) -> Result<()> {
-    assert_eq!(out.layout().dims(), x.layout().dims());
     x.expect::<T>()?;
     out.expect::<T>()?;
     let (rows, out_rows) = (Rows::new(x.layout()), Rows::new(out.layout()));
+    assert!(rows.len == out_rows.len && rows.count <= out_rows.count);
     let work = (rows.count * rows.len).saturating_mul(K::WORK_PER_ELEMENT);
     let set = InstructionSet::active();
     split(rows.count, work, |range| {
@@ -136,8 +164,9 @@ impl<T: Float, K: RowKernel<T>> MapRows<'_, T, K> {
         let (x, out) = (self.x.base().cast::<T>(), self.out.base().cast::<T>());
         let mut scratch = K::scratch();
         for index in self.range {
-            // SAFETY: both storages hold `T`, and both layouts lie inside them. This thread alone
-            // has row `index`, and an output's row shares memory only with that row of `x`.
+            // SAFETY: both storages hold `T`, and both layouts lie inside them. `map_rows` checked that
+            // the rows have one length, and `offset` checks the index. This thread alone has row
+            // `index`, and an output's row shares memory only with that row of `x`.
             let (x, out) = unsafe {
                 (
                     Row::from_raw(x.add(x_rows.offset(index)), x_rows.len, x_stride),

@@ -2,18 +2,8 @@
 
 use std::borrow::Cow;
 
-macro_rules! files {
-    ($($folder:literal: $($name:literal)*;)*) => {
-        &[$($(($name, include_str!(concat!("../../../", $folder, "/", $name))),)*)*]
-    };
-}
-
-const FILES: &[(&str, &str)] = files! {
-    "metal": "common.metal" "causal_softmax.metal" "keep_accepted.metal" "random_sample.metal"
-        "rms_norm.metal" "scatter.metal";
-    "kernels": "elements.h" "rows.h" "weights.h" "ranking.h" "causal_softmax.h" "keep_accepted.h"
-        "random_sample.h" "rms_norm.h" "scatter.h";
-};
+/// The name and text of each file in `metal/` and `kernels/`.
+const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/metal_sources.rs"));
 
 /// `metal/{module}.metal`, with every quoted include in its place.
 pub(in crate::backend) fn metal_source(module: &str) -> String {

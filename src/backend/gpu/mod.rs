@@ -88,9 +88,7 @@ pub(crate) struct Plan {
 impl Plan {
     /// Appends to the table, and returns the word at which the items start.
     pub(crate) fn upload<T: Shared>(&mut self, items: impl IntoIterator<Item = T>) -> u64 {
-        let start = self.table.len();
-        items.into_iter().for_each(|item| self.table.extend(item.words()));
-        start as u64
+        push_words(&mut self.table, items)
     }
 
     /// Adds a launch of the kernel `{module}_{variant}`.
@@ -122,9 +120,33 @@ impl Plan {
     }
 }
 
+/// Appends to `table`, and returns the word at which the items start.
+pub(crate) fn push_words<T: Shared>(
+    table: &mut Vec<u64>,
+    items: impl IntoIterator<Item = T>,
+) -> u64 {
+    let start = table.len();
+    items.into_iter().for_each(|item| table.extend(item.words()));
+    start as u64
+}
+
 impl From<Place> for CachePlace {
     fn from(place: Place) -> Self {
         Self { page: place.page as u64, slot: place.slot as u64 }
+    }
+}
+
+/// Packs values for a table, two to a word.
+pub(crate) fn in_words(values: &[u32]) -> impl Iterator<Item = u64> {
+    values.chunks(2).map(|pair| u64::from(pair[0]) | u64::from(pair[pair.len() - 1]) << 32)
+}
+
+/// A float dtype, for a kernel that learns it as it runs.
+pub(crate) fn format(dtype: DType) -> u64 {
+    match dtype {
+        DType::F16 => interface::FORMAT_F16,
+        DType::BF16 => interface::FORMAT_BF16,
+        _ => interface::FORMAT_F32,
     }
 }
 

@@ -31,7 +31,7 @@ use crate::error::Check;
 /// ```
 pub fn causal_softmax(x: &Tensor) -> Result<Tensor> {
     check(Check("causal_softmax"), x)?;
-    backend::allocate(CausalSoftmax, x, None)
+    backend::allocate(&CausalSoftmax, [x])
 }
 
 /// [`causal_softmax`] into `out`, a view with `x`'s shape and dtype. `out` may be `x`.

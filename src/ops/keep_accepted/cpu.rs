@@ -19,8 +19,9 @@ pub(super) fn run(layer: &Output<'_>, moves: &Moves) {
             let (group, head) = (task / heads, task % heads);
             let half = &halves[group % 2];
             for step in moves.of_sequence(group / 2) {
-                // SAFETY: both places exist and differ, and the view repeats no element. Sequences
-                // share no place, so these rows belong to this task alone.
+                // SAFETY: both places exist, as asserted above. A move's places differ and the view
+                // repeats no element, so the rows are apart. No sequence writes a place that another
+                // uses, so no other task races on them.
                 unsafe {
                     let to = layer.base().add(half.offset(step.to, head) * size);
                     let from = layer.base().add(half.offset(step.from, head) * size);

@@ -65,6 +65,7 @@ pub fn keep_accepted(layers: &[Tensor], drafts: &[Draft<'_>]) -> Result<()> {
         CHECK.whole_bytes(name, layer.dtype())?;
         CHECK.same_device(name, layer, &layers[0])?;
         CHECK.writable(name, layer)?;
+        backend::check_host_storage(layer)?;
     }
     if let Some((first, second)) = backend::first_overlap(layers) {
         let found = format_args!("overlaps `layers[{first}]`");
@@ -87,7 +88,7 @@ pub fn keep_accepted(layers: &[Tensor], drafts: &[Draft<'_>]) -> Result<()> {
 /// Makes `moves` in every layer.
 ///
 /// The caller has checked that the layers are `[pages, 2, H, page_size, D]`, writable, apart and on
-/// one device, that they hold every place, and that no two sequences share one.
+/// one device, that they hold every place, and that no sequence writes one that another uses.
 pub(crate) fn apply(layers: &[Tensor], moves: &Moves) -> Result<()> {
     if moves.all().is_empty() {
         return Ok(());

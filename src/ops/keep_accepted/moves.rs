@@ -18,7 +18,8 @@ pub(crate) struct Move {
     pub(crate) swap: bool,
 }
 
-/// The moves of several sequences. Those of one sequence must be made in order.
+/// The moves of several sequences. Those of one sequence must be made in order, and none writes a place
+/// that another sequence reads or writes.
 #[derive(Debug, Default)]
 pub(crate) struct Moves {
     moves: Vec<Move>,
@@ -79,6 +80,19 @@ impl Moves {
             self.ends.push(self.moves.len());
         }
         Ok(())
+    }
+
+    /// Adds a copy of the first `slots` slots of a page, in pieces that can run side by side.
+    pub(crate) fn push_copy(&mut self, to: usize, from: usize, slots: usize) {
+        const SLOTS_PER_PIECE: usize = 32;
+        for first in (0..slots).step_by(SLOTS_PER_PIECE) {
+            self.moves.extend((first..slots.min(first + SLOTS_PER_PIECE)).map(|slot| Move {
+                to: Place { page: to, slot },
+                from: Place { page: from, slot },
+                swap: false,
+            }));
+            self.ends.push(self.moves.len());
+        }
     }
 
     pub(crate) fn all(&self) -> &[Move] {

@@ -1,10 +1,10 @@
 //! The launches of `kernels/random_sample.h`: at most three, whatever the batch.
 
-use candle_core::Result;
+use candle_core::{DType, Result};
 
 use super::selection::{LOWEST_LEVEL, Method};
 use super::{Rule, Selection};
-use crate::backend::gpu::Buffer::{Input, Output, Scratch, Table};
+use crate::backend::gpu::Buffer::{self, Input, Output, Scratch, Table};
 use crate::backend::gpu::interface::{
     self, MAX_THREADS, RandomSampleParams, RowSelection, TILE, TileSummary, WARP,
 };
@@ -47,28 +47,61 @@ fn row_selection(selection: &Selection) -> RowSelection {
     }
 }
 
-pub(super) fn plan(logits: View<'_>, selections: &[Selection]) -> Result<Plan> {
+/// Draws from the first `vocabulary` logits of each row.
+pub(crate) fn plan(logits: View<'_>, vocabulary: usize, selections: &[Selection]) -> Result<Plan> {
+    let params = row_params(logits, vocabulary);
+    let mut draws = Draws::new(selections, params);
+    let variant = format_args!("maxima_{:?}", logits.dtype);
+    draws.plan.launch(variant, by_tile(params), params, [Input(0), Table, Scratch, Output(0)])?;
+    draws.finish(Input(0), logits.dtype, params)
+}
+
+pub(crate) fn row_params(logits: View<'_>, vocabulary: usize) -> RandomSampleParams {
     let rows = Rows::new(logits.layout);
-    let tiles = rows.len.div_ceil(TILE);
-    let params = RandomSampleParams {
+    RandomSampleParams {
         rows: rows.count as u64,
-        vocabulary: rows.len as u64,
-        tiles: tiles as u64,
+        vocabulary: vocabulary as u64,
+        tiles: vocabulary.div_ceil(TILE) as u64,
         start: rows.offset(0) as u64,
         row_stride: logits.layout.stride()[0] as u64,
         stride: rows.stride as u64,
-    };
-    let selections: Vec<_> = selections.iter().map(row_selection).collect();
-    let needs_masses = selections.iter().any(|selection| selection.needs_masses != 0);
-
-    let mut plan = Plan::default();
-    plan.upload(selections);
-    plan.scratch_bytes = rows.count * tiles * size_of::<TileSummary>();
-    let by_tile = ((rows.count * tiles).div_ceil(TILES_PER_BLOCK), TILES_PER_BLOCK * WARP);
-    let stages = [("maxima", by_tile), ("masses", by_tile), ("draw", (rows.count, MAX_THREADS))];
-    for (stage, grid) in stages.into_iter().filter(|stage| needs_masses || stage.0 != "masses") {
-        let variant = format_args!("{stage}_{:?}", logits.dtype);
-        plan.launch(variant, grid, params, [Input(0), Table, Scratch, Output(0)])?;
     }
-    Ok(plan)
+}
+
+/// The blocks and threads that give each tile a warp.
+pub(crate) fn by_tile(params: RandomSampleParams) -> (usize, usize) {
+    (((params.rows * params.tiles) as usize).div_ceil(TILES_PER_BLOCK), TILES_PER_BLOCK * WARP)
+}
+
+/// A plan whose table starts with the selections, and whose scratch with the tiles' summaries.
+pub(crate) struct Draws {
+    pub(crate) plan: Plan,
+    needs_masses: bool,
+}
+
+impl Draws {
+    pub(crate) fn new(selections: &[Selection], params: RandomSampleParams) -> Self {
+        let selections: Vec<_> = selections.iter().map(row_selection).collect();
+        let needs_masses = selections.iter().any(|selection| selection.needs_masses != 0);
+        let mut plan = Plan::default();
+        plan.upload(selections);
+        plan.scratch_bytes = (params.rows * params.tiles) as usize * size_of::<TileSummary>();
+        Self { plan, needs_masses }
+    }
+
+    /// Adds the launches that follow the one which finds the maxima. The output starts with the tokens.
+    pub(crate) fn finish(
+        self,
+        logits: Buffer,
+        dtype: DType,
+        params: RandomSampleParams,
+    ) -> Result<Plan> {
+        let (mut plan, buffers) = (self.plan, [logits, Table, Scratch, Output(0)]);
+        if self.needs_masses {
+            plan.launch(format_args!("masses_{dtype:?}"), by_tile(params), params, buffers)?;
+        }
+        let by_row = (params.rows as usize, MAX_THREADS);
+        plan.launch(format_args!("draw_{dtype:?}"), by_row, params, buffers)?;
+        Ok(plan)
+    }
 }

@@ -1,23 +1,24 @@
 //! Draws one token from each row of logits.
 
-mod cpu;
-mod gpu;
-mod selection;
+pub(super) mod cpu;
+pub(super) mod gpu;
+pub(super) mod selection;
 
 use candle_core::{DType, Result, Shape, Tensor};
 
-pub(crate) use selection::{Fraction, Rule, Selection};
+pub(crate) use selection::{Fraction, Method, Rule, Selection};
 
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
 use crate::error::Check;
+use crate::layout::Rows;
 
 /// What [`random_sample`] gives a row that holds a NaN, or nothing above `-inf`.
 pub const NO_TOKEN: u32 = u32::MAX;
 
 /// Weights have 40 bits, and this many of them add up within 64.
-const MAX_VOCABULARY: usize = (1 << 24) - 1;
+pub(crate) const MAX_VOCABULARY: usize = (1 << 24) - 1;
 
 /// How [`random_sample`] draws from one row.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,7 +67,7 @@ pub fn random_sample(logits: &Tensor, draws: &[Draw]) -> Result<Tensor> {
             .top_k(draw.top_k.max(1), vocabulary)
             .top_p(draw.top_p))
     });
-    select(logits, selections.collect::<Result<_>>()?)
+    backend::allocate(&RandomSample { selections: selections.collect::<Result<_>>()? }, [logits])
 }
 
 /// Checks that `logits` has `rows` rows, one per `item`, and returns the size of the vocabulary.
@@ -92,11 +93,6 @@ pub(crate) fn check_logits(
     Ok(vocabulary)
 }
 
-/// The tokens of `logits`, which have passed [`check_logits`] for this many selections.
-pub(crate) fn select(logits: &Tensor, selections: Vec<Selection>) -> Result<Tensor> {
-    backend::allocate(RandomSample { selections }, logits, None)
-}
-
 /// Input: the logits.
 struct RandomSample {
     selections: Vec<Selection>,
@@ -112,7 +108,7 @@ impl Operator for RandomSample {
     }
 
     fn gpu(&self, _: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(inputs[0], &self.selections)
+        gpu::plan(inputs[0], Rows::new(inputs[0].layout).len, &self.selections)
     }
 }
 

@@ -8,14 +8,14 @@
 use std::f64::consts::LOG2_E;
 
 /// At this level and below, a weight rounds to zero.
-pub(super) const LOWEST_LEVEL: f32 = -42.0;
+pub(crate) const LOWEST_LEVEL: f32 = -42.0;
 
 /// A number from 0 to 1, in units of 2⁻³².
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Fraction(u64);
 
 impl Fraction {
-    const ONE: Self = Self(1 << 32);
+    pub(crate) const ONE: Self = Self(1 << 32);
 
     pub(crate) fn new(value: f32) -> Self {
         Self((f64::from(value) * Self::ONE.0 as f64).ceil() as u64)
@@ -26,13 +26,23 @@ impl Fraction {
         Self(u64::from(bits) + 1)
     }
 
-    pub(super) fn units(self) -> u64 {
+    /// `units` is at most 2³².
+    pub(crate) fn from_units(units: u64) -> Self {
+        Self(units)
+    }
+
+    /// Rounded to nearest, so 0 only if the fraction is.
+    pub(crate) fn to_f32(self) -> f32 {
+        self.0 as f32 / Self::ONE.0 as f32
+    }
+
+    pub(crate) fn units(self) -> u64 {
         self.0
     }
 
     /// This fraction of `mass`, rounded up, and at least 1 so that it never falls on a token
     /// without weight.
-    pub(super) fn of(self, mass: u64) -> u64 {
+    pub(crate) fn of(self, mass: u64) -> u64 {
         ((u128::from(mass) * u128::from(self.0)).div_ceil(1 << 32) as u64).max(1)
     }
 }
@@ -48,7 +58,7 @@ pub(crate) enum Rule {
 
 /// What a kernel has to do for a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Method {
+pub(crate) enum Method {
     Greedy,
     /// Nothing depends on rank, so the draw walks the tokens by index.
     ByIndex,
@@ -63,13 +73,13 @@ pub(crate) struct Selection {
     /// keeps the difference and `scale` inside f32's normal range at extreme temperatures.
     pub(super) prescale: f32,
     pub(super) scale: f32,
-    pub(super) uniform: Fraction,
+    pub(crate) uniform: Fraction,
     /// Less than the vocabulary.
     pub(super) top_k: Option<u32>,
     /// Less than 1.
     pub(super) top_p: Option<Fraction>,
     /// `log2(min_p)`: tokens below this level are never drawn.
-    pub(super) min_level: Option<f32>,
+    pub(crate) min_level: Option<f32>,
 }
 
 impl Selection {
@@ -102,7 +112,7 @@ impl Selection {
         self
     }
 
-    pub(super) fn method(&self) -> Method {
+    pub(crate) fn method(&self) -> Method {
         match (self.rule, self.top_k, self.top_p) {
             _ if self.greedy => Method::Greedy,
             (Rule::Nucleus, None, None) => Method::ByIndex,

@@ -1,8 +1,8 @@
 //! Two passes over a row: the sum of squares, then the scaling, which finds the row in cache.
 
-use candle_core::Result;
+use candle_core::{Result, WithDType};
 
-use crate::backend::cpu::{Input, Output, RowKernel, map_rows, with_float};
+use crate::backend::cpu::{Input, InputRows, Output, RowKernel, map_rows, with_float};
 use crate::simd::row::{Row, RowMut, fold_spans, for_each_span};
 use crate::simd::{Float, Simd};
 
@@ -15,13 +15,72 @@ const ALIGNED_FROM: usize = 1024;
 pub(super) fn run(out: &Output<'_>, x: &Input<'_>, weight: &Input<'_>, eps: f32) -> Result<()> {
     with_float!(x.dtype(), T => with_float!(weight.dtype(), W => {
         // SAFETY: the operator keeps its weight apart from its output.
-        let weight = unsafe { weight.row::<W>(0) };
+        let weight = unsafe { weight.rows::<W>() };
         map_rows::<T, _>(&Normalize { weight, eps }, out, x)
     }))
 }
 
+/// `out` is a new tensor of twice as many rows as `x`.
+pub(super) fn add_and_run(out: &Output<'_>, inputs: &[Input<'_>], eps: f32) -> Result<()> {
+    let (x, residual, weight) = (&inputs[0], &inputs[1], &inputs[2]);
+    let to_sum = x.layout().shape().elem_count();
+    with_float!(x.dtype(), T => with_float!(weight.dtype(), W => {
+        residual.expect::<T>()?;
+        // SAFETY: the output is new.
+        let (residual, weight) = unsafe { (residual.rows::<T>(), weight.rows::<W>()) };
+        map_rows(&AddFirst { residual, out, to_sum, normalize: Normalize { weight, eps } }, out, x)
+    }))
+}
+
+struct AddFirst<'a, T, W> {
+    residual: InputRows<'a, T>,
+    out: &'a Output<'a>,
+    /// From a row of the output to its sum.
+    to_sum: usize,
+    normalize: Normalize<'a, W>,
+}
+
+impl<T: Float + WithDType, W: Float> RowKernel<T> for AddFirst<'_, T, W> {
+    type Scratch = ();
+    const WORK_PER_ELEMENT: usize = 8;
+
+    fn scratch() {}
+
+    #[inline(always)]
+    fn row<S: Simd>(&self, simd: S, _: &mut (), index: usize, x: Row<'_, T>, out: RowMut<'_, T>) {
+        // SAFETY: the output is new, and only this row's thread touches its sum.
+        let sum = unsafe { self.out.elements(self.to_sum + index * x.len(), x.len()) };
+        sum.combine_from(
+            simd,
+            [x, self.residual.get(index)],
+            #[inline(always)]
+            |x, residual| simd.add(x, residual),
+        );
+        // SAFETY: all of it has just been stored.
+        let sum = unsafe { sum.written() };
+        normalize_dense(simd, &self.normalize, sum, out);
+    }
+}
+
+/// Out of line, so that it is not compiled again for inputs that have a stride.
+#[inline(never)]
+fn normalize_dense<S: Simd, T: Float, W: Float>(
+    simd: S,
+    normalize: &Normalize<'_, W>,
+    x: Row<'_, T>,
+    out: RowMut<'_, T>,
+) {
+    simd.vectorize(
+        #[inline(always)]
+        move || {
+            let (x, out) = x.dense().zip(out.dense()).expect("both rows are in a new tensor");
+            normalize.row(simd, &mut (), 0, x, out);
+        },
+    );
+}
+
 struct Normalize<'a, W> {
-    weight: Row<'a, W>,
+    weight: InputRows<'a, W>,
     eps: f32,
 }
 
@@ -35,11 +94,12 @@ impl<T: Float, W: Float> RowKernel<T> for Normalize<'_, W> {
     fn row<S: Simd>(&self, simd: S, _: &mut (), _: usize, x: Row<'_, T>, out: RowMut<'_, T>) {
         let mean_square = sum_of_squares(simd, x) / x.len() as f32;
         let factor = 1.0 / (mean_square + self.eps).sqrt();
+        let weight = self.weight.get(0);
         // A store that straddles two cache lines costs twice, so a long row is cut where one starts.
         let cut = if x.len() >= ALIGNED_FROM { out.before_cache_line() } else { 0 };
         for (start, len) in [(0, cut), (cut, x.len() - cut)] {
             let (x, weight, out) =
-                (x.part(start, len), self.weight.part(start, len), out.part(start, len));
+                (x.part(start, len), weight.part(start, len), out.part(start, len));
             match weight.dense() {
                 Some(weight) => scale(simd, x, factor, weight, out),
                 None => scale(simd, x, factor, weight, out),

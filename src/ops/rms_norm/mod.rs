@@ -3,7 +3,7 @@
 mod cpu;
 mod gpu;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Layout, Result, Shape, Tensor};
 
 use super::apart::{apart_from, apart_or_same};
 use crate::backend::cpu::{Input, Output};
@@ -30,7 +30,7 @@ use crate::error::Check;
 /// ```
 pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
     check(Check("rms_norm"), x, weight, eps)?;
-    backend::allocate(RmsNorm { eps }, x, Some(weight))
+    backend::allocate(&RmsNorm { eps }, [x, weight])
 }
 
 /// [`rms_norm`] into `out`, a view with `x`'s shape and dtype. `out` may be `x`.
@@ -61,6 +61,39 @@ pub fn rms_norm_into(out: &Tensor, x: &Tensor, weight: &Tensor, eps: f32) -> Res
     backend::write(&RmsNorm { eps }, &[out], &[&x, &weight])
 }
 
+/// `x + residual` and its [`rms_norm`], in that order, from one pass over memory.
+///
+/// `x` and `residual` are any views of one shape and dtype. The sum is rounded to that dtype before it
+/// is normalised, so both results have the bits of the two separate calls. They share one storage.
+///
+/// # Errors
+/// As [`rms_norm`], and if `residual` is not like `x`.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+///
+/// let x = Tensor::new(&[1f32, -5.], &Device::Cpu)?;
+/// let residual = Tensor::new(&[3f32, 1.], &Device::Cpu)?;
+/// let weight = Tensor::new(&[1f32, 3.], &Device::Cpu)?;
+/// let (sum, normed) = candle_decode::add_rms_norm(&x, &residual, &weight, 0.0)?;
+/// assert_eq!(sum.to_vec1::<f32>()?, [4., -4.]);
+/// assert_eq!(normed.to_vec1::<f32>()?, [1., -3.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn add_rms_norm(
+    x: &Tensor,
+    residual: &Tensor,
+    weight: &Tensor,
+    eps: f32,
+) -> Result<(Tensor, Tensor)> {
+    const CHECK: Check = Check("add_rms_norm");
+    check(CHECK, x, weight, eps)?;
+    CHECK.like("residual", residual, x)?;
+    let both = backend::allocate(&AddRmsNorm { eps }, [x, residual, weight])?;
+    let half = |index| both.narrow(0, index, 1)?.squeeze(0);
+    Ok((half(1)?, half(0)?))
+}
+
 /// Returns the number of elements.
 fn check(check: Check, x: &Tensor, weight: &Tensor, eps: f32) -> Result<usize> {
     let Some(&columns) = x.dims().last() else {
@@ -89,9 +122,36 @@ impl Operator for RmsNorm {
     }
 
     fn gpu(&self, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(outputs[0], inputs[0], inputs[1], self.eps)
+        gpu::plan(outputs[0].layout, inputs, self.eps)
     }
 }
 
 // SAFETY: the kernel stores every column of every row, and loads only from its inputs.
 unsafe impl Allocating for RmsNorm {}
+
+/// Inputs: `x`, the residual and the weight. The output holds the normalised rows, and then the sums.
+struct AddRmsNorm {
+    eps: f32,
+}
+
+impl Operator for AddRmsNorm {
+    fn name(&self) -> &'static str {
+        "add_rms_norm"
+    }
+
+    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::add_and_run(&outputs[0], inputs, self.eps)
+    }
+
+    fn gpu(&self, _: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
+        gpu::plan(&Layout::contiguous(inputs[0].layout.shape()), inputs, self.eps)
+    }
+}
+
+// SAFETY: the kernel stores every column of every row in both halves, and reads back only sums that it
+// has stored.
+unsafe impl Allocating for AddRmsNorm {
+    fn result(&self, x: &Shape, dtype: DType) -> (Shape, DType) {
+        ([&[2], x.dims()].concat().into(), dtype)
+    }
+}

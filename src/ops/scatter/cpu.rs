@@ -42,8 +42,9 @@ struct Job<'a> {
 impl Job<'_> {
     /// Calls `visit(from, to, len)` with the offsets and length of each stretch of elements.
     ///
-    /// Every stretch lies inside both views. The caller of `write_runs` keeps the runs apart, so no
-    /// two tasks write one element, and the new rows are apart from the cache.
+    /// Every stretch lies inside both views, by the assertions in `run`. The caller of `write_runs`
+    /// keeps the runs apart and the cache repeats no element, so no two tasks write one. `write_runs`
+    /// keeps the new rows apart from the cache.
     #[inline(always)]
     fn for_each_stretch(&self, tasks: Range<usize>, mut visit: impl FnMut(usize, usize, usize)) {
         let [_, heads, tokens, head_dim] = self.from.dims;

@@ -1,13 +1,12 @@
 //! The one launch of `kernels/scatter.h` that writes both keys and values.
 
-use candle_core::{DType, Result};
+use candle_core::Result;
 
 use crate::backend::gpu::Buffer::{Input, Output, Table};
 use crate::backend::gpu::interface::{
-    CONVERTED_PACK, CachePlace, FORMAT_BF16, FORMAT_F16, FORMAT_F32, ScatterHalf, ScatterParams,
-    TOKENS_PER_THREAD,
+    CachePlace, PACK, ScatterHalf, ScatterParams, TOKENS_PER_THREAD,
 };
-use crate::backend::gpu::{Plan, View, strides_in_units, widest_unit};
+use crate::backend::gpu::{Plan, View, format, strides_in_units, widest_unit};
 use crate::layout::{Heads, Place};
 
 const THREADS: usize = 256;
@@ -30,20 +29,15 @@ pub(super) fn plan(caches: &[View<'_>], inputs: &[View<'_>], places: &[Place]) -
         let (cache, new) = (&caches[half], &new[half]);
         let [.., head_dim] = Heads::new(new.layout).dims;
         let pieces = match converts {
-            true => head_dim.div_ceil(CONVERTED_PACK),
+            true => head_dim.div_ceil(PACK),
             false => head_dim * new.dtype.size_in_bytes() / unit,
-        };
-        let format = match new.dtype {
-            DType::F16 => FORMAT_F16,
-            DType::BF16 => FORMAT_BF16,
-            _ => FORMAT_F32,
         };
         ScatterHalf {
             from: strides(new),
             to: strides(cache),
             pieces: pieces as u64,
             head_dim: head_dim as u64,
-            format,
+            format: format(new.dtype),
         }
     });
     let rows = runs * heads * tokens.div_ceil(TOKENS_PER_THREAD);

@@ -2,11 +2,8 @@
 
 mod cpu;
 mod gpu;
-mod places;
 
 use candle_core::{DType, Result, Tensor};
-
-pub(crate) use places::Places;
 
 use super::apart::apart_from;
 use crate::backend::cpu::{Input, Output};
@@ -62,6 +59,7 @@ pub fn scatter(
     for (name, tensor) in [("v_cache", v_cache), ("k", k), ("v", v)] {
         CHECK.dtype(name, tensor, k_cache.dtype())?;
         CHECK.same_device(name, tensor, k_cache)?;
+        backend::check_host_storage(tensor)?;
     }
     CHECK.writable("k_cache", k_cache)?;
     CHECK.writable("v_cache", v_cache)?;
@@ -70,14 +68,16 @@ pub fn scatter(
     }
 
     CHECK.shape("past_lengths", past_lengths, &[batch])?;
+    backend::check_host_storage(past_lengths)?;
     // A broadcast view can stand for more lengths than memory holds.
-    if std::hint::black_box(Vec::<Place>::new().try_reserve_exact(batch)).is_err() {
+    let mut places = Vec::new();
+    if places.try_reserve_exact(batch).is_err() {
         return Err(CHECK.wrong_shape("past_lengths", past_lengths, "a batch that fits in memory"));
     }
     if !past_lengths.device().is_cpu() {
         CHECK.same_device("past_lengths", past_lengths, k_cache)?;
     }
-    let places = read_lengths(past_lengths)?.into_iter().enumerate().map(|(page, past)| {
+    for (page, past) in read_lengths(past_lengths)?.into_iter().enumerate() {
         let has_room = |slot: &usize| slot.checked_add(tokens).is_some_and(|end| end <= capacity);
         let slot = usize::try_from(past).ok().filter(has_room).ok_or_else(|| {
             CHECK.refusal(
@@ -86,9 +86,9 @@ pub fn scatter(
                 format_args!("0 or more, with room for {tokens} new tokens in {capacity} slots"),
             )
         })?;
-        Ok(Place { page, slot })
-    });
-    write_runs([k_cache, v_cache], [k, v], &Places::for_one_call(places.collect::<Result<_>>()?))
+        places.push(Place { page, slot });
+    }
+    write_runs([k_cache, v_cache], [k, v], &places, None)
 }
 
 fn read_lengths(lengths: &Tensor) -> Result<Vec<i64>> {
@@ -106,15 +106,22 @@ fn read_lengths(lengths: &Tensor) -> Result<Vec<i64>> {
 /// The caches are `[pages, H, page_size, D]`, writable and apart. New rows are `[runs, H, T, D]`, or
 /// `[runs, H, D]` for runs of one token, in the cache's dtype or, for floats, any other float. The
 /// caller has checked this, and that the runs fit their pages and do not overlap.
-pub(crate) fn write_runs(caches: [&Tensor; 2], new: [&Tensor; 2], places: &Places) -> Result<()> {
+///
+/// `uploaded` is a table on the GPU that starts with the places. Without it, the call uploads them.
+pub(crate) fn write_runs(
+    caches: [&Tensor; 2],
+    new: [&Tensor; 2],
+    places: &[Place],
+    uploaded: Option<&Tensor>,
+) -> Result<()> {
     let new = [apart_from(new[0], &caches)?, apart_from(new[1], &caches)?];
     let mut halves = caches.into_iter().zip(&new).filter(|(_, new)| !new.dims().contains(&0));
-    let operator = Scatter { places: &places.list };
+    let operator = Scatter { places };
     if backend::runs_on_host(caches[0].device()) {
         return halves.try_for_each(|(cache, new)| backend::write(&operator, &[cache], &[new]));
     }
     let (caches, mut inputs): (Vec<_>, Vec<_>) = halves.map(|(cache, new)| (cache, &**new)).unzip();
-    inputs.extend(&places.uploaded);
+    inputs.extend(uploaded);
     if caches.is_empty() { Ok(()) } else { backend::write(&operator, &caches, &inputs) }
 }
 

@@ -79,6 +79,12 @@ pub fn values(tensor: &Tensor) -> Result<Vec<f64>> {
 /// A NaN or a zero must be expected exactly.
 #[track_caller]
 pub fn assert_close(found: &Tensor, expected: &[f64]) -> Result<()> {
+    assert_close_sum(found, expected, 0.0)
+}
+
+/// [`assert_close`] for sums that may cancel: the error is also relative to `terms`, their size.
+#[track_caller]
+pub fn assert_close_sum(found: &Tensor, expected: &[f64], terms: f64) -> Result<()> {
     let (rounding, smallest) = match found.dtype() {
         DType::F16 => (2f64.powi(-11), 2f64.powi(-25)),
         DType::BF16 => (2f64.powi(-8), 2e-38),
@@ -88,7 +94,8 @@ pub fn assert_close(found: &Tensor, expected: &[f64]) -> Result<()> {
     for (at, (value, &expected)) in values(found)?.into_iter().zip(expected).enumerate() {
         let tolerance =
             if expected == 0.0 { 0.0 } else { (1e-5 + rounding) * expected.abs() + smallest };
-        let close = (value - expected).abs() <= tolerance || value.is_nan() && expected.is_nan();
+        let close = (value - expected).abs() <= tolerance + 1e-5 * terms
+            || value.is_nan() && expected.is_nan();
         assert!(
             close,
             "{:?} {:?} at {at}: {value}, expected {expected}",

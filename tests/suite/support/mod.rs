@@ -1,8 +1,11 @@
 //! What the tests share: where they run, their data, their views and their references.
 
+pub mod allocator;
+pub mod attention;
 pub mod data;
 pub mod ranking;
 pub mod rows;
+pub mod sampling;
 pub mod views;
 
 use std::fmt::{Debug, Display};
@@ -37,6 +40,11 @@ pub fn on_the_cpu<R>(work: impl FnOnce(&Device) -> R) -> R {
     InstructionSet::Scalar.scope(|| work(&Device::Cpu)).expect("every processor has it")
 }
 
+/// Whether the CPU's own kernels run on `device` now, and not the stand-in for Metal.
+pub fn on_the_host(device: &Device) -> bool {
+    device.is_cpu() && (!cfg!(metal_stand_in) || InstructionSet::active() == InstructionSet::Scalar)
+}
+
 /// `SUITE_GPU_ONLY` leaves the CPU out, for a run that has covered it in another build.
 fn on_every_gpu_and(sets: usize, test: impl Fn(&Device) -> Result<()>) {
     if std::env::var_os("SUITE_GPU_ONLY").is_none() {
@@ -56,6 +64,11 @@ pub fn on_every_device(test: impl Fn(&Device) -> Result<()>) {
 /// Runs `test` once per GPU and per instruction set.
 pub fn on_every_target(test: impl Fn(&Device) -> Result<()>) {
     on_every_gpu_and(usize::MAX, test);
+}
+
+/// [`on_every_target`] without the GPUs, for what only the CPU's kernels do.
+pub fn on_every_instruction_set(test: impl Fn(&Device) -> Result<()>) {
+    on_every_target(|device| if on_the_host(device) { test(device) } else { Ok(()) });
 }
 
 /// A property test with a fixed seed.

@@ -1,10 +1,10 @@
 //! One thread per row. A first pass finds the maximum of each tile, which tells the later passes
 //! what they can skip.
 
-mod passes;
+pub(crate) mod passes;
 mod ranking;
-mod weights;
-mod window;
+pub(crate) mod weights;
+pub(crate) mod window;
 
 use std::cell::Cell;
 
@@ -23,19 +23,19 @@ use crate::simd::row::{Row, RowMut};
 use crate::simd::{Float, Simd};
 
 /// In the units of [`split`].
-const WORK_PER_LOGIT: usize = 4;
+pub(crate) const WORK_PER_LOGIT: usize = 4;
 
 /// Buffers that a thread keeps between calls, so that sampling allocates nothing once it is warm.
 #[derive(Default)]
 struct Scratch {
     /// A row whose stride is not 1.
     gathered: Vec<f32>,
-    row: RowScratch,
+    tile_maxima: Vec<f32>,
+    draw: DrawScratch,
 }
 
 #[derive(Default)]
-struct RowScratch {
-    tile_maxima: Vec<f32>,
+pub(crate) struct DrawScratch {
     tile_masses: Vec<u64>,
     ranking: ranking::Scratch,
 }
@@ -83,28 +83,37 @@ impl<T: Float> Kernel for SampleRow<'_, T> {
     type Output = u32;
 
     fn run<S: Simd>(self, simd: S) -> u32 {
-        let Self { row, selection, scratch } = self;
+        let Self { row, selection, scratch: Scratch { gathered, tile_maxima, draw: scratch } } =
+            self;
         let token = if row.dense().is_some() {
-            sample(simd, row, selection, &mut scratch.row)
+            Logits::scan(simd, row, tile_maxima).and_then(|row| draw(&row, selection, scratch))
         } else {
-            scratch.gathered.resize(row.len(), 0.0);
-            simd.vectorize(
-                #[inline(always)]
-                || RowMut::new(&mut scratch.gathered).convert_from(simd, row),
-            );
-            sample(simd, Row::new(&scratch.gathered), selection, &mut scratch.row)
+            Logits::scan(simd, gather(simd, row, gathered), tile_maxima)
+                .and_then(|row| draw(&row, selection, scratch))
         };
         token.unwrap_or(NO_TOKEN)
     }
 }
 
-fn sample<S: Simd, T: Float>(
+/// A copy of `row` in f32, with a stride of 1.
+pub(crate) fn gather<'a, S: Simd, T: Float>(
     simd: S,
     row: Row<'_, T>,
+    copy: &'a mut Vec<f32>,
+) -> Row<'a, f32> {
+    copy.resize(row.len(), 0.0);
+    simd.vectorize(
+        #[inline(always)]
+        || RowMut::new(copy).convert_from(simd, row),
+    );
+    Row::new(copy)
+}
+
+pub(crate) fn draw<S: Simd, T: Float>(
+    logits: &Logits<'_, S, T>,
     selection: &Selection,
-    scratch: &mut RowScratch,
+    scratch: &mut DrawScratch,
 ) -> Option<u32> {
-    let logits = Logits::scan(simd, row, &mut scratch.tile_maxima)?;
     let method = if logits.max == f32::INFINITY { Method::Greedy } else { selection.method() };
     let weigher = Weigher::new(selection, logits.max);
     let masses = &mut scratch.tile_masses;
@@ -118,7 +127,7 @@ fn sample<S: Simd, T: Float>(
         }
         Method::ByRank(rule) => {
             let mut mass_from = |level| logits.weigh_tiles(weigher, level, masses);
-            let mut ranking = Ranking::new(&logits, weigher, &mut scratch.ranking);
+            let mut ranking = Ranking::new(logits, weigher, &mut scratch.ranking);
             let top_k = match selection.top_k {
                 Some(count) => ranking.find(Goal::Count(count))?.mass,
                 None => ranking.mass_if_flat().unwrap_or_else(|| mass_from(LOWEST_LEVEL)),
@@ -138,7 +147,7 @@ fn sample<S: Simd, T: Float>(
 
 /// Whether `mass` covers what is left of `goal`. If not, it is taken off.
 #[inline(always)]
-fn reaches(mass: u64, goal: &mut u64) -> bool {
+pub(crate) fn reaches(mass: u64, goal: &mut u64) -> bool {
     let reached = mass >= *goal;
     if !reached {
         *goal -= mass;

@@ -9,23 +9,26 @@ use crate::simd::row::{Row, RowMut, fold_spans, for_each_span};
 use crate::simd::scalar::Scalar;
 use crate::simd::{Float, Simd};
 
-pub(super) const TILE: usize = 256;
+pub(crate) const TILE: usize = 256;
 
 const BINS_PER_LEVEL: f32 = 64.0;
 /// The last bin takes every token from the lowest level down, none of which has weight.
 const BINS: usize = (-LOWEST_LEVEL * BINS_PER_LEVEL) as usize + 1;
 
 /// A row with a stride of 1, no NaN, and something above `-inf`.
-pub(super) struct Logits<'a, S, T> {
-    simd: S,
-    row: Row<'a, T>,
+pub(crate) struct Logits<'a, S, T> {
+    pub(crate) simd: S,
+    pub(crate) row: Row<'a, T>,
     pub(super) tile_maxima: &'a [f32],
-    pub(super) max: f32,
+    pub(crate) max: f32,
 }
 
 /// Visits the tiles of a row. Whole tiles get code of their own, in which the length is a constant.
 #[inline(always)]
-fn for_each_tile<'a, T: Float>(row: Row<'a, T>, mut visit: impl FnMut(usize, Row<'a, T>)) {
+pub(crate) fn for_each_tile<'a, T: Float>(
+    row: Row<'a, T>,
+    mut visit: impl FnMut(usize, Row<'a, T>),
+) {
     let row = row.dense().expect("strided rows are gathered first");
     let (whole, rest) = (row.len() / TILE, row.len() % TILE);
     for index in 0..whole {
@@ -36,6 +39,27 @@ fn for_each_tile<'a, T: Float>(row: Row<'a, T>, mut visit: impl FnMut(usize, Row
     }
 }
 
+/// Each lane's maximum, and whether it met no NaN.
+#[inline(always)]
+pub(crate) fn scan_tile<S: Simd, T: Float>(simd: S, tile: Row<'_, T>) -> (S::Vector, S::Mask) {
+    let lowest = simd.splat(f32::NEG_INFINITY);
+    // One comparison tests two vectors for NaN, so the halves go side by side.
+    let half = tile.len().div_ceil(2);
+    let (front, back) = (tile.part(0, half), tile.part(tile.len() - half, half));
+    fold_spans::<S, _>(
+        half,
+        (lowest, simd.neither_nan(lowest, lowest)),
+        #[inline(always)]
+        |(max, numbers), span| {
+            let a = front.load_or(simd, span, T::NEG_INFINITY);
+            let b = back.load_or(simd, span, T::NEG_INFINITY);
+            (simd.max(max, simd.max(a, b)), simd.and(numbers, simd.neither_nan(a, b)))
+        },
+        #[inline(always)]
+        |a, b| (simd.max(a.0, b.0), simd.and(a.1, b.1)),
+    )
+}
+
 /// `ROUNDER` plus the number of the bin. Better tokens have lower numbers.
 #[inline(always)]
 fn rounded_bin<S: Simd>(simd: S, level: S::Vector) -> S::Vector {
@@ -44,7 +68,7 @@ fn rounded_bin<S: Simd>(simd: S, level: S::Vector) -> S::Vector {
 
 impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     /// `None` if nothing can be drawn from the row.
-    pub(super) fn scan(simd: S, row: Row<'a, T>, tile_maxima: &'a mut Vec<f32>) -> Option<Self> {
+    pub(crate) fn scan(simd: S, row: Row<'a, T>, tile_maxima: &'a mut Vec<f32>) -> Option<Self> {
         tile_maxima.resize(row.len().div_ceil(TILE), 0.0);
         let maxima = &mut tile_maxima[..];
         let (max, any_nan) = simd.vectorize(
@@ -57,25 +81,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
                     row,
                     #[inline(always)]
                     |index, tile| {
-                        // One comparison tests two vectors for NaN, so the halves go side by side.
-                        let half = tile.len().div_ceil(2);
-                        let (front, back) =
-                            (tile.part(0, half), tile.part(tile.len() - half, half));
-                        let (lanes, tile_numbers) = fold_spans::<S, _>(
-                            half,
-                            (lowest, all_lanes),
-                            #[inline(always)]
-                            |(max, numbers), span| {
-                                let a = front.load_or(simd, span, T::NEG_INFINITY);
-                                let b = back.load_or(simd, span, T::NEG_INFINITY);
-                                (
-                                    simd.max(max, simd.max(a, b)),
-                                    simd.and(numbers, simd.neither_nan(a, b)),
-                                )
-                            },
-                            #[inline(always)]
-                            |a, b| (simd.max(a.0, b.0), simd.and(a.1, b.1)),
-                        );
+                        let (lanes, tile_numbers) = scan_tile(simd, tile);
                         maxima[index] = simd.max_lanes(lanes);
                         (max, numbers) = (simd.max(max, lanes), simd.and(numbers, tile_numbers));
                     },
@@ -84,6 +90,12 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
             },
         );
         (!any_nan && max > f32::NEG_INFINITY).then_some(Self { simd, row, tile_maxima, max })
+    }
+
+    /// For a row without NaN that another pass has scanned. `None` if nothing is above `-inf`.
+    pub(crate) fn scanned(simd: S, row: Row<'a, T>, tile_maxima: &'a [f32]) -> Option<Self> {
+        let max = tile_maxima.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        (max > f32::NEG_INFINITY).then_some(Self { simd, row, tile_maxima, max })
     }
 
     pub(super) fn len(&self) -> usize {

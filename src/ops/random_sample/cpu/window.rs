@@ -50,9 +50,18 @@ pub(super) struct Found {
     pub(super) mass: u64,
 }
 
+/// Ascends with rank: the logit's order reversed, then the token in the low half.
+#[inline(always)]
+pub(crate) fn rank_key(token: u32, logit: f32) -> u64 {
+    // Adding zero turns -0 into +0, so that the two tie.
+    let bits = (logit + 0.0).to_bits();
+    let descending = if bits >> 31 == 0 { bits ^ 0x7fff_ffff } else { bits };
+    u64::from(descending) << 32 | u64::from(token)
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Candidate {
-    /// Ascends with rank: the logit's order reversed, then the token.
+    /// From [`rank_key`].
     key: u64,
     weight: u64,
 }
@@ -60,10 +69,7 @@ pub(super) struct Candidate {
 impl Candidate {
     #[inline(always)]
     pub(super) fn new(token: u32, logit: f32, weight: u64) -> Self {
-        // Adding zero turns -0 into +0, so that the two tie.
-        let bits = (logit + 0.0).to_bits();
-        let descending = if bits >> 31 == 0 { bits ^ 0x7fff_ffff } else { bits };
-        Self { key: u64::from(descending) << 32 | u64::from(token), weight }
+        Self { key: rank_key(token, logit), weight }
     }
 }
 

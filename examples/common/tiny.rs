@@ -42,6 +42,11 @@ pub fn weights() -> Result<HashMap<String, Tensor>> {
             layer.map(|(name, dims)| (format!("model.layers.{index}.{name}"), dims.to_vec())),
         );
     }
+    random_weights(shapes)
+}
+
+/// A `weight` under each name.
+pub fn random_weights(shapes: Vec<(String, Vec<usize>)>) -> Result<HashMap<String, Tensor>> {
     let mut rng = StdRng::seed_from_u64(5);
     let tensors = shapes.into_iter().map(|(name, dims)| {
         let centre = if dims.len() == 1 { 1.0 } else { 0.0 };

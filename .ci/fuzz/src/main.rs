@@ -1,0 +1,47 @@
+//! Reads each input as calls of the public API, and compares their results with plain loops.
+
+#![no_main]
+
+mod cache;
+mod choices;
+mod linear;
+mod moves;
+mod refusals;
+mod rows;
+mod sampler;
+mod tensors;
+
+#[path = "../../../tests/suite/support"]
+#[allow(dead_code, reason = "the suite uses the rest")]
+mod support {
+    pub mod data;
+    pub mod ranking;
+    pub mod sampling;
+}
+
+use candle_core::Result;
+use candle_decode::InstructionSet;
+
+use crate::choices::Choices;
+
+const FAMILIES: [fn(&mut Choices) -> Result<()>; 12] = [
+    rows::norms,
+    rows::softmax,
+    rows::gated,
+    rows::rope,
+    linear::forward,
+    moves::scatter_rows,
+    moves::keep_drafts,
+    cache::calls,
+    sampler::draws,
+    sampler::requests,
+    refusals::operators,
+    refusals::cache,
+];
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let mut choices = Choices::new(bytes);
+    let family = choices.pick(&FAMILIES);
+    let set = choices.pick(&InstructionSet::available().collect::<Vec<_>>());
+    set.scope(|| family(&mut choices)).expect("an available set").expect("a valid call");
+});

@@ -1,0 +1,49 @@
+//! Runs the benchmarks of an existing build of llama.cpp.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use candle_core::utils::barrier_pool;
+use serde_json::Value;
+
+use crate::Case;
+
+pub struct LlamaCpp {
+    /// Holds `llama-bench` and `llama-batched-bench`.
+    pub programs: PathBuf,
+}
+
+impl LlamaCpp {
+    /// Tokens per second on the weights in `model`.
+    pub fn rate(&self, model: &Path, flash_attention: bool, case: Case) -> Result<f64> {
+        let Case { sequences, context, tokens, prefill, .. } = case;
+        let (program, flags, field) = match (sequences, prefill) {
+            (1, true) => ("llama-bench", format!("-p {tokens} -n 0 -r 1 -o jsonl"), "avg_ts"),
+            (1, false) => {
+                ("llama-bench", format!("-p 0 -n {tokens} -d {context} -r 2 -o jsonl"), "avg_ts")
+            }
+            _ => {
+                let size =
+                    format!("-c {} -npp {context} -ntg {tokens} -npl {sequences}", 256 * sequences);
+                ("llama-batched-bench", format!("{size} --output-format jsonl"), "speed_tg")
+            }
+        };
+        let (threads, switch) =
+            (barrier_pool().n_workers() + 1, if flash_attention { "on" } else { "off" });
+        let mut command = Command::new(self.programs.join(program));
+        command.arg("-m").arg(model).args(format!("{flags} -t {threads} -fa {switch}").split(' '));
+        let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+        ensure!(
+            output.status.success(),
+            "{command:?}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        let printed = String::from_utf8(output.stdout)?;
+        let mut results =
+            printed.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        results
+            .find_map(|result| result[field].as_f64())
+            .with_context(|| format!("{command:?} printed {printed}"))
+    }
+}

@@ -1,0 +1,222 @@
+//! The example's Llama beside its peers, in turns, on the same weights and threads. It prints the tables
+//! of `docs/performance.md`.
+//!
+//! ```text
+//! LLAMA_CPP=llama.cpp/build/bin cargo bench --bench model   # without it, ours alone
+//! cargo bench --bench model -- serving                      # beside candle-transformers
+//! ```
+//!
+//! `BENCH_MODEL` names another model. Other arguments pick the cases whose names hold them.
+
+#[path = "../../examples/common/mod.rs"]
+#[expect(dead_code, reason = "timing needs no tokenizer")]
+mod common;
+mod gguf;
+mod llama_cpp;
+#[path = "../reading.rs"]
+mod reading;
+#[path = "../../examples/batch/scheduler.rs"]
+#[expect(dead_code, reason = "the cache has room for all requests")]
+mod scheduler;
+mod stock;
+
+use std::time::Instant;
+
+use anyhow::Result;
+use candle_core::quantized::GgmlDType;
+use candle_core::{DType, Device};
+use candle_decode::kv_cache::{Capacity, KvCache, SequenceId};
+use candle_decode::sampler::{Sampler, SamplingParams};
+
+use common::config::Config;
+use common::files::{DEFAULT_MODEL, ModelFiles};
+use common::llama::Llama;
+use llama_cpp::LlamaCpp;
+use stock::Stock;
+
+const ROUNDS: usize = 3;
+const CACHE_TOKENS: usize = 4096 + 32;
+
+/// Each of `sequences` holds `context` tokens, and takes `tokens` more: at once, or one by one.
+#[derive(Clone, Copy)]
+struct Case {
+    name: &'static str,
+    sequences: usize,
+    context: usize,
+    tokens: usize,
+    prefill: bool,
+}
+
+const CASES: [Case; 4] = [
+    Case { name: "Decode, one sequence", sequences: 1, context: 0, tokens: 64, prefill: false },
+    Case {
+        name: "Decode at a context of 4096",
+        sequences: 1,
+        context: 4096,
+        tokens: 32,
+        prefill: false,
+    },
+    Case { name: "Decode of 16 sequences", sequences: 16, context: 16, tokens: 32, prefill: false },
+    Case { name: "Prefill of 512 tokens", sequences: 1, context: 0, tokens: 512, prefill: true },
+];
+
+fn prompt(length: usize, seed: usize) -> Vec<u32> {
+    (0..length).map(|at| (100 + (at * at + 31 * seed) % 5000) as u32).collect()
+}
+
+fn greedy() -> candle_core::Result<Sampler> {
+    Sampler::new(SamplingParams::default().temperature(0.0), 0)
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
+/// Tokens per second, sampling included. The sequences are left as they were.
+fn our_rate(
+    model: &Llama,
+    cache: &mut KvCache,
+    sequences: &[SequenceId],
+    case: Case,
+) -> Result<f64> {
+    let (mut samplers, start) = (vec![greedy()?; case.sequences], Instant::now());
+    if case.prefill {
+        samplers[0].sample(&model.feed(cache, sequences[0], &prompt(case.tokens, 0))?)?;
+    } else {
+        let (mut tokens, all): (_, Vec<_>) =
+            (prompt(case.sequences, 0), (0..case.sequences as u32).collect());
+        for _ in 0..case.tokens {
+            let mut step =
+                cache.begin_step(&sequences.iter().map(|&id| (id, 1)).collect::<Vec<_>>())?;
+            let samples =
+                Sampler::sample_batch(&mut samplers, &model.forward(&tokens, &all, &mut step)?)?;
+            tokens =
+                samples.into_iter().map(|sample| Ok(sample?.token())).collect::<Result<_>>()?;
+            step.commit()?;
+        }
+    }
+    let rate = (case.sequences * case.tokens) as f64 / start.elapsed().as_secs_f64();
+    sequences.iter().try_for_each(|&id| cache.truncate(id, case.context))?;
+    Ok(rate)
+}
+
+/// Calls `measure` with a way to time the case once.
+fn with_case<R>(
+    model: &Llama,
+    cache: &mut KvCache,
+    case: Case,
+    measure: impl FnOnce(&mut dyn FnMut() -> Result<f64>) -> Result<R>,
+) -> Result<R> {
+    let sequences =
+        (0..case.sequences).map(|_| cache.add_sequence()).collect::<Result<Vec<_>, _>>()?;
+    for (index, &id) in sequences.iter().enumerate().filter(|_| case.context > 0) {
+        model.feed(cache, id, &prompt(case.context, index))?;
+    }
+    let measured = measure(&mut || our_rate(model, cache, &sequences, case));
+    sequences.into_iter().try_for_each(|id| cache.remove(id))?;
+    measured
+}
+
+/// The most memory that this process has held, where the system says so.
+fn peak_bytes() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim_end_matches("kB");
+    Some(1024.0 * kibibytes.trim().parse::<f64>().ok()?)
+}
+
+fn main() -> Result<()> {
+    let name = std::env::var("BENCH_MODEL").unwrap_or(DEFAULT_MODEL.into());
+    let files = ModelFiles::new(&name)?;
+    let filters: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let wants =
+        |case: &str| filters.is_empty() || filters.iter().any(|filter| case.contains(filter));
+    if filters == ["serving"] {
+        return stock::compare_serving(&files);
+    }
+    let config = Config::load(&files)?;
+    let model = Llama::load(&config, &files.weights(DType::BF16, &Device::Cpu)?)?;
+    let mut cache = model.new_cache(Capacity::tokens(CACHE_TOKENS))?;
+    let (hidden, kv) = (config.hidden_size, config.kv_heads() * config.head_dim());
+    let per_layer = hidden
+        * (2 * (config.num_attention_heads * config.head_dim() + kv)
+            + 3 * config.intermediate_size);
+    let streamed_bytes = 2 * (config.num_hidden_layers * per_layer + config.vocab_size * hidden);
+
+    // First, before anything else has taken memory.
+    let mut lines = Vec::new();
+    if wants("Peak memory") {
+        with_case(&model, &mut cache, CASES[1], |ours| ours())?;
+        let embedding_bytes =
+            if config.tie_word_embeddings { 0 } else { 2 * config.vocab_size * hidden };
+        let needed = (streamed_bytes
+            + embedding_bytes
+            + CACHE_TOKENS * config.num_hidden_layers * kv * 4) as f64;
+        lines.extend(peak_bytes().map(|peak| {
+            format!(
+                "\nPeak memory at a context of 4096 is {:.0} MB: {:.2}× the weights and the cache.",
+                peak / 1e6,
+                peak / needed
+            )
+        }));
+    }
+
+    let peer = std::env::var_os("LLAMA_CPP").map(|programs| LlamaCpp { programs: programs.into() });
+    let stock = peer.as_ref().map(|_| Stock::load(&files)).transpose()?;
+    let (folder, mut setups) = (tempfile::tempdir()?, Vec::new());
+    for dtype in [GgmlDType::F16, GgmlDType::BF16].into_iter().filter(|_| peer.is_some()) {
+        let path = folder.path().join(format!("{dtype:?}.gguf"));
+        gguf::write(&path, &config, &files.weights(DType::F32, &Device::Cpu)?, dtype)?;
+        setups.extend([false, true].map(|flash_attention| (dtype, path.clone(), flash_attention)));
+    }
+
+    println!(
+        "| {name} | Ours | llama.cpp | candle-transformers | Over llama.cpp | Its best set-up |\n|---|--:|--:|--:|--:|---|"
+    );
+    let (weights, mut decodes_faster_in) = (vec![1; streamed_bytes / 8], None);
+    for case in CASES.into_iter().filter(|case| wants(case.name)) {
+        let (mut ours, mut theirs, mut limits, mut setups) =
+            (Vec::new(), Vec::new(), Vec::new(), setups.clone());
+        // A peer fills a long context anew at every run, so there it gets one round, in the dtype that
+        // it decoded faster in.
+        let (is_long, mut stocks) = (case.context > 512, Vec::new());
+        setups.retain(|setup| !is_long || decodes_faster_in.is_none_or(|dtype| dtype == setup.0));
+        with_case(&model, &mut cache, case, |time_ours| {
+            for round in 0..ROUNDS {
+                let start = Instant::now();
+                (0..20).for_each(|_| reading::read_once(&weights));
+                limits.push(20.0 / start.elapsed().as_secs_f64());
+                ours.push(time_ours()?);
+                if let Some(stock) = stock.as_ref().filter(|_| !is_long) {
+                    stocks.push(stock.rate(case)?);
+                }
+                let Some(peer) = peer.as_ref().filter(|_| !is_long || round == 0) else { continue };
+                let rates = setups
+                    .iter()
+                    .map(|(_, path, flash_attention)| peer.rate(path, *flash_attention, case));
+                let rates = rates.collect::<Result<Vec<_>>>()?;
+                // Only the best set-up of the first round stays.
+                let best =
+                    (0..rates.len()).max_by(|&a, &b| rates[a].total_cmp(&rates[b])).unwrap_or(0);
+                setups = vec![setups.swap_remove(best)];
+                theirs.push(rates[best]);
+            }
+            Ok(())
+        })?;
+        let [ours, theirs, stock, limit] = [ours, theirs, stocks, limits].map(median);
+        let stock = if stock.is_nan() { String::new() } else { format!("{stock:.1}") };
+        let comparison = setups.first().map_or("| | |".into(), |(dtype, _, flash_attention)| {
+            let attention = if *flash_attention { ", flash attention" } else { "" };
+            format!("{theirs:.1} | {stock} | **{:.2}×** | {dtype:?}{attention}", ours / theirs)
+        });
+        println!("| {} | {ours:.1} | {comparison} |", case.name);
+        if case.name == CASES[0].name {
+            decodes_faster_in = setups.first().map(|setup| setup.0);
+            let share = 100.0 * ours / limit;
+            lines.push(format!("\nReading the weights once allows {limit:.1} tokens/s, and one sequence reaches {share:.0}% of that."));
+        }
+    }
+    println!("{}", lines.concat());
+    Ok(())
+}

@@ -1,0 +1,135 @@
+//! The program on a tiny model in a folder.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use clap::Parser;
+use serde_json::{Value, json};
+
+use crate::common::tiny;
+use crate::{Args, Summary, serve};
+
+fn run(model: &Path, file: impl AsRef<[u8]>, flags: &str) -> Result<(Summary, Vec<Value>)> {
+    let (requests, mut out) = (model.join("requests.jsonl"), Vec::new());
+    std::fs::write(&requests, file)?;
+    let fixed =
+        ["batch", "--model", model.to_str().unwrap(), "--requests", requests.to_str().unwrap()];
+    let summary =
+        serve(&Args::try_parse_from(fixed.into_iter().chain(flags.split_whitespace()))?, &mut out)?;
+    Ok((
+        summary,
+        String::from_utf8(out)?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?,
+    ))
+}
+
+fn by_id(results: impl IntoIterator<Item = Value>) -> BTreeMap<u64, Value> {
+    results.into_iter().map(|result| (result["id"].as_u64().unwrap(), result)).collect()
+}
+
+#[test]
+fn a_request_gives_the_same_tokens_alone_in_a_batch_and_after_preemption() -> Result<()> {
+    let model = tiny::folder()?;
+    let lines = [30, 300, 5, 61, 140, 1, 33, 270].into_iter().enumerate().map(|(id, length)| {
+        let prompt: String = (0..length).map(|at| char::from(b'a' + ((at * at + id) % 26) as u8)).collect();
+        let temperature = if id % 4 == 3 { 0.9 } else { 0.0 };
+        json!({"id": id, "prompt": prompt, "max_tokens": 70 - 5 * id, "temperature": temperature, "seed": id}).to_string()
+    });
+    let lines: Vec<_> = lines.collect();
+    let alone = lines.iter().map(|line| Ok(run(model.path(), line, "")?.1.remove(0)));
+    let alone = by_id(alone.collect::<Result<Vec<_>>>()?);
+    assert_eq!(
+        (alone[&0]["tokens"].as_array().unwrap().len(), &alone[&0]["finish_reason"]),
+        (70, &json!("length"))
+    );
+
+    let (roomy, together) = run(model.path(), lines.join("\n"), "")?;
+    assert_eq!(by_id(together), alone);
+    assert!(roomy.totals.preemptions == 0 && roomy.totals.steps < 80);
+    let (tight, preempted) = run(model.path(), lines.join("\n"), "--cache-tokens 384")?;
+    assert_eq!(by_id(preempted), alone);
+    assert!(tight.totals.preemptions > 0 && tight.totals.fed_tokens > roomy.totals.fed_tokens);
+    Ok(())
+}
+
+#[test]
+fn bad_lines_fail_alone_and_name_their_line_and_field() -> Result<()> {
+    let model = tiny::folder()?;
+    let too_long = format!(r#"{{"id": 1, "prompt": "{}"}}"#, "a".repeat(65));
+    let bad: [(&[u8], &str); 13] = [
+        (b"{\"id\": 1,", "JSON"),
+        (b"[1]", "JSON object"),
+        (b"{\"id\": 1, \"prompt\": \"\xff\"}", "JSON"),
+        (br#"{"prompt": "a"}"#, "`id`"),
+        (br#"{"id": 1}"#, "`prompt`"),
+        (br#"{"id": 1, "prompt": 7}"#, "`prompt`"),
+        (br#"{"id": 1, "prompt": ""}"#, "`prompt`"),
+        (br#"{"id": 1, "prompt": "a", "top_k": -1}"#, "`top_k`"),
+        (br#"{"id": 1, "prompt": "a", "min_p": 2}"#, "`min_p`"),
+        (br#"{"id": 1, "prompt": "a", "temprature": 1}"#, "`temprature`"),
+        (br#"{"id": 1, "prompt": "a", "top_logprobs": 1000}"#, "`top_logprobs`"),
+        (br#"{"id": 1, "prompt": "ab", "max_tokens": 64}"#, "`max_tokens`"),
+        (too_long.as_bytes(), "`prompt` has 65 tokens"),
+    ];
+    let mut file = "\u{feff}{\"id\": \"full\", \"prompt\": \"a\", \"max_tokens\": 64}\r\n \r\n"
+        .as_bytes()
+        .to_vec();
+    bad.iter().for_each(|(line, _)| file.extend([line, &b"\r\n"[..]].concat()));
+    file.extend(br#"{"id": "none", "prompt": "a", "max_tokens": 0, "seed": null}"#);
+    file.extend(b"\n{\"id\": \"default\", \"prompt\": \"abc\"}\n\n");
+
+    let (summary, results) = run(model.path(), file, "--cache-tokens 64")?;
+    assert_eq!((summary.answered, summary.failed), (3, bad.len()));
+    for ((result, (_, cause)), line) in results.iter().zip(bad).zip(3..) {
+        let error = result["error"].as_str().unwrap();
+        assert!(error.starts_with(&format!("line {line}: ")) && error.contains(cause), "{error}");
+    }
+    let lengths = results[bad.len()..]
+        .iter()
+        .map(|result| (result["id"].as_str(), result["tokens"].as_array().map(Vec::len)));
+    assert!(lengths.eq(
+        [("none", 0), ("full", 64), ("default", 62)].map(|(id, tokens)| (Some(id), Some(tokens)))
+    ));
+    Ok(())
+}
+
+#[test]
+fn an_end_token_stops_a_request() -> Result<()> {
+    let (model, line) = (tiny::folder()?, r#"{"id": 1, "prompt": "hello", "max_tokens": 9}"#);
+    let free = run(model.path(), line, "")?.1.remove(0);
+    tiny::write_json(
+        model.path(),
+        "generation_config.json",
+        &json!({"eos_token_id": free["tokens"][1]}),
+    )?;
+    let stopped = run(model.path(), line, "")?.1.remove(0);
+    assert_eq!(
+        (&stopped["tokens"], &stopped["finish_reason"]),
+        (&json!([free["tokens"][0]]), &json!("stop"))
+    );
+    assert!(run(model.path(), "\n", "")?.1.is_empty());
+    Ok(())
+}
+
+#[test]
+fn each_request_has_its_own_settings() -> Result<()> {
+    let model = tiny::folder()?;
+    let lines = [
+        json!({"logit_bias": {"7": 100}, "logprobs": true}),
+        json!({"logit_bias": {"7": 100, "9": 50}, "repetition_penalty": 4, "logprobs": true, "top_logprobs": 2}),
+        json!({"logit_bias": {"7": 100, "9": 50}, "banned_tokens": [7], "logprobs": 3}),
+        json!({"logprobs": "many"}),
+    ];
+    let lines = lines.into_iter().enumerate().map(|(id, mut line)| {
+        (line["id"], line["prompt"], line["max_tokens"]) = (id.into(), "hello".into(), 2.into());
+        line.to_string() + "\n"
+    });
+    let results = by_id(run(model.path(), lines.collect::<String>(), "")?.1);
+    for (id, tokens, alternatives) in [(0, [7, 7], 0), (1, [7, 9], 2), (2, [9, 9], 3)] {
+        let last = &results[&id]["logprobs"][1];
+        assert_eq!((&results[&id]["tokens"], &last["token"]), (&json!(tokens), &json!(tokens[1])));
+        assert_eq!(last["top_logprobs"].as_array().map(Vec::len), Some(alternatives));
+    }
+    assert!(results[&3]["error"].as_str().is_some_and(|error| error.contains("`logprobs`")));
+    Ok(())
+}

@@ -1,0 +1,274 @@
+// A block is one warp. It owns a few rows, which are the query heads of one key head for one token or
+// several, and walks the keys in tiles of 32. First each lane takes one key, and scores it against every
+// row. Then each lane takes a few columns, and adds the tile's weighted values to them. Softmax is online
+// and in powers of two, so no score leaves the block.
+//
+// With few new tokens, a block walks only one split of the keys, and `merge_splits` joins the results.
+
+// In place of the weight of a key that a row does not see.
+#define HIDDEN (-1.0f)
+
+struct QueryRow {
+    u32 token;
+    u32 head;
+    u32 slot;
+    u32 position;
+    u32 number;
+};
+
+// Floats are kept as `uint4`, to be read four at a time.
+template <int WIDTH, int ROWS> struct AttentionShared {
+    uint4 queries[ROWS][WIDTH / 4];
+    uint4 weights[WARP][ROWS / 4];
+    u64 value_starts[WARP];
+    QueryRow rows[ROWS];
+};
+
+// A lane's share of each row's sums, which are relative to the row's highest score so far.
+template <int COLUMNS, int ROWS> struct RowSums {
+    float values[ROWS][COLUMNS];
+    float weight[ROWS];
+    float max[ROWS];
+};
+
+struct StepTable {
+    GLOBAL const StepToken *tokens;
+    GLOBAL const u32 *positions;
+};
+
+INLINE StepTable step_table(UNIFORM AttentionParams &p, GLOBAL const u32 *table) {
+    return StepTable{(GLOBAL const StepToken *)(table + p.step.tokens_at), table + p.step.positions_at};
+}
+
+INLINE u32 lesser(u32 a, u32 b) { return a < b ? a : b; }
+INLINE u32 window_start(u32 position, u32 window) { return position < window ? 0 : position - window + 1; }
+
+// Shifting scores of `-inf` by their maximum would make them NaN. Unshifted, they weigh nothing.
+INLINE float shift_for(float max) { return max == -INFINITE ? 0.0f : max; }
+
+INLINE uint4 four_floats(float x, float y, float z, float w) {
+    return four_words(bits_of_float(x), bits_of_float(y), bits_of_float(z), bits_of_float(w));
+}
+
+template <int N> INLINE Pack<N> read_floats(SHARED const uint4 *from) {
+    Pack<N> pack;
+    UNROLL for (int i = 0; i < N; i += 4) {
+        const uint4 words = from[i / 4];
+        pack.values[i] = float_from_bits(words.x), pack.values[i + 1] = float_from_bits(words.y);
+        pack.values[i + 2] = float_from_bits(words.z), pack.values[i + 3] = float_from_bits(words.w);
+    }
+    return pack;
+}
+
+template <int N> INLINE void write_floats(SHARED uint4 *to, Pack<N> pack) {
+    UNROLL for (int i = 0; i < N; i += 4) {
+        to[i / 4] = four_floats(pack.values[i], pack.values[i + 1], pack.values[i + 2], pack.values[i + 3]);
+    }
+}
+
+// Near zero the closed form cancels, and the series takes over.
+INLINE float hyperbolic_tangent(float x) {
+    const float square = x * x;
+    float series = fused_multiply_add(square, 62.0f / 2835.0f, -17.0f / 315.0f);
+    series = fused_multiply_add(square, series, 2.0f / 15.0f);
+    series = fused_multiply_add(square, series, -1.0f / 3.0f);
+    return square < 0.09f ? fused_multiply_add(x * square, series, x) : 1.0f - 2.0f / (1.0f + hardware_exp2(2.88539f * x));
+}
+
+template <int WIDTH, int ROWS>
+INLINE void load_queries(Thread self, UNIFORM AttentionParams &p, GLOBAL const char *q, u32 rows,
+                         SHARED AttentionShared<WIDTH, ROWS> &shared) {
+    NO_UNROLL for (u32 piece = self.lane; piece < rows * (WIDTH / PACK); piece += WARP) {
+        const u32 row = piece / (WIDTH / PACK), at = piece % (WIDTH / PACK) * PACK;
+        const u64 start = p.queries.start + shared.rows[row].token * p.queries.outer + shared.rows[row].head * p.queries.head;
+        Pack<PACK> query = load_any(p.format, q, Row{start, p.queries.element, p.head_dim}, at);
+        UNROLL for (int i = 0; i < PACK; i++) {
+            query.values[i] *= p.query_factor;
+        }
+        write_floats(&shared.queries[row][at / 4], query);
+    }
+}
+
+template <typename T, int WIDTH, int ROWS>
+INLINE Pack<ROWS> score_key(GLOBAL const char *cache, Row key, u32 rows, SHARED AttentionShared<WIDTH, ROWS> &shared) {
+    const int IN_FLIGHT = 8 / sizeof(typename T::Bits);
+    Pack<ROWS> scores = {};
+    NO_UNROLL for (u32 at = 0; at < key.len; at += IN_FLIGHT * PACK) {
+        Packed<T, PACK> loaded[IN_FLIGHT];
+        UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+            loaded[i] = load_packed<T, PACK>(cache, key, at + i * PACK, 0.0f);
+        }
+        UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+            const Pack<PACK> elements = widened(loaded[i]);
+            UNROLL for (u32 row = 0; row < ROWS; row++) {
+                if (row < rows) {
+                    const Pack<PACK> query = read_floats<PACK>(&shared.queries[row][(at + i * PACK) / 4]);
+                    UNROLL for (int j = 0; j < PACK; j++) {
+                        scores.values[row] = fused_multiply_add(query.values[j], elements.values[j], scores.values[row]);
+                    }
+                }
+            }
+        }
+    }
+    return scores;
+}
+
+// Counts one key per lane into a row, and returns its weight. A NaN is no maximum, but reaches the sums.
+template <int COLUMNS, int ROWS> INLINE float weigh(LOCAL RowSums<COLUMNS, ROWS> &sums, u32 row, float score) {
+    const float max = warp_max(larger_number(score, sums.max[row]));
+    const float factor = hardware_exp2(sums.max[row] - shift_for(max)), weight = hardware_exp2(score - shift_for(max));
+    UNROLL for (int i = 0; i < COLUMNS; i++) {
+        sums.values[row][i] *= factor;
+    }
+    sums.weight[row] = fused_multiply_add(sums.weight[row], factor, weight);
+    sums.max[row] = max;
+    return weight;
+}
+
+template <typename T, int WIDTH, int ROWS>
+INLINE void add_values(Thread self, UNIFORM AttentionParams &p, GLOBAL const char *cache, u32 keys,
+                       SHARED AttentionShared<WIDTH, ROWS> &shared, LOCAL RowSums<WIDTH / WARP, ROWS> &sums) {
+    const int COLUMNS = WIDTH / WARP, BYTES = COLUMNS * sizeof(typename T::Bits), IN_FLIGHT = BYTES <= 8 ? 8 : 64 / BYTES;
+    NO_UNROLL for (u32 key = 0; key < keys; key += IN_FLIGHT) {
+        Packed<T, COLUMNS> loaded[IN_FLIGHT];
+        UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+            loaded[i] = load_packed<T, COLUMNS>(cache, Row{shared.value_starts[key + i], 1, p.head_dim}, self.lane * COLUMNS, 0.0f);
+        }
+        UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+            const Pack<COLUMNS> elements = widened(loaded[i]);
+            const Pack<ROWS> weights = read_floats<ROWS>(shared.weights[key + i]);
+            UNROLL for (int row = 0; row < ROWS; row++) {
+                // A value that the row does not see may be NaN, and even zero times that is NaN.
+                if (weights.values[row] != HIDDEN) {
+                    UNROLL for (int j = 0; j < COLUMNS; j++) {
+                        sums.values[row][j] = fused_multiply_add(weights.values[row], elements.values[j], sums.values[row][j]);
+                    }
+                }
+            }
+        }
+    }
+}
+
+// Where the partial result of a token's head over one split starts: its values, weight and maximum.
+INLINE u64 partial_start(UNIFORM AttentionParams &p, GLOBAL const StepToken &token, u32 split, u32 head) {
+    return (u64(token.first_item + split) * p.kv_heads * p.group + head) * (p.head_dim + 2);
+}
+
+INLINE float average(float sum, float weight) { return weight == 0.0f ? 0.0f : sum / weight; }
+
+template <typename T, int WIDTH, int ROWS>
+INLINE void attention(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const char *q, GLOBAL const char *cache,
+                      GLOBAL const u32 *table, GLOBAL float *partials, SHARED AttentionShared<WIDTH, ROWS> &shared) {
+    const int COLUMNS = WIDTH / WARP;
+    const StepTable step = step_table(p, table);
+    u64 item = self.block;
+    const u32 first_head = u32(take_digit(item, p.blocks_per_group)) * ROWS, kv_head = u32(take_digit(item, p.kv_heads));
+    const u32 token = table[p.step.items_at + item];
+    GLOBAL const StepToken &first = step.tokens[token];
+    // The table does not depend on the layer, so it also has items for tokens that another block takes.
+    if ((token - first.first_token) % p.tokens_per_block != 0) {
+        return;
+    }
+    const u32 tokens = lesser(p.tokens_per_block, first.end_token - token), heads = lesser(ROWS, p.group - first_head);
+    const u32 rows = tokens * heads, past = first.slot - (token - first.first_token);
+
+    const u32 own_token = token + lesser(self.lane, rows - 1) / heads, own_position = step.positions[own_token];
+    u32 begin = ~warp_max(~window_start(own_position, p.window)), end = first.slot + tokens;
+    const u32 split = u32(item) - first.first_item;
+    if (first.splits > 1) {
+        const u32 start = split * KEYS_PER_SPLIT;
+        begin = begin > start ? begin : start;
+        end = end > start ? start + lesser(end - start, KEYS_PER_SPLIT) : start;
+    }
+    if (begin >= end) {
+        return;
+    }
+    if (self.lane < rows) {
+        SHARED QueryRow &row = shared.rows[self.lane];
+        row.token = own_token, row.head = kv_head * p.group + first_head + self.lane % heads;
+        row.slot = past + (own_token - first.first_token), row.position = own_position;
+        row.number = step.tokens[own_token].subtree_start;
+    }
+    block_barrier();
+    load_queries(self, p, q, rows, shared);
+
+    RowSums<COLUMNS, ROWS> sums = {};
+    UNROLL for (int row = 0; row < ROWS; row++) {
+        sums.max[row] = -INFINITE;
+    }
+    NO_UNROLL for (u32 tile = begin / WARP; tile <= (end - 1) / WARP; tile++) {
+        // A lane outside the range repeats a key inside it, and hides it.
+        const u32 wanted = tile * WARP + self.lane, slot = wanted < begin ? begin : lesser(wanted, end - 1);
+        const u64 page = table[p.step.pages_at + first.first_page + slot / p.page_size];
+        const u64 key_start = p.keys.start + page * p.keys.outer + kv_head * p.keys.head + slot % p.page_size * p.keys.token;
+        u32 position = slot, subtree_start = 0, subtree_end = ~0u;
+        if (slot >= past) {
+            const u32 key_token = first.first_token + (slot - past);
+            position = step.positions[key_token];
+            subtree_start = step.tokens[key_token].subtree_start, subtree_end = step.tokens[key_token].subtree_end;
+        }
+        // The queries are written, and the last tile's weights read.
+        block_barrier();
+        const Pack<ROWS> scores = score_key<T>(cache, Row{key_start, 1, p.head_dim}, rows, shared);
+        Pack<ROWS> weights;
+        UNROLL for (u32 i = 0; i < ROWS; i++) {
+            weights.values[i] = HIDDEN;
+            if (i < rows) {
+                SHARED const QueryRow &row = shared.rows[i];
+                const bool visible = wanted == slot && slot <= row.slot && row.position - position < p.window &&
+                                     subtree_start <= row.number && row.number < subtree_end;
+                const float score = p.cap_factor == 0.0f ? scores.values[i] : p.cap_factor * hyperbolic_tangent(scores.values[i]);
+                const float weight = weigh(sums, i, visible ? score : -INFINITE);
+                weights.values[i] = visible ? weight : HIDDEN;
+            }
+        }
+        write_floats(shared.weights[self.lane], weights);
+        shared.value_starts[self.lane] = key_start + p.to_values;
+        block_barrier();
+        add_values<T>(self, p, cache, lesser(WARP, end - tile * WARP), shared, sums);
+    }
+
+    UNROLL for (u32 i = 0; i < ROWS; i++) {
+        if (i < rows) {
+            SHARED const QueryRow &row = shared.rows[i];
+            const float weight = warp_sum(sums.weight[i]);
+            const u64 result = (u64(row.token) * p.kv_heads * p.group + row.head) * p.head_dim;
+            const u64 partial = partial_start(p, step.tokens[row.token], split, row.head);
+            UNROLL for (u32 j = 0; j < COLUMNS; j++) {
+                const u32 column = self.lane * COLUMNS + j;
+                if (column < p.head_dim && first.splits > 1) {
+                    partials[partial + column] = sums.values[i][j];
+                } else if (column < p.head_dim) {
+                    store_one(p.format, out, result + column, average(sums.values[i][j], weight));
+                }
+            }
+            if (self.lane == 0 && first.splits > 1) {
+                partials[partial + p.head_dim] = weight, partials[partial + p.head_dim + 1] = sums.max[i];
+            }
+        }
+    }
+}
+
+// A thread per element of a split token's result. Only the splits that the token sees have been written.
+INLINE void merge_splits(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const u32 *table,
+                         GLOBAL const float *partials) {
+    const StepTable step = step_table(p, table);
+    u64 index = u64(self.block) * self.count + self.index;
+    const u32 column = u32(take_digit(index, p.head_dim)), head = u32(take_digit(index, p.kv_heads * p.group));
+    if (index >= p.step.split_tokens) {
+        return;
+    }
+    const u32 token = table[p.step.split_tokens_at + index];
+    const u32 first = window_start(step.positions[token], p.window) / KEYS_PER_SPLIT, last = step.tokens[token].slot / KEYS_PER_SPLIT;
+    float max = -INFINITE, sum = 0.0f, weight = 0.0f;
+    for (u32 split = first; split <= last; split++) {
+        max = larger_number(max, partials[partial_start(p, step.tokens[token], split, head) + p.head_dim + 1]);
+    }
+    for (u32 split = first; split <= last; split++) {
+        GLOBAL const float *partial = partials + partial_start(p, step.tokens[token], split, head);
+        const float factor = hardware_exp2(partial[p.head_dim + 1] - shift_for(max));
+        sum = fused_multiply_add(partial[column], factor, sum);
+        weight = fused_multiply_add(partial[p.head_dim], factor, weight);
+    }
+    store_one(p.format, out, (u64(token) * p.kv_heads * p.group + head) * p.head_dim + column, average(sum, weight));
+}

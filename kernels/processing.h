@@ -1,0 +1,118 @@
+// A warp per tile applies a row's edits and mask, bit for bit as src/ops/next_tokens/request.rs does, and
+// leaves the result in the scratch as f32. It takes the place of `find_maxima`, and the other kernels of
+// random_sample.h then draw from that copy.
+
+template <typename T> INLINE GLOBAL const T *items_of(GLOBAL const u64 *table, GLOBAL const TableRange &range) {
+    return (GLOBAL const T *)(table + range.start);
+}
+
+INLINE GLOBAL const NodeSettings &node_of(UNIFORM NextTokensParams &p, GLOBAL const u64 *table, u64 row) {
+    return ((GLOBAL const NodeSettings *)(table + p.nodes))[row];
+}
+
+// Without its request's padding.
+INLINE Row raw_row(UNIFORM NextTokensParams &p, GLOBAL const NodeSettings &node, u64 row) {
+    return Row{p.input.start + row * p.input.row_stride, p.input.stride, node.vocabulary};
+}
+
+// Whole tiles, in the scratch.
+INLINE Row processed_row(UNIFORM NextTokensParams &p, u64 row) {
+    return Row{p.processed / 4 + row * p.input.tiles * TILE, 1, p.input.tiles * TILE};
+}
+
+// The only product that feeds a sum is fused by name, so no compiler has a choice.
+INLINE float edited(float logit, GLOBAL const TokenEdit &edit, GLOBAL const Penalties &penalties) {
+    const float biased = logit + edit.bias;
+    const float repetition = (edit.count | edit.in_prompt) != 0 ? penalties.repetition : 1.0f;
+    const float repeated = biased > 0.0f ? biased / repetition : biased * repetition;
+    const float presence = edit.count != 0 ? penalties.presence : 0.0f;
+    const float penalised = fused_multiply_add(-penalties.frequency, float(edit.count), repeated) - presence;
+    return edit.bias == -INFINITE ? -INFINITE : penalised;
+}
+
+// Overwrites those of `pack` that have an edit. The tokens start at `at`.
+INLINE void apply_edits(LOCAL Pack<LANE_LOGITS> &pack, Pack<LANE_LOGITS> raw, u32 at, GLOBAL const u64 *table,
+                        GLOBAL const TableRange &range, GLOBAL const Penalties &penalties) {
+    GLOBAL const TokenEdit *edits = items_of<TokenEdit>(table, range);
+    const u32 count = u32(range.count);
+    u32 next = 0;
+    for (u32 end = count; next < end;) {
+        const u32 middle = next + (end - next) / 2;
+        if (edits[middle].token < at) {
+            next = middle + 1;
+        } else {
+            end = middle;
+        }
+    }
+    UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
+        if (next < count && edits[next].token == at + i) {
+            pack.values[i] = edited(raw.values[i], edits[next++], penalties);
+        }
+    }
+}
+
+// The best of the lanes' ranks.
+INLINE u64 warp_best_rank(u64 own) {
+    const u32 own_order = ~u32(own >> 24), order = warp_max(own_order);
+    return rank_of(order, ~warp_max(own_order == order ? ~u32(own) & 0xffffffu : 0u) & 0xffffffu);
+}
+
+// The tile's best rank from `first` on, or `LAST_RANK`.
+INLINE u64 best_rank_from(u64 first, Pack<LANE_LOGITS> pack, u32 at) {
+    u64 best = LAST_RANK;
+    UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
+        const u64 rank = rank_of(order_of(pack.values[i]), at + i);
+        best = rank >= first && rank < best ? rank : best;
+    }
+    return warp_best_rank(best);
+}
+
+INLINE float logit_of_rank(u64 rank) { return logit_of(~u32(rank >> 24)); }
+
+// For a gap of 0 or less. From 1 to 2, bit patterns count in steps of 2^-23.
+INLINE float one_plus_exp(float gap) {
+    const float x = larger_number(LOWEST_LEVEL, gap), rounded = fused_multiply_add(x, LOG2_E, BIASED_ROUNDER);
+    const float r = fused_multiply_add(x, LOG2_E, BIASED_ROUNDER - rounded);
+    return fused_multiply_add(exp2_of_fraction(r), float_from_bits(bits_of_float(rounded) << 23), 1.0f);
+}
+
+// The mass is the one that src/ops/next_tokens/report.rs defines.
+INLINE void summarise_raw_tile(Thread self, Pack<LANE_LOGITS> raw, u32 at, GLOBAL RawTile &tile) {
+    const u64 best = best_rank_from(0, raw, at);
+    const float max = logit_of_rank(best);
+    u32 mass = 0;
+    UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
+        mass += bits_of_float(one_plus_exp(raw.values[i] - max)) - bits_of_float(1.0f);
+    }
+    mass = warp_sum(mass);
+    if (self.lane == 0) {
+        tile.rank = best, tile.mass = max > -INFINITE && max < INFINITE ? mass : 0;
+    }
+}
+
+template <typename T>
+INLINE void process_tile(Thread self, UNIFORM NextTokensParams &p, GLOBAL const char *logits, GLOBAL u64 *table,
+                         GLOBAL char *scratch) {
+    const u64 tile = u64(self.block) * (self.count / WARP) + self.warp;
+    u64 row = tile;
+    const u32 at = u32(take_digit(row, p.input.tiles)) * TILE + self.lane * LANE_LOGITS;
+    if (row >= p.input.rows) {
+        return;
+    }
+    GLOBAL const NodeSettings &node = node_of(p, table, row);
+    const Pack<LANE_LOGITS> raw = load_pack<T, LANE_LOGITS>(logits, raw_row(p, node, row), at, -INFINITE);
+    if (node.report != 0) {
+        summarise_raw_tile(self, raw, at, ((GLOBAL RawTile *)(scratch + p.raw_tiles))[tile]);
+    }
+    Pack<LANE_LOGITS> pack = raw;
+    apply_edits(pack, raw, at, table, node.edits, node.penalties);
+    apply_edits(pack, raw, at, table, node.path_edits, node.penalties);
+    const u32 allowed = at / 32 < node.mask.count ? items_of<u32>(table, node.mask)[at / 32] >> (at % 32) : ~0u;
+    UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
+        const float masked = (allowed >> i & 1) != 0 ? pack.values[i] : -INFINITE;
+        // A NaN fails its row even where it is masked or banned.
+        pack.values[i] = order_of(raw.values[i]) == NAN_ORDER ? raw.values[i] : masked;
+    }
+    store_pack<F32, LANE_LOGITS>(scratch, processed_row(p, row), at, pack);
+    record_maximum(self, pack, ((GLOBAL RowSelection *)table)[row], ((GLOBAL TileSummary *)scratch)[tile]);
+}

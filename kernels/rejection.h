@@ -1,0 +1,123 @@
+// A block per row does the rejection sampling that src/ops/next_tokens/request.rs defines, and turns the
+// processed logits into the residual in place. Each thread has one stretch of the row, which no other
+// reads or writes, so that the threads' order is the tokens'.
+
+struct Stretch {
+    GLOBAL char *scratch;
+    Row row;
+    u32 begin;
+    u32 end;
+};
+
+INLINE bool holds(Stretch own, u32 token) { return token >= own.begin && token < own.end; }
+
+INLINE Size block_sum(Thread self, Size own, SHARED Workspace &space) {
+    return locate(self, Size{0, 0}, own, Size{NOBODY, 0}, space).size;
+}
+
+// Hands everyone the value of the one thread that has it, or `NOBODY`.
+INLINE u32 share(Thread self, bool own_is_answer, u32 own_value, SHARED Workspace &space) {
+    return publish(self, own_is_answer, Answer{own_value, Size{0, 0}}, Size{0, 0}, space).value;
+}
+
+// Replaces logits by the odds of those that the filters keep, and returns their mass.
+INLINE u64 keep_odds(Stretch own, GLOBAL const RowSelection &selection, u64 last_rank) {
+    const Weigher weigher = make_weigher(selection);
+    u64 mass = 0;
+    for (u32 at = own.begin; at < own.end; at += LANE_LOGITS) {
+        Pack<LANE_LOGITS> pack = load_pack<F32, LANE_LOGITS>(own.scratch, own.row, at, 0.0f);
+        UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
+            const float level = level_of(weigher, pack.values[i]);
+            const bool kept = rank_of(order_of(pack.values[i]), at + i) <= last_rank && level >= selection.min_level;
+            pack.values[i] = kept ? odds_of(level) : 0.0f;
+            mass += weight_of_odds(pack.values[i]);
+        }
+        store_pack<F32, LANE_LOGITS>(own.scratch, own.row, at, pack);
+    }
+    return mass;
+}
+
+// The count is of the values that are no probabilities.
+template <typename T> INLINE Size weigh_draft(Stretch own, GLOBAL const char *probabilities, Row draft) {
+    Size size = {0, 0};
+    for (u32 at = own.begin; at < own.end; at += LANE_LOGITS) {
+        const Pack<LANE_LOGITS> pack = load_pack<T, LANE_LOGITS>(probabilities, draft, at, 0.0f);
+        UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
+            const bool fits = pack.values[i] >= 0.0f && pack.values[i] <= 1.0f;
+            size = plus(size, Size{fits ? 0u : 1u, weight_of_odds(fits ? pack.values[i] : 0.0f)});
+        }
+    }
+    return size;
+}
+
+// Returns the mass that is left.
+template <typename T> INLINE u64 subtract_draft(Stretch own, GLOBAL const char *probabilities, Row draft, float scale) {
+    u64 mass = 0;
+    for (u32 at = own.begin; at < own.end; at += LANE_LOGITS) {
+        const Pack<LANE_LOGITS> taken = load_pack<T, LANE_LOGITS>(probabilities, draft, at, 0.0f);
+        Pack<LANE_LOGITS> pack = load_pack<F32, LANE_LOGITS>(own.scratch, own.row, at, 0.0f);
+        UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
+            pack.values[i] = larger_number(fused_multiply_add(taken.values[i], -scale, pack.values[i]), 0.0f);
+            mass += weight_of_odds(pack.values[i]);
+        }
+        store_pack<F32, LANE_LOGITS>(own.scratch, own.row, at, pack);
+    }
+    return mass;
+}
+
+INLINE u32 draw_from_residual(Thread self, Stretch own, u64 own_mass, u64 goal, SHARED Workspace &space) {
+    const Answer found = locate(self, Size{0, 0}, Size{0, own_mass}, Size{0, goal}, space);
+    u32 next = own.begin;
+    if (self.index == found.value) {
+        for (u64 mass = found.size.mass; mass < goal && next < own.end; next++) {
+            mass += weight_of_odds(load_one<F32>(own.scratch, own.row, next));
+        }
+    }
+    return share(self, self.index == found.value, next - 1, space);
+}
+
+template <typename T>
+INLINE void reject_drafts(Thread self, UNIFORM NextTokensParams &p, GLOBAL const char *probabilities,
+                          GLOBAL const u64 *table, GLOBAL char *scratch, GLOBAL u32 *tokens, SHARED Workspace &space) {
+    GLOBAL const NodeSettings &node = node_of(p, table, self.block);
+    GLOBAL const RowSelection &selection = ((GLOBAL const RowSelection *)table)[self.block];
+    if (node.trials.count == 0 || !has_weights(selection)) {
+        return;
+    }
+    const Row row = processed_row(p, self.block);
+    const u32 len = u32(row.len), each = (len / LANE_LOGITS + self.count - 1) / self.count * LANE_LOGITS;
+    const u32 begin = self.index * each;
+    const Stretch own = {scratch, row, begin, begin + each < len ? begin + each : len};
+
+    const u32 drawn = tokens[self.block];
+    const u32 own_order = holds(own, drawn) ? order_of(load_one<F32>(scratch, row, drawn)) : 0;
+    const u64 drawn_rank = rank_of(share(self, holds(own, drawn), own_order, space), drawn);
+    u64 own_mass = keep_odds(own, selection, selection.method == METHOD_BY_INDEX ? LAST_RANK : drawn_rank);
+    u64 mass = block_sum(self, Size{0, own_mass}, space).mass;
+
+    u32 token = NOBODY;
+    NO_UNROLL for (u64 index = 0; index < node.trials.count && token == NOBODY; index++) {
+        GLOBAL const Trial &trial = items_of<Trial>(table, node.trials)[index];
+        const Row draft = logits_row(p.input, trial.row);
+        const Size size = block_sum(self, weigh_draft<T>(own, probabilities, draft), space);
+        if (size.count != 0 || size.mass == 0) {
+            token = BAD_PROBABILITIES;
+            break;
+        }
+        const float scale = float(mass) / float(size.mass);
+        const float odds = holds(own, trial.token) ? load_one<F32>(scratch, row, trial.token) : 0.0f;
+        const float scaled = load_one<T>(probabilities, draft, trial.token) * scale;
+        token = share(self, weight_of_odds(odds) != 0 && trial.uniform * scaled <= odds, trial.token, space);
+        if (token == NOBODY) {
+            own_mass = subtract_draft<T>(own, probabilities, draft, scale);
+            mass = block_sum(self, Size{0, own_mass}, space).mass;
+            token = mass == 0 ? drawn : NOBODY;
+        }
+    }
+    if (token == NOBODY) {
+        token = draw_from_residual(self, own, own_mass, portion(node.residual_uniform, mass), space);
+    }
+    if (self.index == 0) {
+        tokens[self.block] = token;
+    }
+}

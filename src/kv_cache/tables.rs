@@ -1,0 +1,207 @@
+//! A step as tensors, for a model and for other kernels.
+
+use candle_core::{Result, Shape, Tensor};
+
+use super::Step;
+use crate::error::Check;
+use crate::ops::packing::PackedSequence;
+
+/// The tables below are U32, on the cache's device. Each call makes a new one, which on a GPU is an
+/// upload: ask once per step, not in every layer.
+impl Step<'_> {
+    /// Each token's position in its own sequence, as `[tokens]`.
+    ///
+    /// # Errors
+    /// If the device fails.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let sequence = cache.add_sequence()?;
+    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
+    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
+    /// # step.append(0, &rows, &rows)?;
+    /// # step.commit()?;
+    /// // The first sequence holds one page of four tokens already.
+    /// let other = cache.add_sequence()?;
+    /// let step = cache.begin_step(&[(sequence, 1), (other, 2)])?;
+    /// assert_eq!(step.positions()?.to_vec1::<u32>()?, [4, 0, 1]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn positions(&self) -> Result<Tensor> {
+        self.list(self.packing.positions.clone())
+    }
+
+    /// The index of the last token of each sequence that brings any, to `index_select` the rows whose
+    /// logits are wanted.
+    ///
+    /// # Errors
+    /// If the device fails.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let sequence = cache.add_sequence()?;
+    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
+    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
+    /// # step.append(0, &rows, &rows)?;
+    /// # step.commit()?;
+    /// // The first sequence holds one page of four tokens already.
+    /// let other = cache.add_sequence()?;
+    /// let step = cache.begin_step(&[(sequence, 1), (other, 2)])?;
+    /// assert_eq!(step.last_tokens()?.to_vec1::<u32>()?, [0, 2]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn last_tokens(&self) -> Result<Tensor> {
+        let last = self
+            .packing
+            .sequences
+            .iter()
+            .filter_map(|sequence| sequence.tokens.clone().next_back());
+        self.list(last.map(|token| token as u32).collect())
+    }
+
+    /// Where each sequence's new tokens start, and where the last end: flash attention's `seqlens_q`.
+    ///
+    /// # Errors
+    /// If the device fails, or the sum does not fit 32 bits.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let sequence = cache.add_sequence()?;
+    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
+    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
+    /// # step.append(0, &rows, &rows)?;
+    /// # step.commit()?;
+    /// // The first sequence holds one page of four tokens already.
+    /// let other = cache.add_sequence()?;
+    /// let step = cache.begin_step(&[(sequence, 1), (other, 2)])?;
+    /// assert_eq!(step.cumulative_new_tokens()?.to_vec1::<u32>()?, [0, 1, 3]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn cumulative_new_tokens(&self) -> Result<Tensor> {
+        self.cumulative(Check("Step::cumulative_new_tokens"), |sequence| sequence.tokens.len())
+    }
+
+    /// The running sum of the sequences' lengths with their new tokens: flash attention's `seqlens_k`.
+    ///
+    /// # Errors
+    /// If the device fails, or the sum does not fit 32 bits.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let sequence = cache.add_sequence()?;
+    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
+    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
+    /// # step.append(0, &rows, &rows)?;
+    /// # step.commit()?;
+    /// // The first sequence holds one page of four tokens already.
+    /// let other = cache.add_sequence()?;
+    /// let step = cache.begin_step(&[(sequence, 1), (other, 2)])?;
+    /// assert_eq!(step.cumulative_lengths()?.to_vec1::<u32>()?, [0, 5, 7]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn cumulative_lengths(&self) -> Result<Tensor> {
+        self.cumulative(Check("Step::cumulative_lengths"), PackedSequence::length)
+    }
+
+    /// Each sequence's pages, as `[sequences, most pages]`. Shorter rows are padded with 0.
+    ///
+    /// # Errors
+    /// If the table cannot be allocated.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let sequence = cache.add_sequence()?;
+    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
+    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
+    /// # step.append(0, &rows, &rows)?;
+    /// # step.commit()?;
+    /// // The first sequence holds one page of four tokens already.
+    /// let other = cache.add_sequence()?;
+    /// let step = cache.begin_step(&[(sequence, 1), (other, 2)])?;
+    /// assert_eq!(step.page_table()?.to_vec2::<u32>()?, [[0, 1], [2, 0]]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn page_table(&self) -> Result<Tensor> {
+        let rows = self.packing.sequences.iter().map(|sequence| self.packing.pages_of(sequence));
+        let (height, width) = (rows.len(), rows.clone().map(<[_]>::len).fold(0, usize::max));
+        let mut table = Vec::new();
+        let fits = table.try_reserve_exact(height.saturating_mul(width)).is_ok();
+        Check("Step::page_table").value(
+            fits,
+            "shape",
+            [height, width],
+            "a table that fits in memory",
+        )?;
+        for (index, row) in rows.enumerate() {
+            table.extend(row);
+            table.resize((index + 1) * width, 0);
+        }
+        self.tensor(table, (height, width).into())
+    }
+
+    /// All of a layer's keys and values, each a view of `[pages, page_size, heads, head_dim]` as
+    /// candle-flash-attn's paged call takes them. Only read them, and after the layer's append.
+    ///
+    /// # Errors
+    /// If the layer does not exist.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let capacity = Capacity::tokens(16).page_size(4);
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let sequence = cache.add_sequence()?;
+    /// let (keys, _values) = cache.begin_step(&[(sequence, 1)])?.pages(0)?;
+    /// assert_eq!(keys.dims(), [4, 4, 1, 1]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn pages(&self, layer: usize) -> Result<(Tensor, Tensor)> {
+        let [keys, values] = self.cache.storage.halves(Check("Step::pages"), layer)?;
+        Ok((keys.transpose(1, 2)?, values.transpose(1, 2)?))
+    }
+
+    fn cumulative(&self, check: Check, count: fn(&PackedSequence) -> usize) -> Result<Tensor> {
+        let (mut sums, mut sum) = (vec![0], 0u64);
+        for sequence in &self.packing.sequences {
+            sum += count(sequence) as u64;
+            check.value(u32::try_from(sum).is_ok(), "sum", sum, "one that fits 32 bits")?;
+            sums.push(sum as u32);
+        }
+        self.list(sums)
+    }
+
+    fn list(&self, values: Vec<u32>) -> Result<Tensor> {
+        let shape = values.len().into();
+        self.tensor(values, shape)
+    }
+
+    fn tensor(&self, values: Vec<u32>, shape: Shape) -> Result<Tensor> {
+        let device = self.cache.storage.device();
+        match values.len() {
+            // Metal has no empty buffers.
+            0 => Tensor::new(&[0u32], device)?.narrow(0, 0, 0)?.reshape(shape),
+            _ => Tensor::from_vec(values, shape, device),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The linear layer.
+
+use candle_core::{DType, Module, Result, Tensor};
+use candle_nn::VarBuilder;
+
+use crate::backend::runs_on_host;
+use crate::ops::linear as operator;
+
+/// A drop-in for [`candle_nn::Linear`]: change the `use` line.
+///
+/// The input, the weight and the bias are each F32, F16 or BF16, and the result has the input's dtype.
+///
+/// On the CPU, weights are read as they are stored, once for all rows of a small batch, and products are
+/// summed in f32. So F32 activations with half weights are as fast as any, and the most exact. A row's
+/// result has the same bits in any batch, prefill included. Any views work; a weight whose rows are
+/// contiguous is fastest.
+///
+/// On a GPU, and for F64, this is candle's matrix product in the weight's dtype.
+#[derive(Clone, Debug)]
+pub struct Linear(candle_nn::Linear);
+
+impl Linear {
+    /// A layer with a weight of `[outputs, inputs]`. Its arguments are checked at each forward pass.
+    ///
+    /// ```
+    /// use candle_core::{DType, Device, Module, Tensor};
+    ///
+    /// let weight = Tensor::new(&[[1f32, 2.], [3., 4.]], &Device::Cpu)?.to_dtype(DType::BF16)?;
+    /// let layer = candle_decode::nn::Linear::new(weight, None);
+    /// let y = layer.forward(&Tensor::new(&[[10f32, 1.]], &Device::Cpu)?)?;
+    /// assert_eq!(y.to_vec2::<f32>()?, [[12., 34.]]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self(candle_nn::Linear::new(weight, bias))
+    }
+
+    /// The weight.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// let layer = candle_decode::nn::Linear::new(Tensor::new(&[[1f32, 2.]], &Device::Cpu)?, None);
+    /// assert_eq!(layer.weight().dims(), [1, 2]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn weight(&self) -> &Tensor {
+        self.0.weight()
+    }
+
+    /// The bias, if there is one.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// let layer = candle_decode::nn::Linear::new(Tensor::new(&[[1f32, 2.]], &Device::Cpu)?, None);
+    /// assert!(layer.bias().is_none());
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.0.bias()
+    }
+
+    /// The forward pass for training. It is candle-nn's, so it is slower and has a gradient.
+    ///
+    /// # Errors
+    /// If the input's last dimension, dtype or device is not the weight's.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// let layer = candle_decode::nn::Linear::new(Tensor::new(&[[1f32, 2.]], &Device::Cpu)?, None);
+    /// let x = candle_core::Var::new(&[[2f32, 5.]], &Device::Cpu)?;
+    /// assert!(layer.forward_diff(&x)?.backward()?.get(&x).is_some());
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn forward_diff(&self, x: &Tensor) -> Result<Tensor> {
+        self.0.forward(x)
+    }
+
+    fn with_candles_matmul(&self, x: &Tensor) -> Result<Tensor> {
+        let (weight, leading) = (self.weight(), &x.dims()[..x.rank() - 1]);
+        let (outputs, inputs) = weight.dims2()?;
+        let rows =
+            x.to_dtype(weight.dtype())?.reshape((leading.iter().product::<usize>(), inputs))?;
+        let y = rows
+            .matmul(&weight.t()?)?
+            .to_dtype(x.dtype())?
+            .reshape([leading, &[outputs]].concat())?;
+        self.bias().map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias.to_dtype(x.dtype())?))
+    }
+}
+
+impl From<candle_nn::Linear> for Linear {
+    fn from(layer: candle_nn::Linear) -> Self {
+        Self(layer)
+    }
+}
+
+impl Module for Linear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        operator::check(x, self.weight(), self.bias())?;
+        if runs_on_host(x.device()) && self.weight().dtype() != DType::F64 {
+            return operator::linear(x, self.weight(), self.bias());
+        }
+        self.with_candles_matmul(x)
+    }
+}
+
+/// Loads a layer with a bias, as [`candle_nn::linear()`] does.
+///
+/// # Errors
+/// If `vb` has no such tensors.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// let vb = candle_nn::VarBuilder::zeros(DType::BF16, &Device::Cpu);
+/// let layer = candle_decode::nn::linear(576, 192, vb.pp("k_proj"))?;
+/// assert!(layer.bias().is_some());
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    candle_nn::linear(in_dim, out_dim, vb).map(Linear)
+}
+
+/// Loads a layer without a bias, as [`candle_nn::linear_no_bias`] does.
+///
+/// # Errors
+/// If `vb` has no such tensor.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// let vb = candle_nn::VarBuilder::zeros(DType::BF16, &Device::Cpu);
+/// let layer = candle_decode::nn::linear_no_bias(576, 192, vb.pp("k_proj"))?;
+/// assert!(layer.bias().is_none());
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    candle_nn::linear_no_bias(in_dim, out_dim, vb).map(Linear)
+}
+
+/// Loads a layer with or without a bias, as [`candle_nn::linear_b`] does.
+///
+/// # Errors
+/// If `vb` has no such tensors.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// let vb = candle_nn::VarBuilder::zeros(DType::BF16, &Device::Cpu);
+/// let layer = candle_decode::nn::linear_b(576, 192, false, vb.pp("k_proj"))?;
+/// assert!(layer.bias().is_none());
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
+    candle_nn::linear_b(in_dim, out_dim, bias, vb).map(Linear)
+}

@@ -1,0 +1,137 @@
+//! A block's pass over its keys and values, a tile at a time.
+
+use std::ops::Range;
+
+use candle_core::Result;
+
+use super::softmax::{Sums, TILE, cap, runs_of_ones};
+use super::{Attention, Block, Job, ROWS_PER_BLOCK};
+use crate::backend::cpu::with_float;
+use crate::layout::Place;
+use crate::simd::products::{Ahead, Matrix, add_weighted_rows, dot_products};
+use crate::simd::{Float, Simd};
+
+/// Every row of a block passes over this many keys before the next, while they are in the first cache.
+const KEYS_PER_RUN: usize = 32;
+
+pub(super) struct Keys<'a> {
+    pub(super) job: &'a Job<'a>,
+    pub(super) block: &'a Block<'a>,
+    /// Scaled, and without gaps.
+    pub(super) queries: &'a [f32],
+    /// A tile for each row.
+    pub(super) scores: &'a mut [f32],
+}
+
+/// The keys or the values of a block's head.
+#[derive(Clone, Copy)]
+struct Half<'a, T> {
+    /// From this head's rows in page 0 on.
+    elements: &'a [T],
+    pages: &'a [u32],
+    page_stride: usize,
+    page_size: usize,
+    head_dim: usize,
+}
+
+impl<'a, T: Float> Half<'a, T> {
+    /// The rows of the first of `slots`, and of as many more as make one run.
+    #[inline(always)]
+    fn run(&self, slots: Range<usize>) -> (&'a [T], usize) {
+        if slots.is_empty() {
+            return (&self.elements[..0], 0);
+        }
+        let Place { page, slot } = Place::in_pages(self.pages, self.page_size, slots.start);
+        let count = slots.len().min(self.page_size - slot).min(KEYS_PER_RUN);
+        (
+            &self.elements[page * self.page_stride + slot * self.head_dim..]
+                [..count * self.head_dim],
+            count,
+        )
+    }
+
+    /// Calls `visit` with each run's slots and rows.
+    #[inline(always)]
+    fn for_each_run(
+        &self,
+        mut slots: Range<usize>,
+        mut visit: impl FnMut(Range<usize>, Matrix<'a, T>),
+    ) {
+        while let (rows, count @ 1..) = self.run(slots.clone()) {
+            visit(
+                slots.start..slots.start + count,
+                Matrix::new(rows, [count, self.head_dim], self.head_dim),
+            );
+            slots.start += count;
+        }
+    }
+}
+
+impl Keys<'_> {
+    /// Adds to each row of `sums` those of `slots` that it sees.
+    pub(super) fn attend<S: Simd>(
+        &mut self,
+        simd: S,
+        slots: Range<usize>,
+        sums: &mut Sums<'_>,
+    ) -> Result<()> {
+        let (job, block) = (self.job, self.block);
+        with_float!(job.layer.dtype(), T => {
+            // SAFETY: the output is new.
+            let storage = unsafe { job.layer.storage::<T>() };
+            let halves = job.halves.map(|half| Half {
+                elements: &storage[half.offset(Place { page: 0, slot: 0 }, block.kv_head)..],
+                pages: job.attention.packing.pages_of(block.sequence),
+                page_stride: half.strides[0],
+                page_size: half.dims[2],
+                head_dim: job.head_dim,
+            });
+            for tile in (slots.start / TILE * TILE..slots.end).step_by(TILE) {
+                self.attend_to_tile(simd, halves, slots.start.max(tile)..slots.end.min(tile + TILE), sums);
+            }
+            Ok(())
+        })
+    }
+
+    fn attend_to_tile<S: Simd, T: Float>(
+        &mut self,
+        simd: S,
+        [keys, values]: [Half<'_, T>; 2],
+        slots: Range<usize>,
+        sums: &mut Sums<'_>,
+    ) {
+        let (job, block, tile) = (self.job, self.block, slots.start / TILE * TILE);
+        let (Attention { packing, scoring }, rows) = (job.attention, job.rows(block));
+        let queries = Matrix::new(self.queries, [rows, job.head_dim], job.head_dim);
+        keys.for_each_run(slots, |run, keys| {
+            let scores = (&mut self.scores[run.start - tile..], TILE);
+            dot_products(simd, queries, keys, scores, Ahead::new(values.run(run).0));
+        });
+        if let (_, Some(factor)) = scoring.factors(job.head_dim) {
+            cap(simd, self.scores, factor);
+        }
+
+        let mut masks = [0; ROWS_PER_BLOCK];
+        let masks = &mut masks[..block.tokens.len()];
+        for (mask, token) in masks.iter_mut().zip(block.tokens.clone()) {
+            *mask = packing.visible(block.sequence, token, scoring.window(), tile);
+        }
+        // Rows never multiply a value that they do not see, even by zero: it may be NaN.
+        let mut first_row = 0;
+        for alike in masks.chunk_by(u64::eq) {
+            let rows = first_row..first_row + alike.len() * job.group;
+            let scores = &mut self.scores[rows.start * TILE..rows.end * TILE];
+            let mut sums = sums.rows(rows.clone());
+            sums.weigh(simd, scores, alike[0]);
+            for visible in runs_of_ones(alike[0]) {
+                values.for_each_run(tile + visible.start..tile + visible.end, |run, values| {
+                    let weights =
+                        Matrix::new(&scores[run.start - tile..], [rows.len(), run.len()], TILE);
+                    let (next, _) = keys.run(run.start + TILE..block.slots.end);
+                    add_weighted_rows(simd, weights, values, sums.values(), Ahead::new(next));
+                });
+            }
+            first_row = rows.end;
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! A block is a few tokens of one sequence with the query heads of one key head, and is one thread's
+//! task. Every block cuts its keys into splits at the same slots and merges them in order, so when a
+//! long one is spread over several threads, its bits stay the same.
+
+mod keys;
+mod softmax;
+
+use std::ops::Range;
+
+use candle_core::{Result, WithDType};
+
+use self::keys::Keys;
+use self::softmax::{Sums, TILE};
+use super::Attention;
+use crate::backend::cpu::{Input, Output, Scratch, share_out, threads_for, with_float};
+use crate::layout::Heads;
+use crate::ops::packing::PackedSequence;
+use crate::simd::dispatch::{InstructionSet, Kernel};
+use crate::simd::row::RowMut;
+use crate::simd::{Float, Simd};
+
+const KEYS_PER_SPLIT: usize = 8 * TILE;
+/// Enough to repay fetching a tile of keys, and few enough for the queries and sums to stay in cache.
+const ROWS_PER_BLOCK: usize = 48;
+/// A block is spread over threads if it is more than this share of one thread's work.
+const SHARES_PER_THREAD: usize = 8;
+
+pub(super) fn run(
+    attention: &Attention<'_>,
+    out: &Output<'_>,
+    q: &Input<'_>,
+    layer: &Input<'_>,
+) -> Result<()> {
+    let halves = Heads::halves(layer.layout());
+    let ([_, kv_heads, _, head_dim], heads) = (halves[0].dims, q.layout().dims()[1]);
+    assert_eq!(halves[0].strides[2..], [head_dim, 1]);
+    let job = Job { attention, out, q, layer, halves, heads, group: heads / kv_heads, head_dim };
+
+    let blocks = job.blocks();
+    let work = blocks.iter().map(|block| job.work(block)).fold(0, usize::saturating_add);
+    let threads = threads_for(work);
+    let (spread, whole): (Vec<_>, Vec<_>) = blocks.iter().partition(|block| {
+        threads > 1
+            && block.splits().len() > 1
+            && job.work(block) > work / (SHARES_PER_THREAD * threads)
+    });
+    let partial_len = |block: &Block<'_>| job.rows(block) * Sums::stride(head_dim);
+    let all_partials = |block: &&Block<'_>| block.splits().len() * partial_len(block);
+    let mut partials = Scratch::new("attention", spread.iter().map(all_partials).sum())?;
+
+    let mut tasks: Vec<_> = whole.into_iter().map(Task::Whole).collect();
+    let mut unclaimed = &mut partials[..];
+    for &block in &spread {
+        for split in block.splits() {
+            let partial;
+            (partial, unclaimed) = unclaimed.split_at_mut(partial_len(block));
+            tasks.push(Task::Split(block, split, partial));
+        }
+    }
+    job.run_all(tasks, work)?;
+
+    let mut unclaimed = &mut partials[..];
+    let merge_work = size_of_val(unclaimed);
+    let merges = spread.iter().map(|block| {
+        let partials;
+        (partials, unclaimed) = std::mem::take(&mut unclaimed).split_at_mut(all_partials(block));
+        Task::Merge(block, partials)
+    });
+    job.run_all(merges.collect(), merge_work)
+}
+
+struct Block<'a> {
+    sequence: &'a PackedSequence,
+    tokens: Range<usize>,
+    kv_head: usize,
+    /// From the first that any of the tokens sees to the last.
+    slots: Range<usize>,
+}
+
+impl Block<'_> {
+    fn splits(&self) -> Range<usize> {
+        self.slots.start / KEYS_PER_SPLIT..self.slots.end.div_ceil(KEYS_PER_SPLIT)
+    }
+
+    fn slots_of(&self, split: usize) -> Range<usize> {
+        self.slots.start.max(split * KEYS_PER_SPLIT)
+            ..self.slots.end.min((split + 1) * KEYS_PER_SPLIT)
+    }
+}
+
+enum Task<'a> {
+    Whole(&'a Block<'a>),
+    Split(&'a Block<'a>, usize, &'a mut [f32]),
+    Merge(&'a Block<'a>, &'a mut [f32]),
+}
+
+struct Job<'a> {
+    attention: &'a Attention<'a>,
+    out: &'a Output<'a>,
+    q: &'a Input<'a>,
+    layer: &'a Input<'a>,
+    halves: [Heads; 2],
+    heads: usize,
+    group: usize,
+    head_dim: usize,
+}
+
+impl<'a> Job<'a> {
+    /// Those of one key head adjoin, which keeps its keys in cache, and the costly late ones come first.
+    fn blocks(&self) -> Vec<Block<'a>> {
+        let Attention { packing, scoring } = self.attention;
+        let (mut blocks, most_tokens) = (Vec::new(), (ROWS_PER_BLOCK / self.group).max(1));
+        for sequence in &packing.sequences {
+            for kv_head in 0..self.heads / self.group {
+                for first in sequence.tokens.clone().step_by(most_tokens).rev() {
+                    let tokens = first..sequence.tokens.end.min(first + most_tokens);
+                    let starts =
+                        tokens.clone().map(|token| packing.window_start(token, scoring.window()));
+                    let slots = starts.fold(usize::MAX, usize::min)..sequence.slot(tokens.end);
+                    blocks.push(Block { sequence, tokens, kv_head, slots });
+                }
+            }
+        }
+        blocks
+    }
+
+    fn rows(&self, block: &Block<'_>) -> usize {
+        block.tokens.len() * self.group
+    }
+
+    /// A row's products with a key and a value take about as long as copying 2 bytes per element.
+    fn work(&self, block: &Block<'_>) -> usize {
+        let per_element = 2 * (self.layer.dtype().size_in_bytes() + self.rows(block));
+        block.slots.len().saturating_mul(self.head_dim * per_element)
+    }
+
+    fn run_all(&self, tasks: Vec<Task<'_>>, work: usize) -> Result<()> {
+        let set = InstructionSet::active();
+        share_out(tasks.into_iter(), work, |task| set.run((self, task)))
+    }
+
+    /// The index of each of a block's rows, among those of the queries and of the output.
+    fn row_indices(&self, block: &Block<'_>) -> impl Iterator<Item = usize> {
+        let firsts =
+            block.tokens.clone().map(|token| token * self.heads + block.kv_head * self.group);
+        firsts.flat_map(|first| first..first + self.group)
+    }
+
+    fn load_queries<S: Simd, Q: Float + WithDType>(
+        &self,
+        simd: S,
+        block: &Block<'_>,
+        to: &mut [f32],
+    ) {
+        // SAFETY: the output is new.
+        let queries = unsafe { self.q.rows::<Q>() };
+        let (factor, _) = self.attention.scoring.factors(self.head_dim);
+        for (index, to) in self.row_indices(block).zip(to.chunks_mut(self.head_dim)) {
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    RowMut::new(to).map_from(
+                        simd,
+                        queries.get(index),
+                        #[inline(always)]
+                        |query| simd.mul(query, simd.splat(factor)),
+                    )
+                },
+            );
+        }
+    }
+
+    /// Runs `then` on the block's keys, with its queries loaded.
+    fn with_keys<S: Simd>(
+        &self,
+        simd: S,
+        block: &Block<'_>,
+        then: impl FnOnce(&mut Keys<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut scratch = Scratch::new("attention", self.rows(block) * (TILE + self.head_dim))?;
+        let (scores, queries) = scratch.split_at_mut(self.rows(block) * TILE);
+        with_float!(self.q.dtype(), Q => {
+            self.load_queries::<S, Q>(simd, block, queries);
+            Ok(())
+        })?;
+        then(&mut Keys { job: self, block, queries, scores })
+    }
+
+    fn store_results<S: Simd>(&self, simd: S, block: &Block<'_>, sums: &Sums<'_>) -> Result<()> {
+        with_float!(self.out.dtype(), Q => {
+            for (row, index) in self.row_indices(block).enumerate() {
+                // SAFETY: the output is new. Blocks share no row, and one task stores each block.
+                let out = unsafe { self.out.elements::<Q>(index * self.head_dim, self.head_dim) };
+                sums.store_average(simd, row, out);
+            }
+            Ok(())
+        })
+    }
+
+    fn whole_block<S: Simd>(&self, simd: S, block: &Block<'_>) -> Result<()> {
+        let len = self.rows(block) * Sums::stride(self.head_dim);
+        let mut scratch = Scratch::new("attention", 2 * len)?;
+        let (all, latest) = scratch.split_at_mut(len);
+        let mut all = Sums::empty(all, self.head_dim);
+        self.with_keys(simd, block, |keys| {
+            keys.attend(simd, block.slots_of(block.splits().start), &mut all)?;
+            block.splits().skip(1).try_for_each(|split| {
+                let mut latest = Sums::empty(latest, self.head_dim);
+                keys.attend(simd, block.slots_of(split), &mut latest)?;
+                all.merge(simd, &latest);
+                Ok(())
+            })
+        })?;
+        self.store_results(simd, block, &all)
+    }
+}
+
+impl Kernel for (&Job<'_>, Task<'_>) {
+    type Output = Result<()>;
+
+    fn run<S: Simd>(self, simd: S) -> Result<()> {
+        let (job, task) = self;
+        match task {
+            Task::Whole(block) => job.whole_block(simd, block),
+            Task::Split(block, split, partial) => {
+                let mut sums = Sums::empty(partial, job.head_dim);
+                job.with_keys(simd, block, |keys| {
+                    keys.attend(simd, block.slots_of(split), &mut sums)
+                })
+            }
+            Task::Merge(block, partials) => {
+                let len = partials.len() / block.splits().len();
+                let (all, later) = partials.split_at_mut(len);
+                let mut all = Sums::new(all, job.head_dim);
+                later
+                    .chunks_mut(len)
+                    .for_each(|split| all.merge(simd, &Sums::new(split, job.head_dim)));
+                job.store_results(simd, block, &all)
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Causal attention over a cache's pages, in place.
+
+mod cpu;
+mod gpu;
+
+use std::f64::consts::LOG2_E;
+
+use candle_core::{Result, Tensor};
+
+use super::packing::Packing;
+use crate::backend::cpu::{Input, Output};
+use crate::backend::gpu::{Plan, View};
+use crate::backend::{self, Allocating, Operator};
+use crate::error::Check;
+
+/// A GPU's warp keeps its rows' sums in registers.
+const MAX_HEAD_DIM: usize = 512;
+/// Far more than any model has. It bounds a thread's working memory.
+const MAX_HEADS: usize = 1 << 16;
+
+/// How a query and a key make a score, and which keys count.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Scoring {
+    /// `1 / sqrt(head_dim)` by default.
+    pub(crate) scale: Option<f32>,
+    pub(crate) sliding_window: Option<usize>,
+    pub(crate) soft_cap: Option<f32>,
+}
+
+impl Scoring {
+    /// Checks the settings, and that `q` fits a layer `[pages, 2, heads, page_size, head_dim]`.
+    pub(crate) fn check(
+        &self,
+        check: Check,
+        q: &Tensor,
+        layer: &Tensor,
+        tokens: usize,
+    ) -> Result<()> {
+        let Self { scale, sliding_window, soft_cap } = *self;
+        scale.map_or(Ok(()), |scale| check.non_negative("scale", scale))?;
+        check.value(sliding_window != Some(0), "sliding_window", 0, "1 or more")?;
+        if let Some(cap) = soft_cap {
+            check.value(
+                (1e-30..=1e30).contains(&cap),
+                "soft_cap",
+                cap,
+                "a value from 1e-30 to 1e30",
+            )?;
+        }
+        let (_, _, kv_heads, _, head_dim) = layer.dims5()?;
+        let most = format_args!("at most {MAX_HEAD_DIM}");
+        check.value(head_dim <= MAX_HEAD_DIM, "head_dim", head_dim, most)?;
+        let in_groups =
+            |heads: usize| (1..=MAX_HEADS).contains(&heads) && heads.is_multiple_of(kv_heads);
+        if !matches!(*q.dims(), [t, heads, d] if (t, d) == (tokens, head_dim) && in_groups(heads)) {
+            let expected = format_args!(
+                "[{tokens}, heads, {head_dim}], with heads a multiple of {kv_heads} up to {MAX_HEADS}"
+            );
+            return Err(check.wrong_shape("q", q, expected));
+        }
+        check.float("q", q.dtype())?;
+        check.same_device("q", q, layer)
+    }
+
+    /// In powers of two, a score is the product of a key and a query that was multiplied by the first
+    /// factor. If there is a second, the score is that factor times the product's `tanh`.
+    fn factors(&self, head_dim: usize) -> (f32, Option<f32>) {
+        let scale = self.scale.map_or(1.0 / (head_dim as f64).sqrt(), f64::from);
+        match self.soft_cap.map(f64::from) {
+            Some(cap) => ((scale / cap) as f32, Some((cap * LOG2_E) as f32)),
+            None => ((scale * LOG2_E) as f32, None),
+        }
+    }
+
+    fn window(&self) -> usize {
+        self.sliding_window.unwrap_or(usize::MAX)
+    }
+}
+
+/// `q` has passed [`Scoring::check`]. `layer` is contiguous, and has the pages of `packing`.
+pub(crate) fn attend(
+    q: &Tensor,
+    layer: &Tensor,
+    packing: &Packing,
+    scoring: Scoring,
+) -> Result<Tensor> {
+    let operator = Attention { packing, scoring };
+    match &packing.uploaded {
+        None => backend::allocate(&operator, [q, layer]),
+        Some(uploaded) => backend::allocate(&operator, [q, layer, &uploaded.table]),
+    }
+}
+
+/// Inputs: the queries, the layer, and on a GPU the step's table.
+struct Attention<'a> {
+    packing: &'a Packing,
+    scoring: Scoring,
+}
+
+impl Operator for Attention<'_> {
+    fn name(&self) -> &'static str {
+        "attention"
+    }
+
+    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(self, &outputs[0], &inputs[0], &inputs[1])
+    }
+
+    fn gpu(&self, _: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
+        gpu::plan(self, inputs[0], inputs[1])
+    }
+}
+
+// SAFETY: every token belongs to one sequence, and each of its heads is stored by the block that
+// attends for it or by the merge of its splits. Nothing loads from the output.
+unsafe impl Allocating for Attention<'_> {}

@@ -1,0 +1,93 @@
+//! The activations of gated feed-forward layers.
+
+mod cpu;
+mod gpu;
+
+use std::f64::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
+
+use candle_core::{Result, Tensor};
+
+use crate::backend::cpu::{Input, Output};
+use crate::backend::gpu::{Plan, View};
+use crate::backend::{self, Allocating, Operator};
+use crate::error::Check;
+
+/// `silu(gate) * up`, as in Llama's and Qwen's feed-forward layers.
+///
+/// Both are any views of one shape and rank 1 or more, such as the halves of a fused projection, and
+/// of one dtype: F32, F16 or BF16. The result is computed in f32 and rounded once.
+///
+/// # Errors
+/// If a shape, dtype or device does not fit.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+///
+/// let fused = Tensor::new(&[[0f32, 20., 5., 3.]], &Device::Cpu)?;
+/// let y = candle_decode::silu_mul(&fused.narrow(1, 0, 2)?, &fused.narrow(1, 2, 2)?)?;
+/// assert_eq!(y.to_vec2::<f32>()?, [[0., 60.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    Gated { name: "silu_mul", linear: -LOG2_E as f32, cubic: 0.0 }.apply(gate, up)
+}
+
+/// `gelu(gate) * up`, as in Gemma's feed-forward layers, with arguments as for [`silu_mul`].
+///
+/// This is the tanh form: candle's `gelu`, and transformers' `gelu_pytorch_tanh`.
+///
+/// # Errors
+/// If a shape, dtype or device does not fit.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+///
+/// let gate = Tensor::new(&[0f32, 20.], &Device::Cpu)?;
+/// let up = Tensor::new(&[5f32, 3.], &Device::Cpu)?;
+/// assert_eq!(candle_decode::gelu_mul(&gate, &up)?.to_vec1::<f32>()?, [0., 60.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn gelu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    // `(1 + tanh(z)) / 2` is the sigmoid of `2 z`, and `z = sqrt(2 / π) (x + 0.044715 x³)`.
+    let linear = -LOG2_E * SQRT_2 * FRAC_2_SQRT_PI;
+    Gated { name: "gelu_mul", linear: linear as f32, cubic: (0.044715 * linear) as f32 }
+        .apply(gate, up)
+}
+
+/// `x / (1 + 2^(x * (linear + cubic * x²))) * up`. Inputs: the gate `x`, and `up`.
+#[derive(Clone, Copy)]
+struct Gated {
+    name: &'static str,
+    linear: f32,
+    cubic: f32,
+}
+
+impl Gated {
+    fn apply(self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+        let check = Check(self.name);
+        if gate.rank() == 0 {
+            return Err(check.wrong_shape("gate", gate, "at least one dimension"));
+        }
+        check.float("gate", gate.dtype())?;
+        check.element_count("gate", gate)?;
+        check.like("up", up, gate)?;
+        backend::allocate(&self, [gate, up])
+    }
+}
+
+impl Operator for Gated {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(*self, &outputs[0], &inputs[0], &inputs[1])
+    }
+
+    fn gpu(&self, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
+        gpu::plan(*self, outputs[0], inputs[0], inputs[1])
+    }
+}
+
+// SAFETY: the kernel stores every column of every row, and loads only from its inputs.
+unsafe impl Allocating for Gated {}

@@ -1,0 +1,195 @@
+//! A panel of input rows is widened to f32 once, and threads share out the weight's rows.
+//!
+//! A result is the sum of a few partial dot products, cut by the number of inputs alone. So a row has
+//! the same bits in any batch, and whichever way the weights are read.
+
+mod weights;
+
+use std::ops::Range;
+
+use candle_core::{Result, WithDType};
+
+use crate::backend::cpu::{Input, Output, Scratch, share_out, threads_for, with_float};
+use crate::simd::dispatch::{InstructionSet, Kernel};
+use crate::simd::products::Matrix;
+use crate::simd::row::{Row, RowMut, in_place};
+use crate::simd::{Float, MAX_LANES, Simd};
+
+/// A tile's rows of this many inputs stay in the first cache while weights stream past.
+const MOST_INPUTS_PER_PASS: usize = 1024;
+/// A panel has about this many elements, but no fewer rows than repay reading the weights again.
+const PANEL_ELEMENTS: usize = 1 << 18;
+const PANEL_ROWS: Range<usize> = 128..512;
+const ROWS_WIDENED_AT_ONCE: usize = 16;
+/// Each thread gets up to this many shares, of at least this much work: a slow one then holds up little.
+const SHARES_PER_THREAD: usize = 16;
+const WORK_PER_SHARE: usize = 2 << 20;
+
+pub(super) fn run(
+    out: &Output<'_>,
+    x: &Input<'_>,
+    weight: &Input<'_>,
+    bias: Option<&Input<'_>>,
+) -> Result<()> {
+    let ((outputs, inputs), set) = (weight.layout().shape().dims2()?, InstructionSet::active());
+    let (rows, stride) = (out.layout().shape().elem_count() / outputs, padded(inputs));
+    let most_rows = (PANEL_ELEMENTS / stride).clamp(PANEL_ROWS.start, PANEL_ROWS.end);
+    let panel_rows = rows.div_ceil(rows.div_ceil(most_rows));
+    let mut panel = Scratch::new("linear", panel_rows.saturating_mul(stride))?;
+    let bias = bias.map(|bias| {
+        let mut to = Scratch::new("linear", outputs)?;
+        set.run(Widen {
+            from: bias,
+            first_row: 0,
+            columns: 0..outputs,
+            to: &mut to,
+            stride: outputs,
+        })?;
+        Result::Ok(to)
+    });
+    let bias = bias.transpose()?;
+
+    for first_row in (0..rows).step_by(panel_rows) {
+        let rows = first_row..rows.min(first_row + panel_rows);
+        let panel = &mut panel[..rows.len() * stride];
+        let work = size_of_val(panel);
+        share_out(
+            panel.chunks_mut(ROWS_WIDENED_AT_ONCE * stride).enumerate(),
+            work,
+            |(share, to)| {
+                let first_row = first_row + share * ROWS_WIDENED_AT_ONCE;
+                set.run(Widen { from: x, first_row, columns: 0..inputs, to, stride })
+            },
+        )?;
+
+        let work =
+            (outputs * inputs).saturating_mul(weight.dtype().size_in_bytes() + rows.len() / 2);
+        let threads = threads_for(work);
+        let shares = threads * (work / threads / WORK_PER_SHARE).clamp(1, SHARES_PER_THREAD);
+        let share = outputs.div_ceil(shares).next_multiple_of(16);
+        let job = Job { out, weight, bias: bias.as_deref(), panel, rows, inputs, outputs };
+        share_out((0..outputs).step_by(share), work, |first| {
+            set.run((&job, first..outputs.min(first + share)))
+        })?;
+    }
+    Ok(())
+}
+
+/// The stride of widened rows: an odd number of cache lines, so that they do not crowd a few cache sets.
+fn padded(len: usize) -> usize {
+    (len.div_ceil(MAX_LANES) | 1) * MAX_LANES
+}
+
+/// Fills `to` with some columns of consecutive rows of `from`, `stride` apart.
+struct Widen<'a> {
+    from: &'a Input<'a>,
+    first_row: usize,
+    columns: Range<usize>,
+    to: &'a mut [f32],
+    stride: usize,
+}
+
+impl Kernel for Widen<'_> {
+    type Output = Result<()>;
+
+    fn run<S: Simd>(self, simd: S) -> Result<()> {
+        if self.columns.is_empty() {
+            return Ok(());
+        }
+        with_float!(self.from.dtype(), T => {
+            // SAFETY: the output is new.
+            let rows = unsafe { self.from.rows::<T>() };
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    for (to, index) in self.to.chunks_mut(self.stride).zip(self.first_row..) {
+                        let (from, to) = (rows.get(index).part(self.columns.start, self.columns.len()), RowMut::new(to));
+                        match from.dense() {
+                            Some(from) => to.convert_from(simd, from),
+                            None => to.convert_from(simd, from),
+                        }
+                    }
+                },
+            );
+            Ok(())
+        })
+    }
+}
+
+struct Job<'a> {
+    out: &'a Output<'a>,
+    weight: &'a Input<'a>,
+    bias: Option<&'a [f32]>,
+    panel: &'a [f32],
+    /// The panel's, among all.
+    rows: Range<usize>,
+    inputs: usize,
+    outputs: usize,
+}
+
+impl Job<'_> {
+    /// The inputs of each partial dot product. Without inputs there is one, which is empty.
+    fn passes(&self) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+        let count = self.inputs.div_ceil(MOST_INPUTS_PER_PASS).max(1);
+        let (inputs, len) = (self.inputs, self.inputs.div_ceil(count).next_multiple_of(64));
+        (0..count).map(move |pass| inputs.min(pass * len)..inputs.min((pass + 1) * len))
+    }
+
+    fn panel(&self, pass: &Range<usize>) -> Matrix<'_, f32> {
+        Matrix::new(&self.panel[pass.start..], [self.rows.len(), pass.len()], padded(self.inputs))
+    }
+
+    /// Adds the bias to these columns of each row of `sums`, which lie `stride` apart, and stores them.
+    fn store<S: Simd>(
+        &self,
+        simd: S,
+        columns: Range<usize>,
+        sums: &mut [f32],
+        stride: usize,
+    ) -> Result<()> {
+        with_float!(self.out.dtype(), T => {
+            self.store_as::<S, T>(simd, columns, sums, stride);
+            Ok(())
+        })
+    }
+
+    fn store_as<S: Simd, T: Float + WithDType>(
+        &self,
+        simd: S,
+        columns: Range<usize>,
+        sums: &mut [f32],
+        stride: usize,
+    ) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                for (row, sums) in self.rows.clone().zip(sums.chunks_mut(stride)) {
+                    let sums = &mut sums[..columns.len()];
+                    if let Some(bias) = self.bias {
+                        add(simd, sums, &bias[columns.clone()]);
+                    }
+                    // SAFETY: the output is new, and these columns are this thread's alone.
+                    let out = unsafe {
+                        self.out.elements::<T>(row * self.outputs + columns.start, columns.len())
+                    };
+                    out.convert_from(simd, Row::new(sums));
+                }
+            },
+        );
+    }
+}
+
+fn add<S: Simd>(simd: S, sums: &mut [f32], more: &[f32]) {
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            let (sums, to) = in_place(sums);
+            to.combine_from(
+                simd,
+                [sums, Row::new(more)],
+                #[inline(always)]
+                |sum, more| simd.add(sum, more),
+            );
+        },
+    );
+}

@@ -1,0 +1,75 @@
+//! `x Wᵀ + b` on the CPU. A GPU has its vendor's matrix product.
+
+mod cpu;
+
+use candle_core::{DType, Error, Result, Shape, Tensor};
+
+use crate::backend::cpu::{Input, Output};
+use crate::backend::gpu::{Plan, View};
+use crate::backend::{self, Allocating, Operator};
+use crate::error::Check;
+
+const CHECK: Check = Check("Linear::forward");
+
+/// Checks the shapes and devices of a call on any device.
+pub(crate) fn check(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
+    let &[outputs, inputs] = weight.dims() else {
+        return Err(CHECK.wrong_shape("weight", weight, "[outputs, inputs]"));
+    };
+    let Some(leading) = x.dims().strip_suffix(&[inputs]) else {
+        return Err(CHECK.wrong_shape("x", x, format_args!("[.., {inputs}]")));
+    };
+    CHECK.element_count("weight", weight)?;
+    CHECK.element_count("x", x)?;
+    let results =
+        leading.iter().try_fold(outputs.max(1), |count, &dim| count.checked_mul(dim.max(1)));
+    if results.is_none_or(|count| count > isize::MAX as usize) {
+        return Err(CHECK.wrong_shape("x", x, format_args!("at most {} results", isize::MAX)));
+    }
+    CHECK.same_device("weight", weight, x)?;
+    bias.map_or(Ok(()), |bias| {
+        CHECK.shape("bias", bias, &[outputs])?;
+        CHECK.same_device("bias", bias, x)
+    })
+}
+
+/// The arguments have passed [`check`], and are on the CPU.
+pub(crate) fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    CHECK.float("x", x.dtype())?;
+    CHECK.float("weight", weight.dtype())?;
+    let operator = Linear { outputs: weight.dims()[0] };
+    match bias {
+        None => backend::allocate(&operator, [x, weight]),
+        Some(bias) => {
+            CHECK.float("bias", bias.dtype())?;
+            backend::allocate(&operator, [x, weight, bias])
+        }
+    }
+}
+
+/// Inputs: `x`, the weight and any bias. The first two have no elements if there are no inputs.
+struct Linear {
+    outputs: usize,
+}
+
+impl Operator for Linear {
+    fn name(&self) -> &'static str {
+        "linear"
+    }
+
+    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(&outputs[0], &inputs[0], &inputs[1], inputs.get(2))
+    }
+
+    fn gpu(&self, _: &[View<'_>], _: &[View<'_>]) -> Result<Plan> {
+        Err(Error::msg("linear: the tensors are on a GPU, expected the CPU"))
+    }
+}
+
+// SAFETY: the panels cover the rows and the blocks the columns, each block stores all of its results,
+// and nothing loads from the output.
+unsafe impl Allocating for Linear {
+    fn result(&self, x: &Shape, dtype: DType) -> (Shape, DType) {
+        ([&x.dims()[..x.rank() - 1], &[self.outputs]].concat().into(), dtype)
+    }
+}

@@ -1,0 +1,130 @@
+//! The normaliser and the best tokens of an unprocessed row, as `report.rs` defines them.
+
+use crate::backend::gpu::interface::{LOG2_E, LOWEST_LEVEL, REPORT_HEADER};
+use crate::ops::random_sample::cpu::passes::TILE;
+use crate::ops::random_sample::cpu::weights::weight_of_level;
+use crate::ops::random_sample::cpu::window::rank_key;
+use crate::ops::random_sample::{Fraction, NO_TOKEN};
+use crate::simd::math::{BIASED_ROUNDER, EXP2_COEFFICIENTS};
+use crate::simd::row::{Row, fold_spans};
+use crate::simd::{Float, Simd};
+
+#[derive(Default)]
+pub(super) struct RawTiles {
+    pub(super) maxima: Vec<f32>,
+    /// From [`tile_mass`].
+    pub(super) masses: Vec<u32>,
+    best_tiles: Vec<u64>,
+    best_tokens: Vec<u64>,
+}
+
+/// `1 + e^gap` for a gap of 0 or less. From 1 to 2, bit patterns count in steps of 2⁻²³.
+///
+/// This is `exp2_in_range` with the products before and after it fused in, since it bounds the speed
+/// of a row with log-probabilities.
+#[inline(always)]
+fn one_plus_exp<S: Simd>(simd: S, gap: S::Vector) -> S::Vector {
+    let (log2_e, rounder, one) = (simd.splat(LOG2_E), simd.splat(BIASED_ROUNDER), simd.splat(1.0));
+    let gap = simd.max(simd.splat(LOWEST_LEVEL), gap);
+    let rounded = simd.mul_add(gap, log2_e, rounder);
+    let r = simd.mul_add(gap, log2_e, simd.sub(rounder, rounded));
+    let [c5, c4, c3, c2, c1] = EXP2_COEFFICIENTS;
+    let p = simd.mul_add(simd.splat(c5), r, simd.splat(c4));
+    let p = simd.mul_add(p, r, simd.splat(c3));
+    let p = simd.mul_add(p, r, simd.splat(c2));
+    let p = simd.mul_add(p, r, simd.splat(c1));
+    simd.mul_add(simd.mul_add(p, r, one), simd.bits_to_exponent(rounded), one)
+}
+
+/// The sum of the tile's odds against its maximum, in steps of 2⁻²³, or 0 if that is infinite.
+#[inline(always)]
+pub(super) fn tile_mass<S: Simd, T: Float>(simd: S, tile: Row<'_, T>, max: f32) -> u32 {
+    if !max.is_finite() {
+        return 0;
+    }
+    let sums = fold_spans::<S, _>(
+        tile.len(),
+        simd.splat(0.0),
+        #[inline(always)]
+        |sums, span| {
+            let gap = simd.sub(tile.load_or(simd, span, T::NEG_INFINITY), simd.splat(max));
+            simd.add_bits(sums, one_plus_exp(simd, gap))
+        },
+        #[inline(always)]
+        |a, b| simd.add_bits(a, b),
+    );
+    let ones = 1f32.to_bits().wrapping_mul(tile.len().next_multiple_of(S::LANES) as u32);
+    simd.sum_lane_bits(sums).wrapping_sub(ones)
+}
+
+/// Leaves the `count` lowest keys, in order.
+fn keep_best(keys: &mut Vec<u64>, count: usize) {
+    if count < keys.len() {
+        keys.select_nth_unstable(count);
+        keys.truncate(count);
+    }
+    keys.sort_unstable();
+}
+
+impl RawTiles {
+    /// Writes the report of a row from which `token` was drawn.
+    pub(super) fn report<S: Simd, T: Float>(
+        &mut self,
+        simd: S,
+        row: Row<'_, T>,
+        token: u32,
+        report: &mut [u32],
+    ) {
+        let max = self.maxima.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let mass = simd.vectorize(
+            #[inline(always)]
+            || {
+                let mut mass = 0;
+                for (&tile_max, &tile_mass) in self.maxima.iter().zip(&self.masses) {
+                    if tile_mass > 0 {
+                        let weight = weight_of_level((tile_max - max) * LOG2_E);
+                        mass += Fraction::from_units(2 * u64::from(tile_mass)).of(weight);
+                    }
+                }
+                mass
+            },
+        );
+        let (header, alternatives) = report.split_at_mut(REPORT_HEADER);
+        let logit_bits = |token: u32| row.get(token as usize).to_bits();
+        header.copy_from_slice(&[
+            logit_bits(token),
+            max.to_bits(),
+            mass as u32,
+            (mass >> 32) as u32,
+        ]);
+
+        let (alternatives, _) = alternatives.as_chunks_mut();
+        alternatives.fill([NO_TOKEN, 0]);
+        self.find_best_tokens(row, alternatives.len());
+        for (alternative, &key) in alternatives.iter_mut().zip(&self.best_tokens) {
+            *alternative = [key as u32, logit_bits(key as u32)];
+        }
+    }
+
+    /// The `count` best tokens lie in the `count` best tiles, and reach the lowest of their maxima.
+    fn find_best_tokens<T: Float>(&mut self, row: Row<'_, T>, count: usize) {
+        self.best_tokens.clear();
+        if count == 0 {
+            return;
+        }
+        self.best_tiles.clear();
+        self.best_tiles.extend((0..).zip(&self.maxima).map(|(tile, &max)| rank_key(tile, max)));
+        keep_best(&mut self.best_tiles, count);
+        let last = self.best_tiles.get(count - 1);
+        let least = last.map_or(f32::MIN, |&key| self.maxima[key as u32 as usize].max(f32::MIN));
+        for &key in &self.best_tiles {
+            let first = key as u32 as usize * TILE;
+            for token in first..row.len().min(first + TILE) {
+                if row.get(token) >= least {
+                    self.best_tokens.push(rank_key(token as u32, row.get(token)));
+                }
+            }
+        }
+        keep_best(&mut self.best_tokens, count);
+    }
+}

@@ -1,0 +1,161 @@
+//! One thread per request. It follows the accepted drafts, and never reads the other rows.
+
+mod logprobs;
+mod processing;
+mod rejection;
+
+use std::cell::Cell;
+
+use candle_core::{Result, WithDType};
+
+use self::logprobs::RawTiles;
+use self::processing::Processed;
+use super::{NextTokens, Node, Request};
+use crate::backend::cpu::{Input, Output, split, with_float};
+use crate::layout::Rows;
+use crate::ops::random_sample::NO_TOKEN;
+use crate::ops::random_sample::cpu::passes::Logits;
+use crate::ops::random_sample::cpu::{DrawScratch, WORK_PER_LOGIT, draw, gather};
+use crate::simd::dispatch::{InstructionSet, Kernel};
+use crate::simd::row::Row;
+use crate::simd::{Float, Simd};
+
+/// Buffers that a thread keeps between calls.
+#[derive(Default)]
+struct Scratch {
+    /// A row whose stride is not 1.
+    gathered: Vec<f32>,
+    row: RowScratch,
+}
+
+#[derive(Default)]
+struct RowScratch {
+    raw: RawTiles,
+    processed: Processed,
+    choice: ChoiceScratch,
+}
+
+#[derive(Default)]
+struct ChoiceScratch {
+    draw: DrawScratch,
+    rejection: rejection::Scratch,
+}
+
+thread_local! {
+    static SCRATCH: Cell<Scratch> = Cell::default();
+}
+
+pub(super) fn run(
+    call: &NextTokens<'_>,
+    result: &Output<'_>,
+    logits: &Input<'_>,
+    probabilities: Option<&Input<'_>>,
+) -> Result<()> {
+    probabilities.map_or(Ok(()), |input| with_float!(input.dtype(), T => input.expect::<T>()))?;
+    with_float!(logits.dtype(), T => walk_trees::<T>(call, result, logits, probabilities))
+}
+
+fn walk_trees<T: Float + WithDType>(
+    call: &NextTokens<'_>,
+    result: &Output<'_>,
+    logits: &Input<'_>,
+    probabilities: Option<&Input<'_>>,
+) -> Result<()> {
+    result.expect::<u32>()?;
+    assert_eq!(result.layout().contiguous_offsets(), Some((0, call.words)));
+    // SAFETY: the result holds this many words, and no other thread has started.
+    unsafe { result.base().cast::<u32>().write_bytes(0, call.words) };
+    let (set, requests) = (InstructionSet::active(), call.requests.len());
+    split(requests, requests * Rows::new(logits.layout()).len * WORK_PER_LOGIT, |range| {
+        // A thread that is shutting down has no scratch left, and makes do with a new one.
+        let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+        for index in range {
+            let (request, start) = (&call.requests[index], call.starts[index]);
+            let (nodes, report_words) = (request.nodes.len(), request.report_words());
+            // SAFETY: both ranges are initialised parts of the result. `starts` keeps them apart from
+            // each other and from those of other requests, and this thread alone has this request.
+            let [tokens, reports] = [(start.row, nodes), (start.report, nodes * report_words)].map(
+                |(at, len)| unsafe {
+                    std::slice::from_raw_parts_mut(result.base().cast::<u32>().add(at), len)
+                },
+            );
+            let mut next = Some(0);
+            while let Some(at) = next {
+                // SAFETY: the only output is a new tensor.
+                let row = unsafe { logits.row::<T>(start.row + at) }.part(0, request.vocabulary);
+                let (node, report) = (&request.nodes[at], &mut reports[at * report_words..]);
+                let task =
+                    Task { request, node, probabilities, report: &mut report[..report_words] };
+                tokens[at] = set.run(DecideRow { row, task, scratch: &mut scratch });
+                next = node.child(tokens[at]);
+            }
+        }
+        _ = SCRATCH.try_with(|slot| slot.set(scratch));
+    });
+    Ok(())
+}
+
+struct Task<'a> {
+    request: &'a Request<'a>,
+    node: &'a Node<'a>,
+    probabilities: Option<&'a Input<'a>>,
+    /// Empty unless the request wants log-probabilities.
+    report: &'a mut [u32],
+}
+
+struct DecideRow<'a, T> {
+    row: Row<'a, T>,
+    task: Task<'a>,
+    scratch: &'a mut Scratch,
+}
+
+impl<T: Float> Kernel for DecideRow<'_, T> {
+    type Output = u32;
+
+    fn run<S: Simd>(self, simd: S) -> u32 {
+        let Self { row, task, scratch } = self;
+        let token = match row.dense() {
+            Some(row) => task.decide(simd, row, &mut scratch.row),
+            None => task.decide(simd, gather(simd, row, &mut scratch.gathered), &mut scratch.row),
+        };
+        token.unwrap_or(NO_TOKEN)
+    }
+}
+
+impl Task<'_> {
+    fn decide<S: Simd, T: Float>(
+        self,
+        simd: S,
+        row: Row<'_, T>,
+        RowScratch { raw, processed, choice }: &mut RowScratch,
+    ) -> Option<u32> {
+        let (processes, reports) = (self.request.processes(self.node), !self.report.is_empty());
+        if !processes && !reports {
+            return self.choose(&Logits::scan(simd, row, &mut raw.maxima)?, choice);
+        }
+        processing::first_pass(simd, row, self.request, self.node, raw, processed)?;
+        let token = match processes {
+            true => self.choose(&processed.logits(simd, row.len())?, choice),
+            false => self.choose(&Logits::scanned(simd, row, &raw.maxima)?, choice),
+        }?;
+        if reports && (token as usize) < row.len() {
+            raw.report(simd, row, token, self.report);
+        }
+        Some(token)
+    }
+
+    fn choose<S: Simd, T: Float>(
+        &self,
+        logits: &Logits<'_, S, T>,
+        scratch: &mut ChoiceScratch,
+    ) -> Option<u32> {
+        let selection = self.node.engine_selection();
+        let drawn = draw(logits, &selection, &mut scratch.draw)?;
+        match (&self.node.rejection, self.probabilities) {
+            (Some(trials), Some(probabilities)) if logits.max < f32::INFINITY => {
+                scratch.rejection.sample(logits, &selection, drawn, trials, probabilities)
+            }
+            _ => Some(drawn),
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The one pass that reads a row from memory. Each tile is scanned, weighed, edited and masked while
+//! it is in the nearest cache.
+
+use super::logprobs::{RawTiles, tile_mass};
+use crate::ops::next_tokens::{Node, Penalties, Request, TokenEdit};
+use crate::ops::random_sample::cpu::passes::{Logits, TILE, for_each_tile, scan_tile};
+use crate::simd::row::{Row, RowMut, fold_spans};
+use crate::simd::{Float, Simd};
+
+const MASK_BITS: usize = u32::BITS as usize;
+
+/// A row after its edits and mask.
+#[derive(Default)]
+pub(super) struct Processed {
+    /// Whole tiles, from `start` on.
+    values: Vec<f32>,
+    /// Of the first cache line, since a vector store that straddles two costs double.
+    start: usize,
+    maxima: Vec<f32>,
+}
+
+impl Processed {
+    fn resize(&mut self, tiles: usize) {
+        const LINE: usize = 64 / size_of::<f32>();
+        self.values.resize(tiles * TILE + LINE, 0.0);
+        self.start = RowMut::new(&mut self.values).before_cache_line();
+        self.maxima.resize(tiles, 0.0);
+    }
+
+    /// `None` if nothing is left to draw.
+    pub(super) fn logits<S: Simd>(&self, simd: S, len: usize) -> Option<Logits<'_, S, f32>> {
+        Logits::scanned(simd, Row::new(&self.values[self.start..][..len]), &self.maxima)
+    }
+}
+
+/// Fills `raw`, and `processed` if the node changes any logit. `None` if the row holds a NaN.
+pub(super) fn first_pass<S: Simd, T: Float>(
+    simd: S,
+    row: Row<'_, T>,
+    request: &Request<'_>,
+    node: &Node<'_>,
+    raw: &mut RawTiles,
+    processed: &mut Processed,
+) -> Option<()> {
+    let tiles = row.len().div_ceil(TILE);
+    raw.maxima.resize(tiles, 0.0);
+    raw.masses.resize(tiles, 0);
+    let copies: &mut [[f32; TILE]] = if request.processes(node) {
+        processed.resize(tiles);
+        processed.values[processed.start..].as_chunks_mut().0
+    } else {
+        &mut []
+    };
+    let (maxima, penalties, weighs) =
+        (&mut processed.maxima, request.penalties, request.logprobs.is_some());
+    let (mut edits, mut path_edits) = (request.edits, &node.path_edits[..]);
+    simd.vectorize(
+        #[inline(always)]
+        move || {
+            let all_lanes = simd.equal(simd.splat(0.0), simd.splat(0.0));
+            let mut numbers = all_lanes;
+            for_each_tile(
+                row,
+                #[inline(always)]
+                |index, tile| {
+                    let mut copy = copies.get_mut(index);
+                    let (lanes, tile_numbers) = match &mut copy {
+                        Some(copy) => scan_and_copy(simd, tile, copy),
+                        None => scan_tile(simd, tile),
+                    };
+                    let max = simd.max_lanes(lanes);
+                    (raw.maxima[index], numbers) = (max, simd.and(numbers, tile_numbers));
+                    if let Some(copy) = &mut copy {
+                        edit(copy, tile, index * TILE, &mut edits, &penalties);
+                        edit(copy, tile, index * TILE, &mut path_edits, &penalties);
+                    }
+                    // The processor's own prefetcher idles through the arithmetic below.
+                    row.prefetch(simd, (index + 1) * TILE, TILE);
+                    // In between, so that the edits' stores have landed before vectors load them.
+                    if weighs {
+                        raw.masses[index] = tile_mass(simd, tile, max);
+                    }
+                    if let Some(copy) = copy {
+                        if let Some(mask) = node.mask {
+                            apply_mask(copy, &mask[index * TILE / MASK_BITS..]);
+                        }
+                        maxima[index] = simd.max_lanes(scan_tile(simd, Row::new(&copy[..])).0);
+                    }
+                },
+            );
+            (simd.mask_bits(numbers) == simd.mask_bits(all_lanes)).then_some(())
+        },
+    )
+}
+
+/// Applies the edits of the tile that starts at token `first`, and takes them off the list.
+#[inline(always)]
+fn edit<T: Float>(
+    copy: &mut [f32; TILE],
+    tile: Row<'_, T>,
+    first: usize,
+    edits: &mut &[TokenEdit],
+    penalties: &Penalties,
+) {
+    while let [edit, rest @ ..] = *edits
+        && let at = (edit.token as usize).wrapping_sub(first)
+        && at < tile.len()
+    {
+        copy[at] = edit.apply(tile.get(at), penalties);
+        *edits = rest;
+    }
+}
+
+/// For each byte of a mask, its bits spread over eight whole words.
+static SPREAD: [[u32; 8]; 256] = {
+    let mut spread = [[0; 8]; 256];
+    let mut at = 0;
+    while at < 256 * 8 {
+        spread[at / 8][at % 8] = (((at / 8) >> (at % 8)) as u32 & 1).wrapping_neg();
+        at += 1;
+    }
+    spread
+};
+
+/// The optimiser turns each byte's loop into three vector instructions. Given a choice between two
+/// values in their place, it emits masked stores, which are very slow on AMD's processors.
+#[inline(always)]
+fn apply_mask(tile: &mut [f32; TILE], words: &[u32]) {
+    const BANNED: u32 = f32::NEG_INFINITY.to_bits();
+    for (logits, word) in tile.as_chunks_mut::<MASK_BITS>().0.iter_mut().zip(words) {
+        for (logits, byte) in logits.as_chunks_mut::<8>().0.iter_mut().zip(word.to_le_bytes()) {
+            for (logit, allowed) in logits.iter_mut().zip(SPREAD[usize::from(byte)]) {
+                *logit = f32::from_bits(((logit.to_bits() ^ BANNED) & allowed) ^ BANNED);
+            }
+        }
+    }
+}
+
+/// [`scan_tile`], which also copies the tile and fills the rest of `copy` with `-inf`.
+#[inline(always)]
+fn scan_and_copy<S: Simd, T: Float>(
+    simd: S,
+    tile: Row<'_, T>,
+    copy: &mut [f32; TILE],
+) -> (S::Vector, S::Mask) {
+    copy[tile.len()..].fill(f32::NEG_INFINITY);
+    let (copy, lowest) = (RowMut::new(&mut copy[..tile.len()]), simd.splat(f32::NEG_INFINITY));
+    fold_spans::<S, _>(
+        tile.len(),
+        (lowest, simd.neither_nan(lowest, lowest)),
+        #[inline(always)]
+        |(max, numbers), span| {
+            let logits = tile.load_or(simd, span, T::NEG_INFINITY);
+            copy.store(simd, span, logits);
+            (simd.max(max, logits), simd.and(numbers, simd.neither_nan(logits, logits)))
+        },
+        #[inline(always)]
+        |a, b| (simd.max(a.0, b.0), simd.and(a.1, b.1)),
+    )
+}

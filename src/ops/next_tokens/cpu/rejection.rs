@@ -1,0 +1,154 @@
+//! Rejection sampling against the draft's probabilities, as [`Rejection`] defines it.
+
+use candle_core::Result;
+
+use crate::backend::cpu::{Input, with_float};
+use crate::layout::Rows;
+use crate::ops::next_tokens::{BAD_PROBABILITIES, Rejection};
+use crate::ops::random_sample::Selection;
+use crate::ops::random_sample::cpu::passes::{Logits, TILE, for_each_tile};
+use crate::ops::random_sample::cpu::weights::{MassLanes, Weigher, odds, weight_of_odds};
+use crate::ops::random_sample::cpu::{gather, reaches};
+use crate::ops::random_sample::selection::{LOWEST_LEVEL, Method};
+use crate::simd::row::{Row, RowMut, for_each_span};
+use crate::simd::{Float, Simd};
+
+#[derive(Default)]
+pub(super) struct Scratch {
+    residual: Vec<f32>,
+    draft: Vec<f32>,
+    /// Of the row that was weighed last.
+    tile_masses: Vec<u64>,
+}
+
+impl Scratch {
+    /// The node's token. `drawn` is the engine's.
+    pub(super) fn sample<S: Simd, T: Float>(
+        &mut self,
+        logits: &Logits<'_, S, T>,
+        selection: &Selection,
+        drawn: u32,
+        rejection: &Rejection,
+        probabilities: &Input<'_>,
+    ) -> Option<u32> {
+        let (simd, Self { residual, draft, tile_masses }) = (logits.simd, self);
+        residual.resize(Rows::new(probabilities.layout()).len, 0.0);
+        kept_odds(logits, selection, drawn as usize, residual);
+        let mut mass = weigh(simd, residual, tile_masses)?;
+        for trial in &rejection.trials {
+            load(simd, probabilities, trial.row as usize, draft).ok()?;
+            let Some(draft_mass @ 1..) = weigh(simd, draft, tile_masses) else {
+                return Some(BAD_PROBABILITIES);
+            };
+            let (scale, at) = (mass as f32 / draft_mass as f32, trial.token as usize);
+            if weight_of_odds(residual[at]) > 0
+                && trial.uniform * (draft[at] * scale) <= residual[at]
+            {
+                return Some(trial.token);
+            }
+            subtract(simd, residual, draft, scale);
+            mass = weigh(simd, residual, tile_masses)?;
+            if mass == 0 {
+                return Some(drawn);
+            }
+        }
+        let mut goal = rejection.residual_uniform.of(mass);
+        let first = TILE * tile_masses.iter().position(|&mass| reaches(mass, &mut goal))?;
+        let mut weights = residual[first..].iter().map(|&odds| weight_of_odds(odds));
+        Some((first + weights.position(|weight| reaches(weight, &mut goal))?) as u32)
+    }
+}
+
+fn load<S: Simd>(simd: S, input: &Input<'_>, row: usize, values: &mut Vec<f32>) -> Result<()> {
+    with_float!(input.dtype(), T => {
+        // SAFETY: the only output is a new tensor.
+        gather(simd, unsafe { input.row::<T>(row) }, values);
+        Ok(())
+    })
+}
+
+/// Sets `out` to the odds of the tokens that the filters keep, and the rest of it to 0. Where they go
+/// by rank, `last` is the last such token.
+fn kept_odds<S: Simd, T: Float>(
+    logits: &Logits<'_, S, T>,
+    selection: &Selection,
+    last: usize,
+    out: &mut [f32],
+) {
+    let (simd, row) = (logits.simd, logits.row);
+    let weigher = Weigher::new(selection, logits.max);
+    let min_level = selection.min_level.unwrap_or(LOWEST_LEVEL);
+    // A token that ties with the last one is kept only if it comes before it.
+    let (least_before, least_after) = match selection.method() {
+        Method::ByRank(_) => (row.get(last), row.get(last).next_up()),
+        _ => (f32::NEG_INFINITY, f32::NEG_INFINITY),
+    };
+    out[row.len()..].fill(0.0);
+    for (tokens, least) in [(0..last + 1, least_before), (last + 1..row.len(), least_after)] {
+        let (from, to) = (row.part(tokens.start, tokens.len()), &mut out[tokens]);
+        simd.vectorize(
+            #[inline(always)]
+            move || {
+                let from = from.dense().expect("strided rows are gathered first");
+                let to = RowMut::new(to).part(0, from.len());
+                for_each_span::<S>(
+                    from.len(),
+                    #[inline(always)]
+                    |span| {
+                        let logit = from.load_or(simd, span, T::NEG_INFINITY);
+                        let level = weigher.level(simd, logit);
+                        let ranked = simd.at_least(logit, simd.splat(least));
+                        let kept = simd.and(ranked, simd.at_least(level, simd.splat(min_level)));
+                        to.store(simd, span, simd.keep(kept, odds(simd, level)));
+                    },
+                );
+            },
+        );
+    }
+}
+
+/// Sets `tile_masses` and returns their sum, or `None` unless every value lies from 0 to 1.
+fn weigh<S: Simd>(simd: S, odds: &[f32], tile_masses: &mut Vec<u64>) -> Option<u64> {
+    tile_masses.resize(odds.len().div_ceil(TILE), 0);
+    let masses = &mut tile_masses[..];
+    let in_range = simd.vectorize(
+        #[inline(always)]
+        move || {
+            let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
+            let all_lanes = simd.equal(zero, zero);
+            let mut in_range = all_lanes;
+            for_each_tile(
+                Row::new(odds),
+                #[inline(always)]
+                |index, tile| {
+                    let mut lanes = MassLanes::new(simd);
+                    for_each_span::<S>(
+                        tile.len(),
+                        #[inline(always)]
+                        |span| {
+                            let odds = tile.load(simd, span);
+                            let fits =
+                                simd.and(simd.at_least(odds, zero), simd.at_least(one, odds));
+                            in_range = simd.and(in_range, fits);
+                            lanes.add(simd, odds);
+                        },
+                    );
+                    masses[index] = lanes.total(simd);
+                },
+            );
+            simd.mask_bits(in_range) == simd.mask_bits(all_lanes)
+        },
+    );
+    in_range.then(|| tile_masses.iter().sum())
+}
+
+fn subtract<S: Simd>(simd: S, residual: &mut [f32], draft: &[f32], scale: f32) {
+    simd.vectorize(
+        #[inline(always)]
+        move || {
+            for (odds, probability) in residual.iter_mut().zip(draft) {
+                *odds = probability.mul_add(-scale, *odds).max(0.0);
+            }
+        },
+    );
+}

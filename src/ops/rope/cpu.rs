@@ -1,0 +1,84 @@
+//! One pass over each head's row, with its token's rows of the tables.
+
+use candle_core::Result;
+
+use super::Rotate;
+use crate::backend::cpu::{Input, Output, RowKernel, map_rows, with_float};
+use crate::simd::row::{Row, RowMut, Span, for_each_span_rolled};
+use crate::simd::{Float, Simd};
+
+pub(super) fn run(rotate: &Rotate<'_>, out: &Output<'_>, inputs: &[Input<'_>]) -> Result<()> {
+    inputs[1..3].iter().try_for_each(Input::expect::<f32>)?;
+    // SAFETY: the output is new.
+    let table =
+        |input: usize| unsafe { &inputs[input].storage()[inputs[input].layout().start_offset()..] };
+    let (x, pairs) = (&inputs[0], inputs[1].layout().dims()[1]);
+    let kernel = Turn { rotate, heads: x.layout().dims()[1], pairs, tables: [table(1), table(2)] };
+    with_float!(x.dtype(), T => map_rows::<T, _>(&kernel, out, x))
+}
+
+struct Turn<'a> {
+    rotate: &'a Rotate<'a>,
+    heads: usize,
+    pairs: usize,
+    /// The cosines and the sines.
+    tables: [&'a [f32]; 2],
+}
+
+impl<T: Float> RowKernel<T> for Turn<'_> {
+    type Scratch = ();
+    const WORK_PER_ELEMENT: usize = 4;
+
+    fn scratch() {}
+
+    #[inline(always)]
+    fn row<S: Simd>(&self, simd: S, _: &mut (), index: usize, x: Row<'_, T>, out: RowMut<'_, T>) {
+        let pairs = self.pairs;
+        let start = self.rotate.positions[index / self.heads] as usize * pairs;
+        let [cos, sin] = self.tables;
+        let angles = [Row::new(&cos[start..][..pairs]), Row::new(&sin[start..][..pairs])];
+        if self.rotate.interleaved {
+            let (x, out) = (x.part(0, 2 * pairs), out.part(0, 2 * pairs));
+            for_each_span_rolled::<S>(
+                pairs,
+                #[inline(always)]
+                |span| {
+                    let [early, late] = span.of_pairs::<S>();
+                    let pair = simd.unzip(x.load(simd, early), x.load(simd, late));
+                    let [even, odd] = turn(simd, pair, angles, span);
+                    let [first, second] = simd.zip(even, odd);
+                    out.store(simd, early, first);
+                    out.store(simd, late, second);
+                },
+            );
+        } else {
+            let (low, high) = (x.part(0, pairs), x.part(pairs, pairs));
+            let (low_out, high_out) = (out.part(0, pairs), out.part(pairs, pairs));
+            for_each_span_rolled::<S>(
+                pairs,
+                #[inline(always)]
+                |span| {
+                    let [first, second] =
+                        turn(simd, [low.load(simd, span), high.load(simd, span)], angles, span);
+                    low_out.store(simd, span, first);
+                    high_out.store(simd, span, second);
+                },
+            );
+        }
+        let rest = x.len() - 2 * pairs;
+        if rest > 0 {
+            out.part(2 * pairs, rest).convert_from(simd, x.part(2 * pairs, rest));
+        }
+    }
+}
+
+#[inline(always)]
+fn turn<S: Simd>(
+    simd: S,
+    [a, b]: [S::Vector; 2],
+    [cos, sin]: [Row<'_, f32>; 2],
+    span: Span,
+) -> [S::Vector; 2] {
+    let (cos, sin) = (cos.load(simd, span), sin.load(simd, span));
+    [simd.mul_sub(a, cos, simd.mul(b, sin)), simd.mul_add(b, cos, simd.mul(a, sin))]
+}

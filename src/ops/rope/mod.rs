@@ -1,0 +1,157 @@
+//! Rotary position embeddings, at each token's own position.
+
+mod cpu;
+mod gpu;
+
+use candle_core::{DType, Result, Tensor};
+
+use crate::backend::cpu::{Input, Output, zeroed};
+use crate::backend::gpu::{Plan, View};
+use crate::backend::{self, Allocating, Operator};
+use crate::error::Check;
+
+/// Rotary position embeddings from the caller's tables, which is where any frequency scaling goes.
+///
+/// The tables are `[positions, pairs]`, as candle-nn's `rotary_emb` takes them. The first `2 * pairs`
+/// elements of a head turn, and any others pass through. Tables that are not contiguous F32 are copied
+/// to that once, so make one `Rope` and clone it for each layer: clones share them.
+#[derive(Clone, Debug)]
+pub struct Rope {
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+}
+
+impl Rope {
+    /// Pairs element `i` with element `i + pairs`, as Llama, Qwen and Gemma do in transformers.
+    ///
+    /// # Errors
+    /// If the tables are not float matrices of one shape on one device, are empty, or do not fit in
+    /// memory.
+    ///
+    /// ```
+    /// use candle_core::{Device, Tensor};
+    ///
+    /// let positions = Tensor::arange(0f32, 2048., &Device::Cpu)?.unsqueeze(1)?;
+    /// let frequencies = Tensor::from_iter((0..32).map(|i| 1e4f32.powf(i as f32 / -32.)), &Device::Cpu)?;
+    /// let angles = positions.broadcast_mul(&frequencies)?;
+    /// let rope = candle_decode::Rope::halves(&angles.cos()?, &angles.sin()?)?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn halves(cos: &Tensor, sin: &Tensor) -> Result<Self> {
+        Self::new(Check("Rope::halves"), cos, sin, false)
+    }
+
+    /// Pairs element `2 i` with element `2 i + 1`, as GPT-J and GGUF's Llama do.
+    ///
+    /// # Errors
+    /// As [`Rope::halves`].
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// let angles = Tensor::new(&[[0f32, 0.], [1., 0.01]], &Device::Cpu)?;
+    /// let rope = candle_decode::Rope::interleaved(&angles.cos()?, &angles.sin()?)?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn interleaved(cos: &Tensor, sin: &Tensor) -> Result<Self> {
+        Self::new(Check("Rope::interleaved"), cos, sin, true)
+    }
+
+    fn new(check: Check, cos: &Tensor, sin: &Tensor, interleaved: bool) -> Result<Self> {
+        if cos.rank() != 2 || check.element_count("cos", cos)? == 0 {
+            return Err(check.wrong_shape("cos", cos, "[positions, pairs], each 1 or more"));
+        }
+        check.float("cos", cos.dtype())?;
+        check.like("sin", sin, cos)?;
+        let [cos, sin] = [cos, sin].map(|table| {
+            backend::check_host_storage(table)?;
+            // candle aborts when host memory is short, and a broadcast table can be of any size.
+            let is_vast = || std::hint::black_box(zeroed::<f32>(table.elem_count())).is_none();
+            if !table.is_contiguous() && is_vast() {
+                return Err(check.wrong_shape("cos", table, "tables that fit in memory"));
+            }
+            table.to_dtype(DType::F32)?.contiguous()
+        });
+        Ok(Self { cos: cos?, sin: sin?, interleaved })
+    }
+
+    /// Turns any view of `[tokens, heads, head_dim]` by each token's position.
+    ///
+    /// `x` is F32, F16 or BF16. The result is computed in f32 and rounded once to that dtype. Within a
+    /// step, [`Step::rotate`](crate::kv_cache::Step::rotate) spares a GPU the upload of the positions.
+    ///
+    /// # Errors
+    /// If a shape, dtype or device does not fit, or a position is past the tables.
+    ///
+    /// ```
+    /// use candle_core::{Device, Tensor};
+    ///
+    /// // Position 1 is a quarter turn.
+    /// let cos = Tensor::new(&[[1f32], [0.]], &Device::Cpu)?;
+    /// let sin = Tensor::new(&[[0f32], [1.]], &Device::Cpu)?;
+    /// let x = Tensor::new(&[[[1f32, 2., 3.]], [[1., 2., 3.]]], &Device::Cpu)?;
+    /// let y = candle_decode::Rope::halves(&cos, &sin)?.apply(&x, &[1, 0])?;
+    /// assert_eq!(y.squeeze(1)?.to_vec2::<f32>()?, [[-2., 1., 3.], [1., 2., 3.]]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn apply(&self, x: &Tensor, positions: &[u32]) -> Result<Tensor> {
+        self.rotate(Check("Rope::apply"), ("x", x), positions, None)
+    }
+
+    /// `uploaded` is a table on the GPU that holds the positions, and the 32-bit word where they start.
+    pub(crate) fn rotate(
+        &self,
+        check: Check,
+        (name, x): (&str, &Tensor),
+        positions: &[u32],
+        uploaded: Option<(&Tensor, u64)>,
+    ) -> Result<Tensor> {
+        let ((rows, pairs), tokens) = (self.cos.dims2()?, positions.len());
+        if !matches!(*x.dims(), [found, _, head_dim] if found == tokens && head_dim / 2 >= pairs) {
+            let expected =
+                format_args!("[{tokens}, heads, head_dim], with the {pairs} pairs that turn");
+            return Err(check.wrong_shape(name, x, expected));
+        }
+        check.float(name, x.dtype())?;
+        check.element_count(name, x)?;
+        check.same_device(name, x, &self.cos)?;
+        if let Some(token) = positions.iter().position(|&position| position as usize >= rows) {
+            let (argument, position) = (format_args!("positions[{token}]"), positions[token]);
+            let expected = format_args!("less than the {rows} positions of the RoPE tables");
+            return Err(check.refusal(argument, format_args!("is {position}"), expected));
+        }
+        let positions_at = uploaded.map(|(_, at)| at);
+        let operator = Rotate { interleaved: self.interleaved, positions, positions_at };
+        match uploaded {
+            None => backend::allocate(&operator, [x, &self.cos, &self.sin]),
+            Some((table, _)) => {
+                check.same_device(name, x, table)?;
+                backend::allocate(&operator, [x, &self.cos, &self.sin, table])
+            }
+        }
+    }
+}
+
+/// Inputs: `x`, the two tables, and with `positions_at` the table that holds the positions.
+struct Rotate<'a> {
+    interleaved: bool,
+    positions: &'a [u32],
+    positions_at: Option<u64>,
+}
+
+impl Operator for Rotate<'_> {
+    fn name(&self) -> &'static str {
+        "rope"
+    }
+
+    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(self, &outputs[0], inputs)
+    }
+
+    fn gpu(&self, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
+        gpu::plan(self, outputs[0], inputs)
+    }
+}
+
+// SAFETY: the kernel stores the pairs and the rest of every row, and loads only from its inputs.
+unsafe impl Allocating for Rotate<'_> {}

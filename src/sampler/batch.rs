@@ -1,0 +1,140 @@
+//! The one path of every call: check each request, run them together, and advance those that succeed.
+
+use std::collections::HashMap;
+
+use candle_core::{DType, Result, Tensor, TensorId};
+
+use super::request::{placeholder, request};
+use super::{NO_TOKEN, Proposal, Sample, Sampler, Verdict};
+use crate::error::Check;
+use crate::ops::next_tokens::{BAD_PROBABILITIES, Outcome, Request, next_tokens};
+use crate::ops::random_sample::check_logits;
+
+pub(super) fn sample<'a>(
+    check: Check,
+    requests: impl IntoIterator<Item = (&'a mut Sampler, Option<&'a [u32]>)>,
+    logits: &Tensor,
+) -> Result<Vec<Result<Sample>>> {
+    let batch = requests.into_iter().map(|(sampler, mask)| (sampler, Proposal::undrafted(mask)));
+    let verdicts = run(check, batch.collect(), logits, "sampler")?;
+    Ok(verdicts.into_iter().map(|verdict| Ok(verdict?.samples.swap_remove(0))).collect())
+}
+
+pub(super) fn verify(
+    check: Check,
+    batch: Vec<(&mut Sampler, Proposal<'_>)>,
+    logits: &Tensor,
+) -> Result<Vec<Result<Verdict>>> {
+    run(check, batch, logits, "root and draft")
+}
+
+/// `logits` has a row per `item`.
+fn run(
+    check: Check,
+    batch: Vec<(&mut Sampler, Proposal<'_>)>,
+    logits: &Tensor,
+    item: &str,
+) -> Result<Vec<Result<Verdict>>> {
+    let rows = batch.iter().map(|(_, proposal)| proposal.nodes()).sum();
+    let width = check_logits(check, logits, rows, item)?;
+    if batch.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut probabilities = Probabilities::default();
+    let checked = batch.iter().map(|(sampler, proposal)| {
+        let vocabulary = sampler.params.vocabulary_within(check, width)?;
+        proposal.check(check, logits, width, vocabulary)?;
+        let rejects = proposal.nodes() > 1 && !sampler.params.is_greedy();
+        let first_row =
+            proposal.probabilities.filter(|_| rejects).map(|own| probabilities.add(own));
+        Ok(request(sampler, proposal, vocabulary, first_row))
+    });
+    let (requests, checks): (Vec<_>, Vec<Result<()>>) = checked
+        .zip(&batch)
+        .map(|(request, (_, proposal))| match request {
+            Ok(request) => (request, Ok(())),
+            Err(refusal) => (placeholder(proposal.nodes(), width), Err(refusal)),
+        })
+        .unzip();
+
+    let outcome = next_tokens(&requests, logits, probabilities.joined()?.as_ref())?;
+    let verdicts = checks.into_iter().zip(&requests).enumerate();
+    let verdicts: Vec<_> = verdicts
+        .map(|(index, (checked, request))| {
+            checked.and_then(|()| walk(check, &outcome, index, request))
+        })
+        .collect();
+    for ((sampler, _), verdict) in batch.into_iter().zip(&verdicts) {
+        for sample in verdict.iter().flat_map(Verdict::samples) {
+            sampler.history.push(sample.token());
+        }
+    }
+    Ok(verdicts)
+}
+
+/// Follows the drafts that equal their parents' tokens.
+fn walk(
+    check: Check,
+    outcome: &Outcome<'_>,
+    index: usize,
+    request: &Request<'_>,
+) -> Result<Verdict> {
+    let mut verdict = Verdict { accepted: Vec::new(), samples: Vec::new() };
+    let mut next = Some(0);
+    while let Some(node) = next {
+        let row = outcome.row(index, node);
+        let token = match outcome.token(index, node) {
+            NO_TOKEN if node > 0 => break,
+            NO_TOKEN => {
+                let found = format_args!(
+                    "holds a NaN, or only tokens that are -inf, masked or banned, in row {row}"
+                );
+                return Err(check.refusal("logits", found, "a token that can be drawn"));
+            }
+            BAD_PROBABILITIES => {
+                let found = format_args!(
+                    "is no distribution for a draft that follows row {row} of the logits"
+                );
+                return Err(check.refusal("probabilities", found, "values from 0 to 1, not all 0"));
+            }
+            token => token,
+        };
+        verdict.accepted.extend(node.checked_sub(1));
+        verdict.samples.push(Sample::new(token, outcome.report(index, node).as_ref()));
+        next = request.nodes[node].child(token);
+    }
+    Ok(verdict)
+}
+
+/// The distinct tensors of draft probabilities in a call, which the operator takes as one.
+#[derive(Default)]
+struct Probabilities<'a> {
+    tensors: Vec<&'a Tensor>,
+    first_rows: HashMap<TensorId, usize>,
+    rows: usize,
+}
+
+impl<'a> Probabilities<'a> {
+    /// Returns the row at which the matrix `tensor` starts.
+    fn add(&mut self, tensor: &'a Tensor) -> usize {
+        *self.first_rows.entry(tensor.id()).or_insert_with(|| {
+            let first_row = self.rows;
+            self.tensors.push(tensor);
+            self.rows = first_row.saturating_add(tensor.dims()[0]);
+            first_row
+        })
+    }
+
+    fn joined(&self) -> Result<Option<Tensor>> {
+        match self.tensors[..] {
+            [] => Ok(None),
+            [only] => Ok(Some(only.clone())),
+            [first, ..] => {
+                let same = self.tensors.iter().all(|tensor| tensor.dtype() == first.dtype());
+                let dtype = if same { first.dtype() } else { DType::F32 };
+                let parts = self.tensors.iter().map(|tensor| tensor.detach().to_dtype(dtype));
+                Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0).map(Some)
+            }
+        }
+    }
+}

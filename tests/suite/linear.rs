@@ -1,0 +1,135 @@
+use candle_core::{DType, Device, Module, Result, Tensor, Var};
+use candle_decode::nn::Linear;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::support::data::{assert_close_sum, normal, values};
+use crate::support::rows::bits;
+use crate::support::views::{View, row_lengths};
+use crate::support::{FLOATS, assert_refused, for_all, on_every_device, on_every_instruction_set};
+
+fn assert_matches_f64(layer: &Linear, x: &Tensor) -> Result<()> {
+    let ((outputs, inputs), weights, rows) =
+        (layer.weight().dims2()?, values(layer.weight())?, values(x)?);
+    let bias = layer.bias().map_or(Ok(vec![0.0; outputs]), values)?;
+    let expected = rows.chunks(inputs).flat_map(|row| {
+        let products = weights
+            .chunks(inputs)
+            .map(|weights| row.iter().zip(weights).map(|(x, w)| x * w).sum::<f64>());
+        products.zip(&bias).map(|(product, bias)| product + bias)
+    });
+    let found = layer.forward(x)?;
+    assert_eq!(
+        (found.dims(), found.dtype()),
+        (&[&x.dims()[..x.rank() - 1], &[outputs]].concat()[..], x.dtype())
+    );
+    assert_close_sum(&found, &expected.collect::<Vec<_>>(), (inputs as f64).sqrt())
+}
+
+#[test]
+fn any_views_and_dtypes_match_f64() {
+    let sizes = (1..3usize, 1..9usize, row_lengths(), 1..40usize);
+    let case = (
+        sizes,
+        prop::array::uniform3(select(&FLOATS[..])),
+        View::any(3),
+        View::any(2),
+        prop::option::of(View::any(1)),
+    );
+    on_every_instruction_set(|device| {
+        for_all(96, &case, |((batch, rows, inputs, outputs), dtypes, x, weight, bias)| {
+            let make = |view: View, dims: &[usize], at: usize| {
+                view.make(dims, |room| normal(room, dtypes[at], at as u64, device))
+            };
+            let bias = bias.map(|bias| make(bias, &[outputs], 2)).transpose()?;
+            let layer = Linear::new(make(weight, &[outputs, inputs], 1)?, bias);
+            assert_matches_f64(&layer, &make(x, &[batch, rows, inputs], 0)?)
+        })
+    });
+}
+
+#[test]
+fn a_row_has_the_same_bits_in_any_batch_and_from_any_view() {
+    on_every_instruction_set(|device| {
+        // Several panels, several passes over the inputs, and several blocks for each thread.
+        for ([rows, inputs, outputs], dtype) in
+            [[520, 40, 37], [35, 2100, 22], [13, 72, 1201]].into_iter().zip(FLOATS)
+        {
+            let (x, weight) = (
+                normal((rows, inputs), DType::F32, 1, device)?,
+                normal((outputs, inputs), dtype, 2, device)?,
+            );
+            let (layer, strided) = (
+                Linear::new(weight.clone(), None),
+                Linear::new(weight.t()?.contiguous()?.t()?, None),
+            );
+            assert_matches_f64(&layer, &x)?;
+            let all = layer.forward(&x)?;
+            for (first, count) in [(0, 1), (1, 2), (2, 5), (0, 12), (rows - 1, 1)] {
+                let (x, expected) =
+                    (x.narrow(0, first, count)?, bits(&all.narrow(0, first, count)?)?);
+                assert!(
+                    bits(&layer.forward(&x)?)? == expected
+                        && bits(&strided.forward(&x)?)? == expected
+                );
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn every_device_gives_candle_nns_result() {
+    on_every_device(|device| {
+        let make = |dims: &[usize], seed| normal(dims, DType::F32, seed, &Device::Cpu);
+        let (x, weight, bias) = (make(&[2, 3, 20], 1)?, make(&[9, 20], 2)?, make(&[9], 3)?);
+        let expected =
+            values(&candle_nn::Linear::new(weight.clone(), Some(bias.clone())).forward(&x)?)?;
+        let layer = Linear::new(weight.to_device(device)?, Some(bias.to_device(device)?));
+        assert_close_sum(&layer.forward(&x.to_device(device)?)?, &expected, 4.0)?;
+        assert_close_sum(
+            &layer.forward(&x.to_device(device)?.get(0)?.get(0)?)?,
+            &expected[..9],
+            4.0,
+        )?;
+
+        // Small whole numbers are exact in every dtype.
+        let half = Linear::new(
+            Tensor::new(&[[1f32, 2.]], &Device::Cpu)?.to_dtype(DType::F16)?.to_device(device)?,
+            None,
+        );
+        assert_eq!(half.forward(&Tensor::new(&[[3f32, 4.]], device)?)?.to_vec2::<f32>()?, [[11.]]);
+        Ok(())
+    });
+}
+
+#[test]
+fn empty_shapes_gradients_and_refusals() {
+    on_every_instruction_set(|device| {
+        let make = |dims: &[usize]| normal(dims, DType::F32, 1, device);
+        let (layer, bias) = (Linear::new(make(&[3, 4])?, None), make(&[3])?);
+        assert_eq!(layer.forward(&make(&[0, 4])?)?.dims(), [0, 3]);
+        assert_eq!(
+            values(&Linear::new(make(&[3, 0])?, Some(bias.clone())).forward(&make(&[1, 0])?)?)?,
+            values(&bias)?
+        );
+        assert_refused(
+            layer.forward(Var::from_tensor(&make(&[4])?)?.as_tensor())?.backward(),
+            &["linear"],
+        );
+        assert_refused(
+            layer.forward(&make(&[2, 5])?),
+            &["Linear::forward", "`x`", "[2, 5]", "[.., 4]"],
+        );
+        assert_refused(layer.forward(&make(&[])?), &["`x`", "[.., 4]"]);
+        assert_refused(layer.forward(&Tensor::zeros(4, DType::U8, device)?), &["`x`", "U8"]);
+        assert_refused(Linear::new(bias.clone(), None).forward(&bias), &["`weight`", "[3]"]);
+        assert_refused(
+            Linear::new(make(&[2, 3])?, Some(bias.clone())).forward(&bias),
+            &["`bias`", "[3]", "[2]"],
+        );
+        let vast = bias.broadcast_left(1 << 40)?;
+        assert_refused(Linear::new(vast.clone(), None).forward(&vast), &["`x`", "results"]);
+        Ok(())
+    });
+}

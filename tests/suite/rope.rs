@@ -1,0 +1,144 @@
+use candle_core::{DType, Device, Result, Tensor};
+use candle_decode::Rope;
+use candle_decode::kv_cache::Capacity;
+use candle_decode::nn::Attention;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::support::attention::spoiled_cache;
+use crate::support::data::{assert_close_sum, normal, values};
+use crate::support::rows::bits;
+use crate::support::views::View;
+use crate::support::{FLOATS, assert_refused, for_all, on_every_device, on_every_target};
+
+const POSITIONS: usize = 11;
+
+#[test]
+fn any_views_and_partial_rotations_match_f64() {
+    let sizes = (1..4usize, prop_oneof![1..35usize, Just(64)], prop_oneof![Just(0), 0..20usize]);
+    let positions = prop::collection::vec(0..POSITIONS as u32, 1..5);
+    let case = (
+        sizes,
+        positions,
+        any::<bool>(),
+        [select(&FLOATS[..]), select(&FLOATS[..])],
+        View::any(3),
+        View::any(2),
+    );
+    on_every_target(|device| {
+        for_all(
+            96,
+            &case,
+            |((heads, pairs, rest), positions, interleaved, dtypes, view, table_view)| {
+                let head_dim = 2 * pairs + rest;
+                let x = view.make(&[positions.len(), heads, head_dim], |room| {
+                    normal(room, dtypes[0], 1, device)
+                })?;
+                let table = |seed| {
+                    table_view
+                        .make(&[POSITIONS, pairs], |room| normal(room, dtypes[1], seed, device))
+                };
+                let (cos, sin) = (table(2)?, table(3)?);
+                let rope = if interleaved {
+                    Rope::interleaved(&cos, &sin)
+                } else {
+                    Rope::halves(&cos, &sin)
+                }?;
+
+                let (mut expected, cos, sin) = (values(&x)?, values(&cos)?, values(&sin)?);
+                for (index, row) in expected.chunks_mut(head_dim).enumerate() {
+                    for pair in 0..pairs {
+                        let (a, b) = if interleaved {
+                            (2 * pair, 2 * pair + 1)
+                        } else {
+                            (pair, pair + pairs)
+                        };
+                        let at = positions[index / heads] as usize * pairs + pair;
+                        (row[a], row[b]) = (
+                            row[a] * cos[at] - row[b] * sin[at],
+                            row[b] * cos[at] + row[a] * sin[at],
+                        );
+                    }
+                }
+                let found = rope.apply(&x, &positions)?;
+                assert_eq!((found.dims(), found.dtype()), (x.dims(), x.dtype()));
+                assert_close_sum(&found, &expected, 0.2)
+            },
+        )
+    });
+}
+
+#[test]
+fn both_pairings_match_candle() {
+    on_every_target(|device| {
+        let (x, angles) = (
+            normal((5, 3, 64), DType::F32, 1, &Device::Cpu)?,
+            normal((5, 32), DType::F32, 2, &Device::Cpu)?,
+        );
+        let (cos, sin, by_head) =
+            (angles.cos()?, angles.sin()?, x.transpose(0, 1)?.unsqueeze(0)?.contiguous()?);
+        let tables = (cos.to_device(device)?, sin.to_device(device)?);
+        for (ours, stock) in [
+            (
+                Rope::halves(&tables.0, &tables.1)?,
+                candle_nn::rotary_emb::rope(&by_head, &cos, &sin)?,
+            ),
+            (
+                Rope::interleaved(&tables.0, &tables.1)?,
+                candle_nn::rotary_emb::rope_i(&by_head, &cos, &sin)?,
+            ),
+        ] {
+            let found = ours.apply(&x.to_device(device)?, &[0, 1, 2, 3, 4])?;
+            assert_close_sum(&found.transpose(0, 1)?, &values(&stock)?, 0.2)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_step_and_the_layer_turn_each_token_by_its_own_position() {
+    on_every_device(|device| {
+        let table = |seed| normal((POSITIONS, 4), DType::F32, seed, device);
+        let (rope, x) =
+            (Rope::halves(&table(1)?, &table(2)?)?, normal((5, 2, 8), DType::F32, 3, device)?);
+        let mut cache = spoiled_cache([2, 8], DType::F32, Capacity::tokens(64), device)?;
+        let (first, second) = (cache.add_sequence()?, cache.add_sequence()?);
+        let mut step = cache.begin_step(&[(first, 5)])?;
+        step.append(0, &x, &x)?;
+        step.commit()?;
+
+        let mut step = cache.begin_step(&[(first, 2), (second, 3)])?;
+        let turned = rope.apply(&x, &[5, 6, 0, 1, 2])?;
+        assert_eq!(bits(&step.rotate(&rope, &x)?)?, bits(&turned)?);
+        let expected = bits(&Attention::new(0).forward(&turned, &turned, &x, &mut step)?)?;
+        let layer = Attention::new(0).rope(rope);
+        assert_eq!(bits(&layer.attend(&x, &step)?)?, expected);
+        assert_eq!(bits(&layer.forward(&x, &x, &x, &mut step)?)?, expected);
+        Ok(())
+    });
+}
+
+#[test]
+fn refusals_name_the_argument() {
+    on_every_device(|device| {
+        let make = |dims: &[usize]| -> Result<Tensor> { normal(dims, DType::F32, 1, device) };
+        let table = make(&[4, 3])?;
+        assert_refused(Rope::halves(&make(&[4])?, &table), &["Rope::halves", "`cos`", "[4]"]);
+        assert_refused(
+            Rope::interleaved(&table, &make(&[4, 2])?),
+            &["Rope::interleaved", "`sin`", "[4, 2]"],
+        );
+        let rope = Rope::halves(&table, &table)?;
+        assert_refused(rope.apply(&make(&[2, 1, 5])?, &[0, 1]), &["Rope::apply", "`x`", "3 pairs"]);
+        assert_refused(rope.apply(&make(&[2, 1, 6])?, &[0]), &["`x`", "[2, 1, 6]", "[1, heads"]);
+        assert_refused(
+            rope.apply(&make(&[2, 1, 6])?, &[0, 4]),
+            &["positions[1]", "is 4", "4 positions"],
+        );
+        assert_refused(
+            rope.apply(&Tensor::zeros((1, 1, 6), DType::U8, device)?, &[0]),
+            &["`x`", "U8"],
+        );
+        Ok(())
+    });
+}
