@@ -1,21 +1,47 @@
 //! The limit of anything that must read its data once.
 
 use std::hint::black_box;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use candle_core::utils::barrier_pool;
 
-/// Reads `words` on candle's threads. Each follows several streams, which keeps more loads in flight.
+type Line = [u64; 8];
+
+const STREAMS: usize = 8;
+const LEAD_LINES: usize = 8;
+/// Threads take the data in pieces of this many lines, so that a slow one holds up little.
+const PIECE_LINES: usize = 16 << 10;
+
+/// Reads `words` on candle's threads, in the fastest way that we know: each follows several streams and
+/// fetches ahead in them, which keeps the most loads in flight.
 pub fn read_once(words: &[u64]) {
-    const STREAMS: usize = 4;
-    let (lines, _) = words.as_chunks::<8>();
-    let per_stream = lines.len() / (STREAMS * (barrier_pool().n_workers() + 1));
-    barrier_pool().execute(|thread| {
-        let streams: [_; STREAMS] =
-            std::array::from_fn(|at| &lines[(thread * STREAMS + at) * per_stream..][..per_stream]);
-        // Memory delivers whole lines, so one word of each is enough.
-        black_box(
-            (0..per_stream)
-                .fold(0, |all, line| streams.iter().fold(all, |all, stream| all ^ stream[line][0])),
-        );
+    let ((lines, _), taken) = (words.as_chunks(), AtomicUsize::new(0));
+    barrier_pool().execute(|_| {
+        while let Some(piece) = lines.chunks(PIECE_LINES).nth(taken.fetch_add(1, Ordering::Relaxed))
+        {
+            black_box(read_piece(piece));
+        }
     });
+}
+
+/// Memory delivers whole lines, so one word of each is enough.
+fn read_piece(lines: &[Line]) -> u64 {
+    // An odd length keeps the streams out of each other's cache sets.
+    let length = (lines.len() / STREAMS) | 1;
+    let mut all = 0;
+    for at in 0..length {
+        for line in (0..STREAMS).filter_map(|stream| lines.get(stream * length + at)) {
+            fetch(std::ptr::from_ref(line).wrapping_add(LEAD_LINES));
+            all ^= line[0];
+        }
+    }
+    all
+}
+
+fn fetch(_line: *const Line) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, and it accepts any address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
+    }
 }

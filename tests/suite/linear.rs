@@ -51,9 +51,12 @@ fn any_views_and_dtypes_match_f64() {
 #[test]
 fn a_row_has_the_same_bits_in_any_batch_and_from_any_view() {
     on_every_instruction_set(|device| {
-        // Several panels, several passes over the inputs, and several blocks for each thread.
+        // Several panels, several passes over the inputs, several claims for each thread, copied blocks,
+        // and a stream without rows.
         for ([rows, inputs, outputs], dtype) in
-            [[520, 40, 37], [35, 2100, 22], [13, 72, 1201]].into_iter().zip(FLOATS)
+            [[520, 40, 37], [35, 2100, 22], [13, 72, 1201], [50, 1030, 70], [12, 1, 5]]
+                .into_iter()
+                .zip(FLOATS.into_iter().cycle())
         {
             let (x, weight) = (
                 normal((rows, inputs), DType::F32, 1, device)?,
@@ -65,7 +68,7 @@ fn a_row_has_the_same_bits_in_any_batch_and_from_any_view() {
             );
             assert_matches_f64(&layer, &x)?;
             let all = layer.forward(&x)?;
-            for (first, count) in [(0, 1), (1, 2), (2, 5), (0, 12), (rows - 1, 1)] {
+            for (first, count) in [(0, 1), (1, 2), (3, 3), (1, 4), (2, 5), (0, 12), (rows - 1, 1)] {
                 let (x, expected) =
                     (x.narrow(0, first, count)?, bits(&all.narrow(0, first, count)?)?);
                 assert!(

@@ -3,73 +3,21 @@
 mod copy;
 mod memory;
 mod scratch;
+mod threads;
 
 use std::ops::Range;
-use std::sync::{Mutex, OnceLock};
 
-use candle_core::utils::barrier_pool;
 use candle_core::{DType, Error, Result};
 
 pub(crate) use copy::{copy_elements, swap_elements};
 pub(crate) use memory::{Input, InputRows, Output, zeroed};
 pub(crate) use scratch::Scratch;
+pub(crate) use threads::{Claims, share_out, share_runs, split, threads_for};
 
 use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::row::{Row, RowMut};
 use crate::simd::{Float, Simd};
-
-/// A call that does less work stays on the calling thread: it ends before another could help.
-/// Work is counted in bytes that a copy would move in the same time.
-const THREADED_WORK: usize = 96 << 10;
-
-/// Calls `task` on disjoint ranges that cover `0..items`, on candle's threads if `work` is large.
-///
-/// `task` must not call back into candle: its pool deadlocks when nested, and a panic poisons it.
-pub(crate) fn split(items: usize, work: usize, task: impl Fn(Range<usize>) + Sync) {
-    if items < 2 || work < THREADED_WORK {
-        return task(0..items);
-    }
-    let pool = barrier_pool();
-    let threads = pool.n_workers() + 1;
-    if work / threads >= 16 * THREADED_WORK {
-        // Long enough for a late or slow thread to matter more than which cache holds the data.
-        return pool.execute_chunked(items, task);
-    }
-    let shares = threads.min(items).min(2 * work / THREADED_WORK);
-    pool.execute(|thread| {
-        // The calling thread has the highest number, and should always take part.
-        let share = threads - 1 - thread;
-        if share < shares {
-            task(share * items / shares..(share + 1) * items / shares);
-        }
-    });
-}
-
-/// How many threads [`share_out`] uses for this much work.
-pub(crate) fn threads_for(work: usize) -> usize {
-    if work < THREADED_WORK { 1 } else { barrier_pool().n_workers() + 1 }
-}
-
-/// Calls `task` on each item, on whichever thread is free first, which suits items of unequal cost.
-///
-/// `task` is bound as that of [`split`] is. If it fails, other items may be left undone.
-pub(crate) fn share_out<I: ExactSizeIterator + Send>(
-    mut items: I,
-    work: usize,
-    task: impl Fn(I::Item) -> Result<()> + Sync,
-) -> Result<()> {
-    if items.len() < 2 || threads_for(work) == 1 {
-        return items.try_for_each(task);
-    }
-    let (items, failure) = (Mutex::new(items), OnceLock::new());
-    barrier_pool().execute(|_| {
-        if let Err(error) = std::iter::from_fn(|| items.lock().ok()?.next()).try_for_each(&task) {
-            _ = failure.set(error);
-        }
-    });
-    failure.into_inner().map_or(Ok(()), Err)
-}
 
 /// Evaluates `$body` with `$name` as the element type of a float dtype.
 macro_rules! with_float {
@@ -103,7 +51,7 @@ pub(crate) fn unexpected_dtype(dtype: DType) -> Error {
 pub(crate) trait RowKernel<T>: Sync {
     /// Stack space that a thread keeps from row to row.
     type Scratch;
-    /// See [`THREADED_WORK`].
+    /// In the unit of [`split`]'s work.
     const WORK_PER_ELEMENT: usize;
 
     fn scratch() -> Self::Scratch;

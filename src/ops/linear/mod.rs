@@ -66,7 +66,7 @@ impl Operator for Linear {
     }
 }
 
-// SAFETY: the panels cover the rows and the blocks the columns, each block stores all of its results,
+// SAFETY: the panels cover the rows and the claims the columns, each claim stores all of its results,
 // and nothing loads from the output.
 unsafe impl Allocating for Linear {
     fn result(&self, x: &Shape, dtype: DType) -> (Shape, DType) {

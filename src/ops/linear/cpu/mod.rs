@@ -3,13 +3,17 @@
 //! A result is the sum of a few partial dot products, cut by the number of inputs alone. So a row has
 //! the same bits in any batch, and whichever way the weights are read.
 
-mod weights;
+mod blocks;
+mod streams;
 
 use std::ops::Range;
 
 use candle_core::{Result, WithDType};
 
-use crate::backend::cpu::{Input, Output, Scratch, share_out, threads_for, with_float};
+use self::blocks::Blocks;
+use self::streams::Streams;
+use crate::backend::cpu::{Input, Output, Scratch, share_out, share_runs, with_float};
+use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::products::Matrix;
 use crate::simd::row::{Row, RowMut, in_place};
@@ -21,9 +25,6 @@ const MOST_INPUTS_PER_PASS: usize = 1024;
 const PANEL_ELEMENTS: usize = 1 << 18;
 const PANEL_ROWS: Range<usize> = 128..512;
 const ROWS_WIDENED_AT_ONCE: usize = 16;
-/// Each thread gets up to this many shares, of at least this much work: a slow one then holds up little.
-const SHARES_PER_THREAD: usize = 16;
-const WORK_PER_SHARE: usize = 2 << 20;
 
 pub(super) fn run(
     out: &Output<'_>,
@@ -62,15 +63,7 @@ pub(super) fn run(
             },
         )?;
 
-        let work =
-            (outputs * inputs).saturating_mul(weight.dtype().size_in_bytes() + rows.len() / 2);
-        let threads = threads_for(work);
-        let shares = threads * (work / threads / WORK_PER_SHARE).clamp(1, SHARES_PER_THREAD);
-        let share = outputs.div_ceil(shares).next_multiple_of(16);
-        let job = Job { out, weight, bias: bias.as_deref(), panel, rows, inputs, outputs };
-        share_out((0..outputs).step_by(share), work, |first| {
-            set.run((&job, first..outputs.min(first + share)))
-        })?;
+        Job { out, weight, bias: bias.as_deref(), panel, rows, inputs, outputs }.run(set)?;
     }
     Ok(())
 }
@@ -128,6 +121,31 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
+    fn run(&self, set: InstructionSet) -> Result<()> {
+        let per_weight = self.weight.dtype().size_in_bytes() + self.rows.len() / 2;
+        let work = (self.outputs * self.inputs).saturating_mul(per_weight);
+        if self.rows.len() <= streams::MOST_ROWS && self.has_contiguous_weights() {
+            let streams = Streams::new(self);
+            share_runs(streams.claims(), work, |claims| set.run((streams, claims)))
+        } else {
+            let blocks = Blocks::new(self);
+            share_runs(blocks.claims(), work, |claims| set.run((blocks, claims)))
+        }
+    }
+
+    /// Whether each of the weight's rows is one run of memory, which an empty row is not.
+    fn has_contiguous_weights(&self) -> bool {
+        self.inputs > 0 && Rows::new(self.weight.layout()).stride == 1
+    }
+
+    /// The weight's storage from this row on, and the stride of its rows.
+    fn weights_from<W: WithDType>(&self, row: usize) -> (&[W], usize) {
+        // SAFETY: the output is new.
+        let (storage, layout) = (unsafe { self.weight.storage::<W>() }, self.weight.layout());
+        let stride = layout.stride()[0];
+        (storage.get(layout.start_offset() + row * stride..).unwrap_or_default(), stride)
+    }
+
     /// The inputs of each partial dot product. Without inputs there is one, which is empty.
     fn passes(&self) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
         let count = self.inputs.div_ceil(MOST_INPUTS_PER_PASS).max(1);
@@ -135,6 +153,7 @@ impl Job<'_> {
         (0..count).map(move |pass| inputs.min(pass * len)..inputs.min((pass + 1) * len))
     }
 
+    #[inline(always)]
     fn panel(&self, pass: &Range<usize>) -> Matrix<'_, f32> {
         Matrix::new(&self.panel[pass.start..], [self.rows.len(), pass.len()], padded(self.inputs))
     }

@@ -1,0 +1,89 @@
+//! For a larger batch, and for any view. The whole panel passes over a block of the weight's rows, while
+//! the next block arrives.
+
+use candle_core::{Result, WithDType};
+
+use super::{Job, MOST_INPUTS_PER_PASS, Widen, add, padded};
+use crate::backend::cpu::{Claims, Scratch, with_float};
+use crate::simd::dispatch::Kernel;
+use crate::simd::products::{Ahead, Matrix, dot_products};
+use crate::simd::{Float, MAX_LANES, Simd};
+
+/// With more rows, a copy of the block in f32 is cheaper than widening it in every tile.
+const MOST_ROWS_WITHOUT_COPY: usize = 48;
+/// A copy stays in the second cache, beside the next block.
+const COPY_ELEMENTS: usize = 32 << 10;
+const MOST_COPIED_OUTPUTS: usize = 128;
+
+/// A claim is one block.
+#[derive(Clone, Copy)]
+pub(super) struct Blocks<'a> {
+    job: &'a Job<'a>,
+    /// Of each block but the last.
+    outputs: usize,
+    /// `None` if the weights are read where they lie.
+    copy_stride: Option<usize>,
+}
+
+impl<'a> Blocks<'a> {
+    pub(super) fn new(job: &'a Job<'a>) -> Self {
+        let copies = job.rows.len() > MOST_ROWS_WITHOUT_COPY || !job.has_contiguous_weights();
+        let copy_stride = copies.then(|| padded(job.inputs.min(MOST_INPUTS_PER_PASS)));
+        // Without a copy, short blocks end closer together. Each stores whole vectors of results.
+        let outputs =
+            copy_stride.map_or(1, |stride| MOST_COPIED_OUTPUTS.min(COPY_ELEMENTS / stride));
+        Self { job, outputs: outputs.next_multiple_of(MAX_LANES), copy_stride }
+    }
+
+    pub(super) fn claims(&self) -> usize {
+        self.job.outputs.div_ceil(self.outputs)
+    }
+
+    fn multiply<S: Simd, W: Float + WithDType>(self, simd: S, claims: Claims<'_>) -> Result<()> {
+        let Self { job, outputs, copy_stride } = self;
+        let (copy_len, sums_len) = (outputs * copy_stride.unwrap_or(0), outputs * job.rows.len());
+        let (mut scratch, passes) =
+            (Scratch::new("linear", copy_len + 2 * sums_len)?, job.passes());
+        let (copy, sums) = scratch.split_at_mut(copy_len);
+        let (sums, latest) = sums.split_at_mut(sums_len);
+        for first in claims.map(|claim| claim * outputs) {
+            let count = outputs.min(job.outputs - first);
+            let ((weights, stride), (later, _)) =
+                (job.weights_from::<W>(first), job.weights_from::<W>(first + count));
+            let next = Ahead::new(&later[..later.len().min(count * stride.min(job.inputs))]);
+            for (index, pass) in passes.clone().enumerate() {
+                let (panel, dims) = (job.panel(&pass), [count, pass.len()]);
+                let out = (if index == 0 { &mut *sums } else { &mut *latest }, outputs);
+                let ahead = next.piece(index, passes.len());
+                if let Some(stride) = copy_stride {
+                    let to = &mut copy[..count * stride];
+                    Widen { from: job.weight, first_row: first, columns: pass, to, stride }
+                        .run(simd)?;
+                    dot_products(simd, panel, Matrix::new(copy, dims, stride), out, ahead);
+                } else {
+                    dot_products(
+                        simd,
+                        panel,
+                        Matrix::new(&weights[pass.start..], dims, stride),
+                        out,
+                        ahead,
+                    );
+                }
+                if index > 0 {
+                    add(simd, sums, latest);
+                }
+            }
+            job.store(simd, first..first + count, sums, outputs)?;
+        }
+        Ok(())
+    }
+}
+
+impl Kernel for (Blocks<'_>, Claims<'_>) {
+    type Output = Result<()>;
+
+    fn run<S: Simd>(self, simd: S) -> Result<()> {
+        let (blocks, claims) = self;
+        with_float!(blocks.job.weight.dtype(), W => blocks.multiply::<S, W>(simd, claims))
+    }
+}

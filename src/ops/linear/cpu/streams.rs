@@ -1,0 +1,89 @@
+//! For a batch of a few rows, which waits for memory. A tile takes one row from each quarter of the
+//! weight, so that each thread reads four long streams.
+
+use candle_core::{Result, WithDType};
+
+use super::Job;
+use crate::backend::cpu::{Claims, Scratch, with_float};
+use crate::simd::dispatch::Kernel;
+use crate::simd::products::{Matrix, STREAMS, dot_streams};
+use crate::simd::{Float, Simd};
+
+/// With more, a tile is not as wide as the streams are many on every instruction set.
+pub(super) const MOST_ROWS: usize = 3;
+/// A claim has about this many weights: enough to repay taking it, and few enough to end together.
+const CLAIM_ELEMENTS: usize = 32 << 10;
+
+/// The weight's rows are contiguous, and not empty.
+#[derive(Clone, Copy)]
+pub(super) struct Streams<'a> {
+    job: &'a Job<'a>,
+    /// The weight's rows in each stream. The last streams may have fewer.
+    length: usize,
+    tiles_per_claim: usize,
+}
+
+impl<'a> Streams<'a> {
+    pub(super) fn new(job: &'a Job<'a>) -> Self {
+        let tiles_per_claim = (CLAIM_ELEMENTS / STREAMS).div_ceil(job.inputs).next_multiple_of(4);
+        Self { job, length: job.outputs.div_ceil(STREAMS), tiles_per_claim }
+    }
+
+    pub(super) fn claims(&self) -> usize {
+        self.length.div_ceil(self.tiles_per_claim)
+    }
+
+    fn multiply<S: Simd, W: Float + WithDType, const ROWS: usize>(
+        self,
+        simd: S,
+        claims: Claims<'_>,
+    ) -> Result<()> {
+        let Self { job, length, tiles_per_claim } = self;
+        let ((weights, stride), passes) = (job.weights_from::<W>(0), job.passes());
+        let mut scratch = Scratch::new("linear", STREAMS * ROWS * tiles_per_claim)?;
+        let sums = &mut *scratch;
+        for first in claims.map(|claim| claim * tiles_per_claim) {
+            let end = length.min(first + tiles_per_claim);
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    for tile in first..end {
+                        let streams = (0..STREAMS)
+                            .filter(|stream| tile + stream * length < job.outputs)
+                            .count();
+                        for pass in passes.clone() {
+                            let from = &weights[tile * stride + pass.start..];
+                            let rows = Matrix::new(from, [streams, pass.len()], length * stride);
+                            let products = dot_streams::<S, W, ROWS>(simd, job.panel(&pass), rows);
+                            for (row, products) in products.iter().enumerate() {
+                                for (stream, product) in products.iter().enumerate() {
+                                    let sum = &mut sums
+                                        [(stream * ROWS + row) * tiles_per_claim + tile - first];
+                                    *sum = if pass.start == 0 { *product } else { *sum + product };
+                                }
+                            }
+                        }
+                    }
+                },
+            );
+            for (stream, sums) in sums.chunks_mut(ROWS * tiles_per_claim).enumerate() {
+                let column = |tile| job.outputs.min(tile + stream * length);
+                job.store(simd, column(first)..column(end), sums, tiles_per_claim)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Kernel for (Streams<'_>, Claims<'_>) {
+    type Output = Result<()>;
+
+    fn run<S: Simd>(self, simd: S) -> Result<()> {
+        let (streams, claims) = self;
+        with_float!(streams.job.weight.dtype(), W => match streams.job.rows.len() {
+            1 => streams.multiply::<S, W, 1>(simd, claims),
+            2 => streams.multiply::<S, W, 2>(simd, claims),
+            _ => streams.multiply::<S, W, MOST_ROWS>(simd, claims),
+        })
+    }
+}

@@ -1,0 +1,94 @@
+//! How a product is cut into tiles of accumulators that stay in registers.
+
+use std::ops::Range;
+
+use crate::simd::Simd;
+
+pub(super) const MOST_ROWS: usize = 6;
+
+/// The accumulators for each row. Where registers are few, a tile gives up width before height: each
+/// vector of the right matrix may have to be widened, and then serves more rows.
+pub(super) const fn width<S: Simd>(height: usize) -> usize {
+    const { assert!(has_registers::<S>(MOST_ROWS, 2)) };
+    if has_registers::<S>(height, 4) { 4 } else { 2 }
+}
+
+/// A tile needs its accumulators, a vector for each step of its shorter side, and one more.
+const fn has_registers<S: Simd>(height: usize, width: usize) -> bool {
+    height * width + if height < width { height } else { width } < S::REGISTERS
+}
+
+/// The rows of each tile. They are about equally many, since a lone row cannot keep the multipliers busy.
+#[inline(always)]
+pub(super) fn rows(all: usize) -> impl Iterator<Item = Range<usize>> {
+    let mut start = 0;
+    std::iter::from_fn(move || {
+        let left = all - start;
+        let height = if left <= MOST_ROWS { left } else { MOST_ROWS.min(left.div_ceil(2)) };
+        start += height;
+        (height > 0).then_some(start - height..start)
+    })
+}
+
+/// How many whole tiles there are in `all` rows of `accumulators` each.
+#[inline(always)]
+pub(super) fn count<S: Simd>(all: usize, accumulators: usize) -> usize {
+    rows(all).map(|rows| accumulators >> width::<S>(rows.len()).ilog2()).sum()
+}
+
+/// Evaluates `$body` for each tile's `$rows`, with its `$height` and `$width` as constants.
+macro_rules! for_each_tile {
+    ($simd:ty, $all:expr, $rows:ident, $height:ident, $width:ident => $body:expr) => {
+        for_each_tile!($simd, $all, $rows, $height, $width => $body; 1 2 3 4 5 6)
+    };
+    ($simd:ty, $all:expr, $rows:ident, $height:ident, $width:ident => $body:expr; $($each:literal)*) => {
+        const { assert!([$($each),*].len() == tiles::MOST_ROWS) };
+        for $rows in tiles::rows($all) {
+            $(if $rows.len() == $each {
+                const $height: usize = $each;
+                if const { tiles::width::<$simd>($each) == 4 } {
+                    const $width: usize = 4;
+                    $body
+                } else {
+                    const $width: usize = 2;
+                    $body
+                }
+            })*
+        }
+    };
+}
+pub(super) use for_each_tile;
+
+/// `sums[i][j] += left(i) * right(j)`, with each loaded once. The shorter side waits in registers.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
+pub(super) fn multiply_add<S: Simd, const R: usize, const W: usize>(
+    simd: S,
+    sums: &mut [[S::Vector; W]; R],
+    left: impl Fn(usize) -> S::Vector,
+    right: impl Fn(usize) -> S::Vector,
+) {
+    if const { R < W } {
+        let mut lefts = [simd.splat(0.0); R];
+        for i in 0..R {
+            lefts[i] = left(i);
+        }
+        for j in 0..W {
+            let right = right(j);
+            for i in 0..R {
+                sums[i][j] = simd.mul_add(lefts[i], right, sums[i][j]);
+            }
+        }
+    } else {
+        let mut rights = [simd.splat(0.0); W];
+        for j in 0..W {
+            rights[j] = right(j);
+        }
+        for i in 0..R {
+            let left = left(i);
+            for j in 0..W {
+                sums[i][j] = simd.mul_add(left, rights[j], sums[i][j]);
+            }
+        }
+    }
+}
