@@ -9,6 +9,7 @@ pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
 pub(crate) mod dispatch;
+mod lanes;
 pub(crate) mod math;
 #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
 pub(crate) mod neon;
@@ -19,6 +20,8 @@ pub(crate) mod scalar;
 mod tests;
 
 use half::{bf16, f16};
+
+use self::lanes::{gather, gather_out_of_line, scatter, scatter_out_of_line, to_lanes};
 
 /// The widest [`Simd::LANES`] of any implementation.
 pub(crate) const MAX_LANES: usize = 16;
@@ -70,7 +73,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn pack_bf16(self, low: Self::Vector, high: Self::Vector) -> Self::Vector;
 
     fn sum_lanes(self, a: Self::Vector) -> f32;
-    /// The sum of each vector's lanes, with the same bits whichever of the four it is.
+    /// The sum of each vector's lanes, with the same bits whichever of the four it is, unless it is NaN.
     fn sum_four(self, vectors: [Self::Vector; 4]) -> [f32; 4];
     /// Unspecified if a lane is NaN.
     fn max_lanes(self, a: Self::Vector) -> f32;
@@ -110,8 +113,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// `count < Self::LANES`, and `from` is valid for reading `count` initialised elements.
     #[inline(always)]
     unsafe fn load_first<T: Float>(self, from: *const T, count: usize, fill: T) -> Self::Vector {
-        // SAFETY: the caller's promise, with a stride of one.
-        unsafe { self.load_strided(from, 1, count, fill) }
+        // SAFETY: the caller's promise, with a stride of one. The lanes hold a whole vector.
+        unsafe { self.load(gather::<Self, T>(from, 1, count, fill).as_ptr()) }
     }
 
     /// Stores the first `count` lanes.
@@ -121,7 +124,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     #[inline(always)]
     unsafe fn store_first<T: Float>(self, to: *mut T, count: usize, a: Self::Vector) {
         // SAFETY: the caller's promise, with a stride of one.
-        unsafe { self.store_strided(to, 1, count, a) }
+        unsafe { scatter::<Self, T>(to, 1, count, &to_lanes(self, a)) }
     }
 
     /// [`Self::load_first`] for elements that lie `stride` apart.
@@ -136,15 +139,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
         count: usize,
         fill: T,
     ) -> Self::Vector {
-        let mut lanes = [fill; MAX_LANES];
-        for (i, lane) in lanes[..Self::LANES].iter_mut().enumerate() {
-            if i < count {
-                // SAFETY: `i < count`.
-                *lane = unsafe { from.add(i * stride).read_unaligned() };
-            }
-        }
-        // SAFETY: `lanes` holds at least a whole vector.
-        unsafe { self.load(lanes.as_ptr()) }
+        // SAFETY: the caller's promise. The lanes hold a whole vector.
+        unsafe { self.load(gather_out_of_line::<Self, T>(from, stride, count, fill).as_ptr()) }
     }
 
     /// [`Self::store_first`] for elements that lie `stride` apart.
@@ -159,15 +155,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
         count: usize,
         a: Self::Vector,
     ) {
-        let mut lanes = [T::ZERO; MAX_LANES];
-        // SAFETY: `lanes` holds at least a whole vector.
-        unsafe { self.store(lanes.as_mut_ptr(), a) };
-        for (i, &lane) in lanes[..Self::LANES].iter().enumerate() {
-            if i < count {
-                // SAFETY: `i < count`.
-                unsafe { to.add(i * stride).write_unaligned(lane) };
-            }
-        }
+        // SAFETY: the caller's promise.
+        unsafe { scatter_out_of_line::<Self, T>(to, stride, count, &to_lanes(self, a)) }
     }
 }
 

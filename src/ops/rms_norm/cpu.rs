@@ -58,25 +58,8 @@ impl<T: Float + WithDType, W: Float> RowKernel<T> for AddFirst<'_, T, W> {
         );
         // SAFETY: all of it has just been stored.
         let sum = unsafe { sum.written() };
-        normalize_dense(simd, &self.normalize, sum, out);
+        self.normalize.row(simd, &mut (), index, sum, out);
     }
-}
-
-/// Out of line, so that it is not compiled again for inputs that have a stride.
-#[inline(never)]
-fn normalize_dense<S: Simd, T: Float, W: Float>(
-    simd: S,
-    normalize: &Normalize<'_, W>,
-    x: Row<'_, T>,
-    out: RowMut<'_, T>,
-) {
-    simd.vectorize(
-        #[inline(always)]
-        move || {
-            let (x, out) = x.dense().zip(out.dense()).expect("both rows are in a new tensor");
-            normalize.row(simd, &mut (), 0, x, out);
-        },
-    );
 }
 
 struct Normalize<'a, W> {
@@ -92,20 +75,44 @@ impl<T: Float, W: Float> RowKernel<T> for Normalize<'_, W> {
 
     #[inline(always)]
     fn row<S: Simd>(&self, simd: S, _: &mut (), _: usize, x: Row<'_, T>, out: RowMut<'_, T>) {
-        let mean_square = sum_of_squares(simd, x) / x.len() as f32;
-        let factor = 1.0 / (mean_square + self.eps).sqrt();
-        let weight = self.weight.get(0);
-        // A store that straddles two cache lines costs twice, so a long row is cut where one starts.
-        let cut = if x.len() >= ALIGNED_FROM { out.before_cache_line() } else { 0 };
-        for (start, len) in [(0, cut), (cut, x.len() - cut)] {
-            let (x, weight, out) =
-                (x.part(start, len), weight.part(start, len), out.part(start, len));
-            match weight.dense() {
-                Some(weight) => scale(simd, x, factor, weight, out),
-                None => scale(simd, x, factor, weight, out),
-            }
-        }
+        normalize(simd, x, self.weight.get(0), self.eps, out);
     }
+}
+
+/// Out of line, so that each pair of dtypes is compiled twice in all: with strides, and without.
+#[inline(never)]
+fn normalize<S: Simd, T: Float, W: Float>(
+    simd: S,
+    x: Row<'_, T>,
+    weight: Row<'_, W>,
+    eps: f32,
+    out: RowMut<'_, T>,
+) {
+    simd.vectorize(
+        #[inline(always)]
+        move || match (x.dense(), weight.dense(), out.dense()) {
+            (Some(x), Some(weight), Some(out)) => {
+                let factor = factor(simd, x, eps);
+                // A store that straddles two cache lines costs twice, so a long row is cut where one starts.
+                let cut = if x.len() >= ALIGNED_FROM { out.before_cache_line() } else { 0 };
+                for (start, len) in [(0, cut), (cut, x.len() - cut)] {
+                    scale(
+                        simd,
+                        x.part(start, len),
+                        factor,
+                        weight.part(start, len),
+                        out.part(start, len),
+                    );
+                }
+            }
+            _ => scale(simd, x, factor(simd, x, eps), weight, out),
+        },
+    );
+}
+
+#[inline(always)]
+fn factor<S: Simd, T: Float>(simd: S, x: Row<'_, T>, eps: f32) -> f32 {
+    1.0 / (sum_of_squares(simd, x) / x.len() as f32 + eps).sqrt()
 }
 
 #[inline(always)]
