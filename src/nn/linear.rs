@@ -12,8 +12,8 @@ use crate::ops::linear as operator;
 ///
 /// On the CPU, weights are read as they are stored, once for all rows of a small batch, and products are
 /// summed in f32. So F32 activations with half weights are as fast as any, and the most exact. A row's
-/// result has the same bits in any batch, prefill included. Any views work; a weight whose rows are
-/// contiguous is fastest.
+/// result has the same bits in any batch, prefill included, apart from which NaN a NaN is. Any views work;
+/// a weight whose rows are contiguous is fastest.
 ///
 /// On a GPU, and for F64, this is candle's matrix product in the weight's dtype.
 #[derive(Clone, Debug)]
@@ -100,6 +100,7 @@ impl Module for Linear {
         if runs_on_host(x.device()) && self.weight().dtype() != DType::F64 {
             return operator::linear(x, self.weight(), self.bias());
         }
+        operator::check_for_candle(x, self.weight(), self.bias())?;
         self.with_candles_matmul(x)
     }
 }

@@ -6,6 +6,8 @@ use candle_core::{DType, Result, Tensor, TensorId};
 
 use super::request::{placeholder, request};
 use super::{NO_TOKEN, Proposal, Sample, Sampler, Verdict};
+use crate::backend::check_host_storage;
+use crate::backend::cpu::fits_in_memory;
 use crate::error::Check;
 use crate::ops::next_tokens::{BAD_PROBABILITIES, Outcome, Request, next_tokens};
 use crate::ops::random_sample::check_logits;
@@ -57,7 +59,7 @@ fn run(
         })
         .unzip();
 
-    let outcome = next_tokens(&requests, logits, probabilities.joined()?.as_ref())?;
+    let outcome = next_tokens(&requests, logits, probabilities.joined(check)?.as_ref())?;
     let verdicts = checks.into_iter().zip(&requests).enumerate();
     let verdicts: Vec<_> = verdicts
         .map(|(index, (checked, request))| {
@@ -125,11 +127,22 @@ impl<'a> Probabilities<'a> {
         })
     }
 
-    fn joined(&self) -> Result<Option<Tensor>> {
+    fn joined(&self, check: Check) -> Result<Option<Tensor>> {
         match self.tensors[..] {
             [] => Ok(None),
             [only] => Ok(Some(only.clone())),
             [first, ..] => {
+                self.tensors.iter().try_for_each(|tensor| check_host_storage(tensor))?;
+                // Broadcast ones can be of any size.
+                let (rows, width) = (self.rows, first.dims()[1]);
+                if first.device().is_cpu() && !fits_in_memory::<f32>(rows.saturating_mul(width)) {
+                    let found = format_args!("have {rows} rows of {width} in all");
+                    return Err(check.refusal(
+                        "probabilities",
+                        found,
+                        "one tensor, or several whose copy fits in memory",
+                    ));
+                }
                 let same = self.tensors.iter().all(|tensor| tensor.dtype() == first.dtype());
                 let dtype = if same { first.dtype() } else { DType::F32 };
                 let parts = self.tensors.iter().map(|tensor| tensor.detach().to_dtype(dtype));

@@ -19,7 +19,7 @@ use candle_decode::{
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::allocator::live_bytes;
-use crate::support::data::{Expected, normal, storage_bytes};
+use crate::support::data::{Expected, normal, storage_bytes, values};
 use crate::support::sampling::{all, plain, tokens_of};
 use crate::support::{assert_refused, on_every_device, on_the_host};
 
@@ -246,6 +246,73 @@ fn rope_refuses_tables_that_cannot_be_copied() -> Result<()> {
     let vast = Tensor::new(&[1f32], CPU)?.broadcast_as((3, 1 << 55))?;
     assert_refused(Rope::interleaved(&vast, &vast), &["Rope::interleaved", "fit in memory"]);
     Ok(())
+}
+
+#[test]
+fn what_candle_would_copy_must_exist_and_fit_in_memory() -> Result<()> {
+    let doubles = Tensor::new(&[[1f64, 2.]], CPU)?;
+    let layer = Linear::new(doubles.clone(), None);
+    assert_eq!(layer.forward(&doubles)?.to_vec2::<f64>()?, [[5.]]);
+    assert_refused(layer.forward(&doubles.broadcast_as((1 << 55, 2))?), &["`x`", "fit in memory"]);
+    assert_refused(layer.forward(&short_floats(&[4, 2])), &["7 elements"]);
+
+    let (tree, logits) = (DraftTree::chain(1), normal((4, 4), DType::F32, 1, CPU)?);
+    let even = Tensor::new(&[[0.25f32; 4]], CPU)?;
+    for (other, words) in [
+        (even.broadcast_as((1 << 55, 4))?, "fits in memory"),
+        (short_floats(&[2, 4]), "7 elements"),
+    ] {
+        let mut samplers = vec![Sampler::new(plain(), 1)?; 2];
+        let proposals =
+            [&even, &other].map(|own| Proposal::new(&tree, &[2]).probabilities_in(own, &[0]));
+        assert_refused(
+            Sampler::verify_batch(samplers.iter_mut().zip(proposals), &logits),
+            &[words],
+        );
+        assert!(samplers.iter().all(|sampler| sampler.output().is_empty()));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_dimension_of_one_may_have_any_stride() {
+    // Each of these is `[1, .., 1, 8]`.
+    let results = |make: &dyn Fn(usize) -> Result<Tensor>,
+                   device: &Device|
+     -> Result<Vec<Vec<f64>>> {
+        let (weight, matrix, heads, cached) = (make(1)?, make(2)?, make(3)?, make(4)?);
+        let (keys, copies) = (make(4)?, make(4)?);
+        rms_norm_into(&keys, &cached, &weight, 1e-5)?;
+        scatter(&make(4)?, &copies, &cached, &keys, &Tensor::new(&[0u32], device)?)?;
+        let config = CacheConfig::new([LayerShape::new(1, 8)], DType::F32, Capacity::tokens(32));
+        let mut cache = KvCache::new(&config, device)?;
+        let (id, table) = (cache.add_sequence()?, matrix.narrow(1, 0, 4)?);
+        let attention = Attention::new(0).rope(Rope::halves(&table, &table)?);
+        let draw = Draw { uniform: 0.5, top_p: 0.9, top_k: 5, temperature: 1.0 };
+        let mut results = vec![
+            copies,
+            add_rms_norm(&heads, &heads, &weight, 1e-5)?.1,
+            causal_softmax(&heads)?,
+            silu_mul(&heads, &heads)?,
+            attention.forward(&heads, &heads, &heads, &mut cache.begin_step(&[(id, 1)])?)?,
+            random_sample(&matrix, &[draw])?.to_device(CPU)?.to_dtype(DType::F32)?,
+        ];
+        if on_the_host(device) {
+            let rows = heads.broadcast_as((1, 5, 8))?;
+            results.push(Linear::new(matrix.clone(), None).forward(&heads)?);
+            results.push(Linear::new(matrix, None).forward(&rows)?);
+        }
+        results.iter().map(values).collect()
+    };
+    on_every_device(|device| {
+        let row = || normal(9, DType::F32, 1, device)?.narrow(0, 1, 8);
+        let with_step = |step: usize| {
+            move |rank: usize| (1..rank).try_fold(row()?, |x, dim| x.unfold(dim - 1, 8, step))
+        };
+        assert_eq!(with_step(usize::MAX)(3)?.stride(), [usize::MAX, usize::MAX, 1]);
+        assert_eq!(results(&with_step(usize::MAX), device)?, results(&with_step(8), device)?);
+        Ok(())
+    });
 }
 
 #[test]

@@ -219,6 +219,15 @@ unsafe fn fill<T: WithDType>(
     Ok(T::to_cpu_storage_owned(values))
 }
 
+/// Whether the system would now grant this many elements at once. candle aborts when it does not.
+pub(crate) fn fits_in_memory<T>(len: usize) -> bool {
+    let mut trial = Vec::<T>::new();
+    let fits = trial.try_reserve_exact(len).is_ok();
+    // The optimiser would drop an allocation that nothing uses, and assume that it succeeds.
+    std::hint::black_box(trial);
+    fits
+}
+
 /// `len` zeros, or `None` if memory is short. The system commits their pages when they are written.
 pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Option<Vec<T>> {
     let layout = std::alloc::Layout::array::<T>(len).ok()?;

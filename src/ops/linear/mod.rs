@@ -4,7 +4,7 @@ mod cpu;
 
 use candle_core::{DType, Error, Result, Shape, Tensor};
 
-use crate::backend::cpu::{Input, Output};
+use crate::backend::cpu::{Input, Output, fits_in_memory};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
 use crate::error::Check;
@@ -31,6 +31,16 @@ pub(crate) fn check(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Resul
         CHECK.shape("bias", bias, &[outputs])?;
         CHECK.same_device("bias", bias, x)
     })
+}
+
+/// Refuses host tensors on which candle's matrix product would panic or abort. They have passed [`check`].
+pub(crate) fn check_for_candle(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
+    [x, weight].into_iter().chain(bias).try_for_each(backend::check_host_storage)?;
+    let rows: usize = x.dims()[..x.rank() - 1].iter().product();
+    if x.device().is_cpu() && !fits_in_memory::<f64>(x.elem_count().max(rows * weight.dims()[0])) {
+        return Err(CHECK.wrong_shape("x", x, "a copy and a result that fit in memory"));
+    }
+    Ok(())
 }
 
 /// The arguments have passed [`check`], and are on the CPU.

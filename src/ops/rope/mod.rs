@@ -5,7 +5,7 @@ mod gpu;
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::backend::cpu::{Input, Output, zeroed};
+use crate::backend::cpu::{Input, Output, fits_in_memory};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
 use crate::error::Check;
@@ -65,9 +65,8 @@ impl Rope {
         check.like("sin", sin, cos)?;
         let [cos, sin] = [cos, sin].map(|table| {
             backend::check_host_storage(table)?;
-            // candle aborts when host memory is short, and a broadcast table can be of any size.
-            let is_vast = || std::hint::black_box(zeroed::<f32>(table.elem_count())).is_none();
-            if !table.is_contiguous() && is_vast() {
+            // A broadcast table can be of any size.
+            if !table.is_contiguous() && !fits_in_memory::<f32>(table.elem_count()) {
                 return Err(check.wrong_shape("cos", table, "tables that fit in memory"));
             }
             table.to_dtype(DType::F32)?.contiguous()

@@ -1,5 +1,5 @@
 //! For a larger batch, and for any view. The whole panel passes over a block of the weight's rows, while
-//! the next block arrives.
+//! the next block is fetched, if the weight has no gaps.
 
 use candle_core::{Result, WithDType};
 
@@ -73,7 +73,8 @@ impl<'a> Blocks<'a> {
                     add(simd, sums, latest);
                 }
             }
-            job.store(simd, first..first + count, sums, outputs)?;
+            // SAFETY: these columns are the claimed block.
+            unsafe { job.store(simd, first..first + count, sums, outputs) }?;
         }
         Ok(())
     }

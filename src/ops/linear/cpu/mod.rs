@@ -17,7 +17,7 @@ use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::products::Matrix;
 use crate::simd::row::{Row, RowMut, in_place};
-use crate::simd::{Float, MAX_LANES, Simd};
+use crate::simd::{MAX_LANES, Simd};
 
 /// A tile's rows of this many inputs stay in the first cache while weights stream past.
 const MOST_INPUTS_PER_PASS: usize = 1024;
@@ -143,7 +143,9 @@ impl Job<'_> {
         // SAFETY: the output is new.
         let (storage, layout) = (unsafe { self.weight.storage::<W>() }, self.weight.layout());
         let stride = layout.stride()[0];
-        (storage.get(layout.start_offset() + row * stride..).unwrap_or_default(), stride)
+        // The row may be one past the last, and nothing bounds the stride of a lone row.
+        let start = row.saturating_mul(stride).saturating_add(layout.start_offset());
+        (storage.get(start..).unwrap_or_default(), stride)
     }
 
     /// The inputs of each partial dot product. Without inputs there is one, which is empty.
@@ -159,7 +161,10 @@ impl Job<'_> {
     }
 
     /// Adds the bias to these columns of each row of `sums`, which lie `stride` apart, and stores them.
-    fn store<S: Simd>(
+    ///
+    /// # Safety
+    /// The columns are of a claim that this thread has taken.
+    unsafe fn store<S: Simd>(
         &self,
         simd: S,
         columns: Range<usize>,
@@ -167,34 +172,23 @@ impl Job<'_> {
         stride: usize,
     ) -> Result<()> {
         with_float!(self.out.dtype(), T => {
-            self.store_as::<S, T>(simd, columns, sums, stride);
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    for (row, sums) in self.rows.clone().zip(sums.chunks_mut(stride)) {
+                        let sums = &mut sums[..columns.len()];
+                        if let Some(bias) = self.bias {
+                            add(simd, sums, &bias[columns.clone()]);
+                        }
+                        let start = row * self.outputs + columns.start;
+                        // SAFETY: the output is new, and these columns are this thread's alone.
+                        let out = unsafe { self.out.elements::<T>(start, columns.len()) };
+                        out.convert_from(simd, Row::new(sums));
+                    }
+                },
+            );
             Ok(())
         })
-    }
-
-    fn store_as<S: Simd, T: Float + WithDType>(
-        &self,
-        simd: S,
-        columns: Range<usize>,
-        sums: &mut [f32],
-        stride: usize,
-    ) {
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                for (row, sums) in self.rows.clone().zip(sums.chunks_mut(stride)) {
-                    let sums = &mut sums[..columns.len()];
-                    if let Some(bias) = self.bias {
-                        add(simd, sums, &bias[columns.clone()]);
-                    }
-                    // SAFETY: the output is new, and these columns are this thread's alone.
-                    let out = unsafe {
-                        self.out.elements::<T>(row * self.outputs + columns.start, columns.len())
-                    };
-                    out.convert_from(simd, Row::new(sums));
-                }
-            },
-        );
     }
 }
 

@@ -9,9 +9,9 @@ use crate::simd::dispatch::Kernel;
 use crate::simd::products::{Matrix, STREAMS, dot_streams};
 use crate::simd::{Float, Simd};
 
-/// With more, a tile is not as wide as the streams are many on every instruction set.
+/// With more, AVX2 lacks the registers for a tile as wide as [`STREAMS`].
 pub(super) const MOST_ROWS: usize = 3;
-/// A claim has about this many weights: enough to repay taking it, and few enough to end together.
+/// A claim has at least this many weights, which repays taking it.
 const CLAIM_ELEMENTS: usize = 32 << 10;
 
 /// The weight's rows are contiguous, and not empty.
@@ -68,7 +68,8 @@ impl<'a> Streams<'a> {
             );
             for (stream, sums) in sums.chunks_mut(ROWS * tiles_per_claim).enumerate() {
                 let column = |tile| job.outputs.min(tile + stream * length);
-                job.store(simd, column(first)..column(end), sums, tiles_per_claim)?;
+                // SAFETY: these columns are the claimed tiles' in this stream, and streams do not overlap.
+                unsafe { job.store(simd, column(first)..column(end), sums, tiles_per_claim) }?;
             }
         }
         Ok(())
