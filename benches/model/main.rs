@@ -13,7 +13,7 @@
 mod common;
 mod gguf;
 mod llama_cpp;
-#[path = "../reading.rs"]
+#[path = "../reading/mod.rs"]
 mod reading;
 #[path = "../../examples/batch/scheduler.rs"]
 #[expect(dead_code, reason = "the cache has room for all requests")]

@@ -7,7 +7,7 @@ mod causal_softmax;
 mod keep_accepted;
 mod layers;
 mod pytorch;
-#[path = "../reading.rs"]
+#[path = "../reading/mod.rs"]
 mod reading;
 mod rms_norm;
 mod sampler;

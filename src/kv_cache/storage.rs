@@ -4,10 +4,12 @@ use candle_core::{Device, Result, Tensor};
 
 use super::config::Geometry;
 use super::{CacheConfig, LayerShape};
-use crate::backend::cpu::{with_float, zeroed};
+use crate::backend::cpu::{fits_in_memory, with_float, zeroed};
 use crate::error::Check;
 
-const CACHE_LINE: usize = 64;
+/// A processor's prefetcher runs to the end of such a page of memory. Where a head's rows in a page of
+/// the cache end there too, it fetches nothing that goes unread. Loads do not straddle lines either.
+const ALIGNMENT: usize = 4096;
 
 #[derive(Debug)]
 pub(super) struct Storage {
@@ -29,7 +31,7 @@ impl Storage {
         };
         // A system that overcommits would grant the layers one by one, and kill the process when
         // they fill. It does refuse a single request for more than it has.
-        if device.is_cpu() && std::hint::black_box(zeroed::<u8>(bytes)).is_none() {
+        if device.is_cpu() && !fits_in_memory::<u8>(bytes) {
             return Err(refusal(&"out of memory"));
         }
         let allocate = |&LayerShape { heads, head_dim }: &LayerShape| {
@@ -44,10 +46,10 @@ impl Storage {
             }
             // `Tensor::zeros` aborts when host memory is short.
             with_float!(config.dtype, T => {
-                let (len, padding) = (dims.iter().product(), CACHE_LINE / size_of::<T>());
+                let (len, padding) = (dims.iter().product(), ALIGNMENT / size_of::<T>());
                 let zeros = zeroed::<T>(len + padding).ok_or_else(|| refusal(&"out of memory"))?;
-                // A load that straddles two cache lines costs twice.
-                let skipped = zeros.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+
+                let skipped = zeros.as_ptr().addr().wrapping_neg() % ALIGNMENT / size_of::<T>();
                 Tensor::from_vec(zeros, len + padding, device)?.narrow(0, skipped, len)?.reshape(&dims)
             })
         };

@@ -101,6 +101,14 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: this hint never faults, and changes no memory or register. Its intrinsic is unstable.
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load<T: Float>(self, from: *const T) -> float32x4_t {
         // SAFETY: the caller promises 4 elements of this format.
         unsafe {

@@ -33,7 +33,7 @@ pub(crate) fn split(items: usize, work: usize, task: impl Fn(Range<usize>) + Syn
     });
 }
 
-/// How many threads [`share_out`] uses for this much work.
+/// The most threads that [`share_out`] and [`share_runs`] use for this much work.
 pub(crate) fn threads_for(work: usize) -> usize {
     if work < THREADED_WORK { 1 } else { barrier_pool().n_workers() + 1 }
 }
@@ -58,8 +58,8 @@ pub(crate) fn share_out<I: ExactSizeIterator + Send>(
     failure.into_inner().map_or(Ok(()), Err)
 }
 
-/// Calls `task` once on each thread, with its share of `0..items`. That suits many short items which
-/// lie in a row in memory: a thread goes through a run of its own, then takes over half of another's.
+/// Calls `task` once on each thread that takes part, with its share of `0..items`. A thread goes through
+/// a run of its own, then takes over half of another's. That suits short items that adjoin in memory.
 ///
 /// `task` is bound as that of [`split`] is. Unless it fails, it must take all of its claims.
 pub(crate) fn share_runs(

@@ -20,7 +20,7 @@ pub(crate) fn dot_products<S: Simd, T: Float>(
     (out, out_stride): (&mut [f32], usize),
     ahead: Ahead,
 ) {
-    let turns = tiles::count::<S>(a.rows, b.rows) * (a.columns / S::LANES);
+    let turns = tiles::count::<S>(a.rows, b.rows.next_multiple_of(4)) * (a.columns / S::LANES);
     let mut ahead = ahead.per_turn(turns, b);
     for_each_tile!(S, a.rows, rows, R, W => {
         let (a, out) = (a.rows(rows.clone()), (&mut out[rows.start * out_stride..], out_stride));

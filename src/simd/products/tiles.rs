@@ -59,7 +59,8 @@ macro_rules! for_each_tile {
 }
 pub(super) use for_each_tile;
 
-/// `sums[i][j] += left(i) * right(j)`, with each loaded once. The shorter side waits in registers.
+/// `sums[i][j] += left(i) * right(j)`, for each `i < R` and `j < W`, and no other. Each is loaded once:
+/// the shorter side waits in registers.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
 pub(super) fn multiply_add<S: Simd, const R: usize, const W: usize>(

@@ -9,15 +9,16 @@ type Line = [u64; 8];
 
 const STREAMS: usize = 8;
 const LEAD_LINES: usize = 8;
-/// Threads take the data in pieces of this many lines, so that a slow one holds up little.
+/// Threads take the data in pieces of up to this many lines, so that a slow one holds up little.
 const PIECE_LINES: usize = 16 << 10;
 
 /// Reads `words` on candle's threads, in the fastest way that we know: each follows several streams and
-/// fetches ahead in them, which keeps the most loads in flight.
+/// on x86-64 fetches ahead in them, which keeps the most loads in flight.
 pub fn read_once(words: &[u64]) {
     let ((lines, _), taken) = (words.as_chunks(), AtomicUsize::new(0));
+    let piece_lines = lines.len().div_ceil(barrier_pool().n_workers() + 1).clamp(1, PIECE_LINES);
     barrier_pool().execute(|_| {
-        while let Some(piece) = lines.chunks(PIECE_LINES).nth(taken.fetch_add(1, Ordering::Relaxed))
+        while let Some(piece) = lines.chunks(piece_lines).nth(taken.fetch_add(1, Ordering::Relaxed))
         {
             black_box(read_piece(piece));
         }
@@ -27,7 +28,7 @@ pub fn read_once(words: &[u64]) {
 /// Memory delivers whole lines, so one word of each is enough.
 fn read_piece(lines: &[Line]) -> u64 {
     // An odd length keeps the streams out of each other's cache sets.
-    let length = (lines.len() / STREAMS) | 1;
+    let length = lines.len().div_ceil(STREAMS) | 1;
     let mut all = 0;
     for at in 0..length {
         for line in (0..STREAMS).filter_map(|stream| lines.get(stream * length + at)) {
