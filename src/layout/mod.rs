@@ -52,9 +52,15 @@ impl Heads {
             (&[n, h, t, d], &[ns, hs, ts, ds]) => ([n, h, t, d], [ns, hs, ts, ds]),
             _ => unreachable!("operators check ranks first"),
         };
-        let [ns, hs, ts, ds] = strides;
-        let strides = [ns, hs, ts, if dims[3] == 1 { 1 } else { ds }];
-        Self { dims, strides, start: layout.start_offset() }
+        Self::from_parts(dims, strides, layout.start_offset())
+    }
+
+    /// Nothing bounds the stride of a dimension of one, so it is replaced by a harmless one.
+    fn from_parts(dims: [usize; 4], strides: [usize; 4], start: usize) -> Self {
+        let harmless = [0, 0, dims[3], 1];
+        let strides =
+            std::array::from_fn(|at| if dims[at] == 1 { harmless[at] } else { strides[at] });
+        Self { dims, strides, start }
     }
 
     /// The keys and the values of a layer `[pages, 2, heads, page_size, head_dim]`.
@@ -62,8 +68,8 @@ impl Heads {
         let (&[p, 2, h, s, d], &[ps, half, hs, ss, ds]) = (layer.dims(), layer.stride()) else {
             unreachable!("operators check ranks first")
         };
-        let strides = [ps, hs, ss, if d == 1 { 1 } else { ds }];
-        [0, half].map(|at| Self { dims: [p, h, s, d], strides, start: layer.start_offset() + at })
+        [0, half]
+            .map(|at| Self::from_parts([p, h, s, d], [ps, hs, ss, ds], layer.start_offset() + at))
     }
 
     /// The offset of one head's row.

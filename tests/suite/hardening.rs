@@ -276,14 +276,22 @@ fn what_candle_would_copy_must_exist_and_fit_in_memory() -> Result<()> {
 
 #[test]
 fn a_dimension_of_one_may_have_any_stride() {
-    // Each of these is `[1, .., 1, 8]`.
-    let results = |make: &dyn Fn(usize) -> Result<Tensor>,
-                   device: &Device|
-     -> Result<Vec<Vec<f64>>> {
+    let results = |step: usize, device: &Device| -> Result<Vec<Vec<f64>>> {
+        let row = || normal(9, DType::F32, 1, device)?.narrow(0, 1, 8);
+        // `[1, .., 1, 8]`, where each 1 has a stride of `step`.
+        let make = |rank: usize| (1..rank).try_fold(row()?, |x, dim| x.unfold(dim - 1, 8, step));
+        assert_eq!(make(3)?.stride(), [step, step, 1]);
         let (weight, matrix, heads, cached) = (make(1)?, make(2)?, make(3)?, make(4)?);
         let (keys, copies) = (make(4)?, make(4)?);
         rms_norm_into(&keys, &cached, &weight, 1e-5)?;
         scatter(&make(4)?, &copies, &cached, &keys, &Tensor::new(&[0u32], device)?)?;
+        // Two slots of one element in each half, and one page of one head.
+        let layer =
+            make(2)?.narrow(1, 0, 4)?.unfold(1, 2, 2)?.unfold(2, 2, step)?.unfold(3, 1, 1)?;
+        keep_accepted(
+            std::slice::from_ref(&layer),
+            &[Draft { length: 2, drafted: 2, accepted: &[1, 0] }],
+        )?;
         let config = CacheConfig::new([LayerShape::new(1, 8)], DType::F32, Capacity::tokens(32));
         let mut cache = KvCache::new(&config, device)?;
         let (id, table) = (cache.add_sequence()?, matrix.narrow(1, 0, 4)?);
@@ -291,6 +299,7 @@ fn a_dimension_of_one_may_have_any_stride() {
         let draw = Draw { uniform: 0.5, top_p: 0.9, top_k: 5, temperature: 1.0 };
         let mut results = vec![
             copies,
+            layer,
             add_rms_norm(&heads, &heads, &weight, 1e-5)?.1,
             causal_softmax(&heads)?,
             silu_mul(&heads, &heads)?,
@@ -305,12 +314,7 @@ fn a_dimension_of_one_may_have_any_stride() {
         results.iter().map(values).collect()
     };
     on_every_device(|device| {
-        let row = || normal(9, DType::F32, 1, device)?.narrow(0, 1, 8);
-        let with_step = |step: usize| {
-            move |rank: usize| (1..rank).try_fold(row()?, |x, dim| x.unfold(dim - 1, 8, step))
-        };
-        assert_eq!(with_step(usize::MAX)(3)?.stride(), [usize::MAX, usize::MAX, 1]);
-        assert_eq!(results(&with_step(usize::MAX), device)?, results(&with_step(8), device)?);
+        assert_eq!(results(usize::MAX, device)?, results(8, device)?);
         Ok(())
     });
 }
