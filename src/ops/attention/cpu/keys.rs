@@ -103,6 +103,11 @@ impl Keys<'_> {
         let (job, block, tile) = (self.job, self.block, slots.start / TILE * TILE);
         let (Attention { packing, scoring }, rows) = (job.attention, job.rows(block));
         let queries = Matrix::new(self.queries, [rows, job.head_dim], job.head_dim);
+        // The addresses of a distant page are slow to translate. One early fetch takes that off the path.
+        let later = tile + 2 * TILE..block.slots.end.min(tile + 3 * TILE);
+        for half in [keys, values] {
+            half.for_each_run(later.clone(), |_, rows| rows.fetch_start(simd));
+        }
         keys.for_each_run(slots, |run, keys| {
             let scores = (&mut self.scores[run.start - tile..], TILE);
             dot_products(simd, queries, keys, scores, Ahead::new(values.run(run).0));
