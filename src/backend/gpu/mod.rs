@@ -156,8 +156,8 @@ pub(crate) fn widest_unit(view: &Heads, dtype: DType) -> usize {
     if view.strides[3] != 1 {
         return size;
     }
-    let used_strides = (0..3).filter(|&axis| view.dims[axis] > 1).map(|axis| view.strides[axis]);
-    let offsets = used_strides.fold(view.start | view.dims[3], |all, stride| all | stride);
+    let offsets =
+        view.strides[..3].iter().fold(view.start | view.dims[3], |all, stride| all | stride);
     size << (offsets | (16 / size)).trailing_zeros()
 }
 

@@ -35,9 +35,12 @@ pub(crate) fn check(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Resul
 
 /// Refuses host tensors on which candle's matrix product would panic or abort. They have passed [`check`].
 pub(crate) fn check_for_candle(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
+    if !x.device().is_cpu() {
+        return Ok(());
+    }
     [x, weight].into_iter().chain(bias).try_for_each(backend::check_host_storage)?;
     let rows: usize = x.dims()[..x.rank() - 1].iter().product();
-    if x.device().is_cpu() && !fits_in_memory::<f64>(x.elem_count().max(rows * weight.dims()[0])) {
+    if !fits_in_memory::<f64>(x.elem_count().max(rows * weight.dims()[0])) {
         return Err(CHECK.wrong_shape("x", x, "a copy and a result that fit in memory"));
     }
     Ok(())
