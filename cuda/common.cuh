@@ -1,4 +1,6 @@
 // The words that kernels/ is written in, for CUDA. metal/common.metal has the same for Metal.
+//
+// build.rs includes this file before every source.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -10,6 +12,7 @@ typedef unsigned long long u64;
 #define SHARED
 #define LOCAL
 #define UNIFORM const
+#define SHARED_VARIABLE __shared__
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -18,19 +21,17 @@ typedef unsigned long long u64;
 // build.rs writes this from src/backend/gpu/interface/, so both sides have one layout.
 #include "interface.h"
 
-template <typename Params, typename... Buffers> constexpr int buffer_count(void (*)(Params, Buffers *...)) {
-    return sizeof...(Buffers);
-}
+// A kernel's arguments are written from the host's declaration, since the driver does not check them. Only a new
+// buffer is sure to be bound once, so only that one is restricted.
+#define BUFFER_Read(type, name, index) const type *name
+#define BUFFER_Aliased(type, name, index) type *name
+#define BUFFER_New(type, name, index) type *__restrict__ name
 
-// The driver is not told the sizes of arguments, so the compiler checks them: one shared struct, then as
-// many pointers as the host passes with it. Asking for only one resident block keeps ptxas from spilling
-// registers to fit more.
-#define KERNEL_WITHIN(threads, name, Params, ...)                                                 \
-    extern "C" __global__ void __launch_bounds__(threads, 1) name(const Params p, __VA_ARGS__);   \
-    static_assert(buffer_count(name) == Params::BUFFERS, "the host passes other buffers");        \
-    extern "C" __global__ void __launch_bounds__(threads, 1) name(const Params p, __VA_ARGS__)
+#define KERNEL_WITHIN(threads, resident_blocks, name, Params) \
+    extern "C" __global__ void __launch_bounds__(threads, resident_blocks) name(const Params p, Params##_BUFFERS)
 
-#define KERNEL(name, Params, ...) KERNEL_WITHIN(MAX_THREADS, name, Params, __VA_ARGS__)
+// Asking for only one resident block keeps ptxas from spilling registers to fit more.
+#define KERNEL(name, Params) KERNEL_WITHIN(MAX_THREADS, 1, name, Params)
 
 struct Thread {
     u32 block;
@@ -41,7 +42,7 @@ struct Thread {
     u32 lane;
 };
 
-INLINE Thread this_thread() { return Thread{blockIdx.x, blockDim.x, threadIdx.x, threadIdx.x / WARP, threadIdx.x % WARP}; }
+#define THIS_THREAD (Thread{blockIdx.x, blockDim.x, threadIdx.x, threadIdx.x / WARP, threadIdx.x % WARP})
 
 INLINE void block_barrier() {
     __syncthreads();
@@ -91,6 +92,15 @@ INLINE u16 half_of_float(float value) {
     return bits;
 }
 
+#if __CUDA_ARCH__ >= 800
+#define ROUNDS_BF16_PAIRS
+INLINE u32 bf16_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+#endif
+
 INLINE float hardware_exp2(float x) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -98,6 +108,8 @@ INLINE float hardware_exp2(float x) {
 }
 
 INLINE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+// Within two units in the last place, and 0 if `divisor` is past 2^126. An exact quotient is a subroutine.
+INLINE float quick_quotient(float x, float divisor) { return __fdividef(x, divisor); }
 INLINE float inverse_root(float x) { return rsqrtf(x); }
 INLINE float nearest_even(float x) { return rintf(x); }
 // If one is NaN, the other.

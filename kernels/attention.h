@@ -3,7 +3,8 @@
 // row. Then each lane takes a few columns, and adds the tile's weighted values to them. Softmax is online
 // and in powers of two, so no score leaves the block.
 //
-// With few new tokens, a block walks only one split of the keys, and `merge_splits` joins the results.
+// With few new tokens, a block walks only one split of the keys, and `merge_splits` joins the results. An item
+// of work is one token over one split. The step's table counts the items, so the grid need not.
 
 // In place of the weight of a key that a row does not see.
 #define HIDDEN (-1.0f)
@@ -31,20 +32,20 @@ template <int COLUMNS, int ROWS> struct RowSums {
     float max[ROWS];
 };
 
+// The parts of the step's table.
 struct StepTable {
     GLOBAL const StepToken *tokens;
-    GLOBAL const u32 *positions;
+    GLOBAL const TokenWork *work;
+    GLOBAL const WorkCounts *counts;
 };
 
 INLINE StepTable step_table(UNIFORM AttentionParams &p, GLOBAL const u32 *table) {
-    return StepTable{(GLOBAL const StepToken *)(table + p.step.tokens_at), table + p.step.positions_at};
+    return StepTable{(GLOBAL const StepToken *)table, (GLOBAL const TokenWork *)(table + p.lists.token_work_at),
+                     (GLOBAL const WorkCounts *)(table + p.lists.counts_at)};
 }
 
 INLINE u32 lesser(u32 a, u32 b) { return a < b ? a : b; }
-INLINE u32 window_start(u32 position, u32 window) { return position < window ? 0 : position - window + 1; }
-
-// Shifting scores of `-inf` by their maximum would make them NaN. Unshifted, they weigh nothing.
-INLINE float shift_for(float max) { return max == -INFINITE ? 0.0f : max; }
+INLINE u32 warp_min(u32 value) { return ~warp_max(~value); }
 
 INLINE uint4 four_floats(float x, float y, float z, float w) {
     return four_words(bits_of_float(x), bits_of_float(y), bits_of_float(z), bits_of_float(w));
@@ -150,39 +151,41 @@ INLINE void add_values(Thread self, UNIFORM AttentionParams &p, GLOBAL const cha
 }
 
 // Where the partial result of a token's head over one split starts: its values, weight and maximum.
-INLINE u64 partial_start(UNIFORM AttentionParams &p, GLOBAL const StepToken &token, u32 split, u32 head) {
+INLINE u64 partial_start(UNIFORM AttentionParams &p, GLOBAL const TokenWork &token, u32 split, u32 head) {
     return (u64(token.first_item + split) * p.kv_heads * p.group + head) * (p.head_dim + 2);
 }
 
 INLINE float average(float sum, float weight) { return weight == 0.0f ? 0.0f : sum / weight; }
 
 template <typename T, int WIDTH, int ROWS>
-INLINE void attention(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const char *q, GLOBAL const char *cache,
-                      GLOBAL const u32 *table, GLOBAL float *partials, SHARED AttentionShared<WIDTH, ROWS> &shared) {
+INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const char *q,
+                         GLOBAL const char *cache, GLOBAL const u32 *table, GLOBAL float *partials,
+                         SHARED AttentionShared<WIDTH, ROWS> &shared) {
     const int COLUMNS = WIDTH / WARP;
     const StepTable step = step_table(p, table);
-    u64 item = self.block;
-    const u32 first_head = u32(take_digit(item, p.blocks_per_group)) * ROWS, kv_head = u32(take_digit(item, p.kv_heads));
-    const u32 token = table[p.step.items_at + item];
-    GLOBAL const StepToken &first = step.tokens[token];
+    const u32 first_head = piece % p.blocks_per_group * ROWS, kv_head = piece / p.blocks_per_group % p.kv_heads;
+    const u32 item = piece / p.blocks_per_group / p.kv_heads, token = table[p.lists.items_at + item];
+    GLOBAL const TokenWork &first = step.work[token];
     // The table does not depend on the layer, so it also has items for tokens that another block takes.
     if ((token - first.first_token) % p.tokens_per_block != 0) {
         return;
     }
     const u32 tokens = lesser(p.tokens_per_block, first.end_token - token), heads = lesser(ROWS, p.group - first_head);
-    const u32 rows = tokens * heads, past = first.slot - (token - first.first_token);
+    const u32 rows = tokens * heads, first_slot = step.tokens[token].slot, past = first_slot - (token - first.first_token);
 
-    const u32 own_token = token + lesser(self.lane, rows - 1) / heads, own_position = step.positions[own_token];
-    u32 begin = ~warp_max(~window_start(own_position, p.window)), end = first.slot + tokens;
-    const u32 split = u32(item) - first.first_item;
+    const u32 own_token = token + lesser(self.lane, rows - 1) / heads, own_position = step.tokens[own_token].position;
+    u32 begin = warp_min(window_start(own_position, p.window)), end = first_slot + tokens;
+    const u32 split = item - first.first_item;
     if (first.splits > 1) {
-        const u32 start = split * KEYS_PER_SPLIT;
+        const u32 start = split * first.split_keys;
         begin = begin > start ? begin : start;
-        end = end > start ? start + lesser(end - start, KEYS_PER_SPLIT) : start;
+        end = end > start ? start + lesser(end - start, first.split_keys) : start;
     }
     if (begin >= end) {
         return;
     }
+    // The piece before is done with shared memory.
+    block_barrier();
     if (self.lane < rows) {
         SHARED QueryRow &row = shared.rows[self.lane];
         row.token = own_token, row.head = kv_head * p.group + first_head + self.lane % heads;
@@ -192,6 +195,7 @@ INLINE void attention(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out,
     block_barrier();
     load_queries(self, p, q, rows, shared);
 
+    const u32 first_page = table[p.page_list_at] + first.first_page;
     RowSums<COLUMNS, ROWS> sums = {};
     UNROLL for (int row = 0; row < ROWS; row++) {
         sums.max[row] = -INFINITE;
@@ -199,12 +203,12 @@ INLINE void attention(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out,
     NO_UNROLL for (u32 tile = begin / WARP; tile <= (end - 1) / WARP; tile++) {
         // A lane outside the range repeats a key inside it, and hides it.
         const u32 wanted = tile * WARP + self.lane, slot = wanted < begin ? begin : lesser(wanted, end - 1);
-        const u64 page = table[p.step.pages_at + first.first_page + slot / p.page_size];
+        const u64 page = table[first_page + slot / p.page_size];
         const u64 key_start = p.keys.start + page * p.keys.outer + kv_head * p.keys.head + slot % p.page_size * p.keys.token;
         u32 position = slot, subtree_start = 0, subtree_end = ~0u;
         if (slot >= past) {
             const u32 key_token = first.first_token + (slot - past);
-            position = step.positions[key_token];
+            position = step.tokens[key_token].position;
             subtree_start = step.tokens[key_token].subtree_start, subtree_end = step.tokens[key_token].subtree_end;
         }
         // The queries are written, and the last tile's weights read.
@@ -233,7 +237,7 @@ INLINE void attention(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out,
             SHARED const QueryRow &row = shared.rows[i];
             const float weight = warp_sum(sums.weight[i]);
             const u64 result = (u64(row.token) * p.kv_heads * p.group + row.head) * p.head_dim;
-            const u64 partial = partial_start(p, step.tokens[row.token], split, row.head);
+            const u64 partial = partial_start(p, step.work[row.token], split, row.head);
             UNROLL for (u32 j = 0; j < COLUMNS; j++) {
                 const u32 column = self.lane * COLUMNS + j;
                 if (column < p.head_dim && first.splits > 1) {
@@ -249,23 +253,32 @@ INLINE void attention(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out,
     }
 }
 
+template <typename T, int WIDTH, int ROWS>
+INLINE void attention(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const char *q, GLOBAL const char *cache,
+                      GLOBAL const u32 *table, GLOBAL float *partials, SHARED AttentionShared<WIDTH, ROWS> &shared) {
+    const u32 pieces = step_table(p, table).counts->items * p.kv_heads * p.blocks_per_group;
+    NO_UNROLL for (u32 piece = self.block; piece < pieces; piece += p.blocks) {
+        attend_piece<T>(self, piece, p, out, q, cache, table, partials, shared);
+    }
+}
+
 // A thread per element of a split token's result. Only the splits that the token sees have been written.
 INLINE void merge_splits(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const u32 *table,
                          GLOBAL const float *partials) {
     const StepTable step = step_table(p, table);
     u64 index = u64(self.block) * self.count + self.index;
     const u32 column = u32(take_digit(index, p.head_dim)), head = u32(take_digit(index, p.kv_heads * p.group));
-    if (index >= p.step.split_tokens) {
+    if (index >= step.counts->split_tokens) {
         return;
     }
-    const u32 token = table[p.step.split_tokens_at + index];
-    const u32 first = window_start(step.positions[token], p.window) / KEYS_PER_SPLIT, last = step.tokens[token].slot / KEYS_PER_SPLIT;
+    const u32 token = table[p.lists.split_tokens_at + index], split_keys = step.work[token].split_keys;
+    const u32 first = window_start(step.tokens[token].position, p.window) / split_keys, last = step.tokens[token].slot / split_keys;
     float max = -INFINITE, sum = 0.0f, weight = 0.0f;
     for (u32 split = first; split <= last; split++) {
-        max = larger_number(max, partials[partial_start(p, step.tokens[token], split, head) + p.head_dim + 1]);
+        max = larger_number(max, partials[partial_start(p, step.work[token], split, head) + p.head_dim + 1]);
     }
     for (u32 split = first; split <= last; split++) {
-        GLOBAL const float *partial = partials + partial_start(p, step.tokens[token], split, head);
+        GLOBAL const float *partial = partials + partial_start(p, step.work[token], split, head);
         const float factor = hardware_exp2(partial[p.head_dim + 1] - shift_for(max));
         sum = fused_multiply_add(partial[column], factor, sum);
         weight = fused_multiply_add(partial[p.head_dim], factor, weight);

@@ -26,9 +26,11 @@ template <int N> INLINE float pack_sum(Pack<N> x) {
     return sum;
 }
 
+// How many elements of the pack from `at` on are visible.
+template <int N> INLINE int shown_from(u64 at, u64 visible) { return at >= visible ? 0 : visible - at >= N ? N : int(visible - at); }
+
 // Hidden columns are selected away, because `factor` may be NaN.
-template <int N> INLINE Pack<N> probabilities(Pack<N> x, float factor, u64 at, u64 visible) {
-    const int shown = at >= visible ? 0 : visible - at >= N ? N : int(visible - at);
+template <int N> INLINE Pack<N> probabilities(Pack<N> x, float factor, int shown) {
     UNROLL for (int i = 0; i < N; i++) {
         x.values[i] = i < shown ? x.values[i] * factor : 0.0f;
     }
@@ -39,7 +41,7 @@ template <typename T>
 INLINE void causal_softmax(Thread self, UNIFORM CausalSoftmaxParams &p, GLOBAL char *out, GLOBAL const char *x,
                            SHARED float *maxima, SHARED float *sums) {
     const int N = 16 / sizeof(typename T::Bits);
-    const Team team = join_team(self, p.rows);
+    const Team team = join_team(self, u32(p.rows.team_size));
     if (team.row_index >= p.rows.count) {
         return;
     }
@@ -66,8 +68,7 @@ INLINE void causal_softmax(Thread self, UNIFORM CausalSoftmaxParams &p, GLOBAL c
         max = running_max(max, load_pack<T, N>(x, row.x, at, -INFINITE));
     }
     max = team_max(self, team, max, maxima);
-    // Shifting a row of -inf by its maximum would make it NaN. Unshifted, it sums to zero.
-    const float shift = max == -INFINITE ? 0.0f : max;
+    const float shift = shift_for(max);
 
     Pack<N> held[HELD / N] = {};
     float sum = 0.0f;
@@ -86,11 +87,75 @@ INLINE void causal_softmax(Thread self, UNIFORM CausalSoftmaxParams &p, GLOBAL c
     UNROLL for (int i = 0; i < HELD / N; i++) {
         const u32 at = first + i * step;
         if (at < p.rows.len) {
-            store_pack<T>(out, row.out, at, probabilities(held[i], factor, at, visible));
+            store_pack<T>(out, row.out, at, probabilities(held[i], factor, shown_from<N>(at, visible)));
         }
     }
     for (u64 at = beyond_held; at < p.rows.len; at += step) {
         const Pack<N> again = exponentials(load_pack<T, N>(x, row.x, at, -INFINITE), shift);
-        store_pack<T>(out, row.out, at, probabilities(again, factor, at, visible));
+        store_pack<T>(out, row.out, at, probabilities(again, factor, shown_from<N>(at, visible)));
+    }
+}
+
+template <typename T>
+INLINE void dense_causal_softmax(Thread self, UNIFORM DenseCausalSoftmaxParams &p, GLOBAL char *out, GLOBAL const char *x,
+                                 SHARED float *maxima, SHARED float *sums) {
+    const int N = 16 / sizeof(typename T::Bits), PACKS = HELD / N;
+    const Team team = join_team(self, p.rows.team_size);
+    const u32 index = u32(team.row_index), first = team.member * N, step = team.size * N;
+    if (index >= p.rows.count) {
+        return;
+    }
+    const DenseRow row = dense_row(p.rows.x, index);
+    const int visible = int(p.rows.len - p.rows_per_matrix + 1 + index % p.rows_per_matrix);
+
+    // A pack is visible up to its element `shown[i]`. At most one of a thread's is cut by the diagonal.
+    int shown[PACKS], cut = 0;
+    Packed<T, N> loaded[PACKS] = {};
+    UNROLL for (int i = 0; i < PACKS; i++) {
+        shown[i] = visible - int(first + i * step);
+        if (shown[i] >= N) {
+            loaded[i] = load_packed<T, N>(x, row, first + i * step, 0.0f);
+        } else if (shown[i] > 0) {
+            cut = shown[i];
+        }
+    }
+    Packed<T, N> diagonal = {};
+    if (cut > 0) {
+        const Row start = {row.start + u32(visible - cut), 1, u32(cut)};
+        UNROLL for (int j = 0; j < N; j++) {
+            set_bits(diagonal, j, j < cut ? load_bits<T>(x, start, j) : T::round(-INFINITE));
+        }
+    }
+
+    Pack<N> held[PACKS] = {};
+    float max = -INFINITE;
+    UNROLL for (int i = 0; i < PACKS; i++) {
+        if (shown[i] > 0) {
+            if (shown[i] < N) {
+                loaded[i] = diagonal;
+            }
+            held[i] = widened(loaded[i]);
+            max = running_max(max, held[i]);
+        }
+    }
+    const float shift = shift_for(team_max(self, team, max, maxima));
+    float sum = 0.0f;
+    UNROLL for (int i = 0; i < PACKS; i++) {
+        if (shown[i] > 0) {
+            held[i] = exponentials(held[i], shift);
+            sum += pack_sum(held[i]);
+        }
+    }
+    sum = team_sum(self, team, sum, sums);
+    const float factor = sum == 0.0f ? 0.0f : 1.0f / sum;
+
+    UNROLL for (int i = 0; i < PACKS; i++) {
+        Packed<T, N> result = {};
+        if (shown[i] > 0) {
+            result = rounded(T(), probabilities(held[i], factor, shown[i]));
+        }
+        if (first + i * step < p.rows.len) {
+            store_packed(out, dense_row(p.rows.out, index), first + i * step, result);
+        }
     }
 }

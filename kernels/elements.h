@@ -40,7 +40,20 @@ struct Row {
     u64 start;
     u64 stride;
     u64 len;
+
+    static INLINE Row of(u64 start, u64 stride, u64 len) { return Row{start, stride, len}; }
 };
+
+// A row that has a stride of 1, starts at a multiple of 16 bytes and holds whole packs. The host has checked
+// that once for all rows, so its loads and stores test nothing, not even the row's end.
+struct DenseRow {
+    u64 start;
+
+    static INLINE DenseRow of(u64 start, u64, u64) { return DenseRow{start}; }
+};
+
+INLINE Row part_of(Row row, u64 start, u64 len) { return Row{row.start + start * row.stride, row.stride, len}; }
+INLINE DenseRow part_of(DenseRow row, u64 start, u64) { return DenseRow{row.start + start}; }
 
 // Elements that one thread holds. Which thread holds which never depends on a row's alignment or
 // stride, so neither does the order of a sum.
@@ -48,98 +61,151 @@ template <int N> struct Pack {
     float values[N];
 };
 
-template <typename T> INLINE bool is_wide(Row row, u64 at, int count) {
-    return row.stride == 1 && row.start * sizeof(typename T::Bits) % 16 == 0 && at + count <= row.len;
-}
-
-template <typename T> INLINE float load_one(GLOBAL const char *buffer, Row row, u64 at) {
-    return T::widen(((GLOBAL const typename T::Bits *)buffer)[row.start + at * row.stride]);
-}
-
 // A pack as it lies in memory. A load need not have arrived until its bits are widened, so a thread that
 // widens later can keep several in flight.
 template <typename T, int N> struct Packed {
-    u32 words[N * sizeof(typename T::Bits) / 4];
+    enum { SIZE = sizeof(typename T::Bits), BYTES = N * SIZE };
+    static_assert(BYTES == 4 || BYTES == 8 || BYTES % 16 == 0, "no aligned load or store has this size");
+    u32 words[BYTES / 4];
 };
 
-// Elements `at` to `at + N`, of 4 to 64 bytes in all. `at` is a multiple of `N`. Nothing past the
-// row's end is read: those elements are `fill`.
-template <typename T, int N>
-INLINE Packed<T, N> load_packed(GLOBAL const char *buffer, Row row, u64 at, float fill) {
-    typedef typename T::Bits Bits;
-    const int SIZE = int(sizeof(Bits));
-    Packed<T, N> packed = {};
-    if (is_wide<T>(row, at, N)) {
-        GLOBAL const char *from = buffer + (row.start + at) * SIZE;
-        if (N * SIZE == 4) {
-            packed.words[0] = *(GLOBAL const u32 *)from;
-        }
-        if (N * SIZE == 8) {
-            const uint2 loaded = *(GLOBAL const uint2 *)from;
-            packed.words[0] = loaded.x, packed.words[N * SIZE / 4 - 1] = loaded.y;
-        }
-        UNROLL for (int i = 0; i < N * SIZE / 16; i++) {
-            const uint4 loaded = ((GLOBAL const uint4 *)from)[i];
-            packed.words[4 * i] = loaded.x, packed.words[4 * i + 1] = loaded.y;
-            packed.words[4 * i + 2] = loaded.z, packed.words[4 * i + 3] = loaded.w;
-        }
-    } else {
-        GLOBAL const Bits *elements = (GLOBAL const Bits *)buffer + row.start;
-        UNROLL for (int i = 0; i < N; i++) {
-            const u32 bits = at + i < row.len ? u32(elements[(at + i) * row.stride]) : T::round(fill);
-            packed.words[i * SIZE / 4] |= bits << (i * SIZE % 4 * 8);
-        }
-    }
-    return packed;
+template <typename T, int N> INLINE u32 bits_at(Packed<T, N> packed, int index) {
+    const int SIZE = Packed<T, N>::SIZE;
+    return packed.words[index * SIZE / 4] >> (index * SIZE % 4 * 8);
+}
+
+// The element is still zero.
+template <typename T, int N> INLINE void set_bits(LOCAL Packed<T, N> &packed, int index, u32 bits) {
+    const int SIZE = Packed<T, N>::SIZE;
+    packed.words[index * SIZE / 4] |= bits << (index * SIZE % 4 * 8);
 }
 
 template <typename T, int N> INLINE Pack<N> widened(Packed<T, N> packed) {
-    const int SIZE = int(sizeof(typename T::Bits));
     Pack<N> pack;
     UNROLL for (int i = 0; i < N; i++) {
-        pack.values[i] = T::widen(packed.words[i * SIZE / 4] >> (i * SIZE % 4 * 8));
+        pack.values[i] = T::widen(bits_at(packed, i));
     }
     return pack;
 }
 
-template <typename T, int N> INLINE Pack<N> load_pack(GLOBAL const char *buffer, Row row, u64 at, float fill) {
+template <typename T, int N> INLINE Packed<T, N> rounded(T, Pack<N> pack) {
+    Packed<T, N> packed = {};
+    UNROLL for (int i = 0; i < N; i++) {
+        set_bits(packed, i, T::round(pack.values[i]));
+    }
+    return packed;
+}
+
+#ifdef ROUNDS_BF16_PAIRS
+// One instruction gives the bits for which `BF16::round` takes about ten.
+template <int N> INLINE Packed<BF16, N> rounded(BF16, Pack<N> pack) {
+    Packed<BF16, N> packed;
+    UNROLL for (int i = 0; i < N; i += 2) {
+        packed.words[i / 2] = bf16_pair(pack.values[i], pack.values[i + 1]);
+    }
+    return packed;
+}
+#endif
+
+// ---- Loads and stores of the elements from `at` to `at + N`, where `at` is a multiple of `N`.
+
+template <typename T, int N> INLINE Packed<T, N> load_packed(GLOBAL const char *buffer, DenseRow row, u64 at, float) {
+    const int BYTES = Packed<T, N>::BYTES;
+    GLOBAL const char *from = buffer + (row.start + at) * Packed<T, N>::SIZE;
+    Packed<T, N> packed;
+    if (BYTES == 4) {
+        packed.words[0] = *(GLOBAL const u32 *)from;
+    }
+    if (BYTES == 8) {
+        const uint2 loaded = *(GLOBAL const uint2 *)from;
+        packed.words[0] = loaded.x, packed.words[BYTES / 4 - 1] = loaded.y;
+    }
+    UNROLL for (int i = 0; i < BYTES / 16; i++) {
+        const uint4 loaded = ((GLOBAL const uint4 *)from)[i];
+        packed.words[4 * i] = loaded.x, packed.words[4 * i + 1] = loaded.y;
+        packed.words[4 * i + 2] = loaded.z, packed.words[4 * i + 3] = loaded.w;
+    }
+    return packed;
+}
+
+template <typename T, int N> INLINE void store_packed(GLOBAL char *buffer, DenseRow row, u64 at, Packed<T, N> packed) {
+    const int BYTES = Packed<T, N>::BYTES;
+    static_assert(BYTES % 16 == 0, "a smaller pack needs a store of its own");
+    GLOBAL uint4 *to = (GLOBAL uint4 *)(buffer + (row.start + at) * Packed<T, N>::SIZE);
+    UNROLL for (int i = 0; i < BYTES / 16; i++) {
+        to[i] = four_words(packed.words[4 * i], packed.words[4 * i + 1], packed.words[4 * i + 2], packed.words[4 * i + 3]);
+    }
+}
+
+template <typename T> INLINE bool is_wide(Row row, u64 at, int count) {
+    return row.stride == 1 && row.start * sizeof(typename T::Bits) % 16 == 0 && at + count <= row.len;
+}
+
+template <typename T> INLINE u32 load_bits(GLOBAL const char *buffer, Row row, u64 at) {
+    return ((GLOBAL const typename T::Bits *)buffer)[row.start + at * row.stride];
+}
+
+template <typename T> INLINE float load_one(GLOBAL const char *buffer, Row row, u64 at) {
+    return T::widen(load_bits<T>(buffer, row, at));
+}
+
+// Nothing past the row's end is read: those elements are `fill`.
+template <typename T, int N> INLINE Packed<T, N> load_packed(GLOBAL const char *buffer, Row row, u64 at, float fill) {
+    if (is_wide<T>(row, at, N)) {
+        return load_packed<T, N>(buffer, DenseRow{row.start}, at, fill);
+    }
+    Packed<T, N> packed = {};
+    UNROLL for (int i = 0; i < N; i++) {
+        set_bits(packed, i, at + i < row.len ? load_bits<T>(buffer, row, at + i) : T::round(fill));
+    }
+    return packed;
+}
+
+// Nothing past the row's end is written.
+template <typename T, int N> INLINE void store_packed(GLOBAL char *buffer, Row row, u64 at, Packed<T, N> packed) {
+    typedef typename T::Bits Bits;
+    if (is_wide<T>(row, at, N)) {
+        store_packed(buffer, DenseRow{row.start}, at, packed);
+        return;
+    }
+    UNROLL for (int i = 0; i < N; i++) {
+        if (at + i < row.len) {
+            ((GLOBAL Bits *)buffer)[row.start + (at + i) * row.stride] = Bits(bits_at(packed, i));
+        }
+    }
+}
+
+template <typename T, int N, typename R> INLINE Pack<N> load_pack(GLOBAL const char *buffer, R row, u64 at, float fill) {
     return widened(load_packed<T, N>(buffer, row, at, fill));
 }
 
-// The inverse of `load_pack`, for 16 or 32 bytes. Nothing past the row's end is written.
-template <typename T, int N> INLINE void store_pack(GLOBAL char *buffer, Row row, u64 at, Pack<N> pack) {
-    typedef typename T::Bits Bits;
-    const int SIZE = int(sizeof(Bits));
-    if (is_wide<T>(row, at, N)) {
-        u32 words[8] = {0, 0, 0, 0, 0, 0, 0, 0};
-        UNROLL for (int i = 0; i < N; i++) {
-            words[i * SIZE / 4] |= T::round(pack.values[i]) << (i * SIZE % 4 * 8);
-        }
-        GLOBAL uint4 *to = (GLOBAL uint4 *)(buffer + (row.start + at) * SIZE);
-        UNROLL for (int i = 0; i < N * SIZE / 16; i++) {
-            to[i] = four_words(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
-        }
-    } else {
-        UNROLL for (int i = 0; i < N; i++) {
-            if (at + i < row.len) {
-                ((GLOBAL Bits *)buffer)[row.start + (at + i) * row.stride] = Bits(T::round(pack.values[i]));
-            }
-        }
-    }
+template <typename T, int N, typename R> INLINE void store_pack(GLOBAL char *buffer, R row, u64 at, Pack<N> pack) {
+    store_packed(buffer, row, at, rounded(T(), pack));
 }
 
-// A load and a store for a format that is known only as the kernel runs.
-INLINE Pack<PACK> load_any(u64 format, GLOBAL const char *buffer, Row row, u64 at) {
-    if (format == FORMAT_F32) {
-        return load_pack<F32, PACK>(buffer, row, at, 0.0f);
+// ---- Formats that are known only as the kernel runs.
+
+static_assert(FORMATS == 3, "WITH_FORMAT lacks a format");
+
+// Runs a statement with `T` as the element type of `format`.
+#define WITH_FORMAT(format, T, ...)                                                               \
+    if (format == FORMAT_F32) {                                                                   \
+        typedef F32 T;                                                                            \
+        __VA_ARGS__;                                                                              \
+    } else if (format == FORMAT_F16) {                                                            \
+        typedef F16 T;                                                                            \
+        __VA_ARGS__;                                                                              \
+    } else if (format == FORMAT_BF16) {                                                           \
+        typedef BF16 T;                                                                           \
+        __VA_ARGS__;                                                                              \
     }
-    return format == FORMAT_F16 ? load_pack<F16, PACK>(buffer, row, at, 0.0f) : load_pack<BF16, PACK>(buffer, row, at, 0.0f);
+
+INLINE Pack<PACK> load_any(u64 format, GLOBAL const char *buffer, Row row, u64 at) {
+    Pack<PACK> pack = {};
+    WITH_FORMAT(format, T, pack = load_pack<T, PACK>(buffer, row, at, 0.0f))
+    return pack;
 }
 
 INLINE void store_one(u64 format, GLOBAL char *buffer, u64 at, float value) {
-    if (format == FORMAT_F32) {
-        ((GLOBAL float *)buffer)[at] = value;
-    } else {
-        ((GLOBAL u16 *)buffer)[at] = u16(format == FORMAT_F16 ? F16::round(value) : BF16::round(value));
-    }
+    WITH_FORMAT(format, T, ((GLOBAL T::Bits *)buffer)[at] = T::Bits(T::round(value)))
 }

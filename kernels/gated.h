@@ -1,5 +1,22 @@
 // A thread per pack, so that even one row spreads over many blocks.
 
+template <bool CUBIC, int N> INLINE Pack<N> gated_products(UNIFORM Sigmoid &sigmoid, Pack<N> gates, Pack<N> ups) {
+    UNROLL for (int i = 0; i < N; i++) {
+        const float x = gates.values[i];
+        const float slope = CUBIC ? fused_multiply_add(x * x, sigmoid.cubic, sigmoid.linear) : sigmoid.linear;
+        ups.values[i] *= quick_quotient(x, 1.0f + hardware_exp2(x * slope));
+    }
+    return ups;
+}
+
+// A sigmoid without a cubic term must skip it, since zero times an infinite square would be NaN.
+template <int N> INLINE Pack<N> activated(UNIFORM Sigmoid &sigmoid, Pack<N> gates, Pack<N> ups) {
+    if (sigmoid.cubic == 0.0f) {
+        return gated_products<false>(sigmoid, gates, ups);
+    }
+    return gated_products<true>(sigmoid, gates, ups);
+}
+
 template <typename T>
 INLINE void gated(Thread self, UNIFORM GatedParams &p, GLOBAL char *out, GLOBAL const char *gate, GLOBAL const char *up) {
     u64 index = u64(self.block) * self.count + self.index;
@@ -9,12 +26,20 @@ INLINE void gated(Thread self, UNIFORM GatedParams &p, GLOBAL char *out, GLOBAL 
     }
     const RowSet row = find_rows(p.rows, index);
     const Pack<PACK> gates = load_pack<T, PACK>(gate, row.x, at, 0.0f);
-    Pack<PACK> results = load_pack<T, PACK>(up, row.other, at, 0.0f);
-    UNROLL for (int i = 0; i < PACK; i++) {
-        const float x = gates.values[i];
-        // Zero times an infinite square would be NaN.
-        const float slope = p.cubic == 0.0f ? p.linear : fused_multiply_add(x * x, p.cubic, p.linear);
-        results.values[i] *= x / (1.0f + hardware_exp2(x * slope));
+    const Pack<PACK> ups = load_pack<T, PACK>(up, row.other, at, 0.0f);
+    store_pack<T>(out, row.out, at, activated(p.sigmoid, gates, ups));
+}
+
+// The host has checked that the number of every thread fits 32 bits.
+template <typename T>
+INLINE void dense_gated(Thread self, UNIFORM DenseGatedParams &p, GLOBAL char *out, GLOBAL const char *gate, GLOBAL const char *up) {
+    const int N = 16 / sizeof(typename T::Bits);
+    const u32 pack = self.block * self.count + self.index, packs_per_row = p.rows.len / N;
+    const u32 index = pack / packs_per_row, at = pack % packs_per_row * N;
+    if (index >= p.rows.count) {
+        return;
     }
-    store_pack<T>(out, row.out, at, results);
+    const Pack<N> gates = load_pack<T, N>(gate, dense_row(p.rows.x, index), at, 0.0f);
+    const Pack<N> ups = load_pack<T, N>(up, dense_row(p.rows.other, index), at, 0.0f);
+    store_pack<T>(out, dense_row(p.rows.out, index), at, activated(p.sigmoid, gates, ups));
 }

@@ -50,7 +50,7 @@ INLINE void keep_accepted(Thread self, UNIFORM KeepAcceptedParams &p, GLOBAL cha
         make_moves<u32>(memory, column);
     } else if (layer.unit_bytes == 2) {
         make_moves<u16>(memory, column);
-    } else {
+    } else if (layer.unit_bytes == 1) {
         make_moves<u8>(memory, column);
     }
 }

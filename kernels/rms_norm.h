@@ -17,13 +17,12 @@ template <int N> INLINE Pack<N> scaled(Pack<N> x, float factor, Pack<N> weight) 
 }
 
 template <typename T, int N> INLINE Packed<T, N> rounded_sum(Packed<T, N> a, Packed<T, N> b) {
-    const int SIZE = int(sizeof(typename T::Bits));
-    const Pack<N> left = widened(a), right = widened(b);
-    Packed<T, N> sum = {};
+    const Pack<N> addend = widened(b);
+    Pack<N> sum = widened(a);
     UNROLL for (int i = 0; i < N; i++) {
-        sum.words[i * SIZE / 4] |= T::round(left.values[i] + right.values[i]) << (i * SIZE % 4 * 8);
+        sum.values[i] += addend.values[i];
     }
-    return sum;
+    return rounded(T(), sum);
 }
 
 template <typename T, int N, bool ADDS>
@@ -46,7 +45,7 @@ template <typename T, typename W, bool ADDS>
 INLINE void rms_norm(Thread self, UNIFORM RmsNormParams &p, GLOBAL char *out, GLOBAL const char *x,
                      GLOBAL const char *residual, GLOBAL const char *weight, SHARED float *partials) {
     const int N = 16 / sizeof(typename T::Bits);
-    const Team team = join_team(self, p.rows);
+    const Team team = join_team(self, u32(p.rows.team_size));
     if (team.row_index >= p.rows.count) {
         return;
     }
@@ -80,5 +79,51 @@ INLINE void rms_norm(Thread self, UNIFORM RmsNormParams &p, GLOBAL char *out, GL
     for (u64 at = beyond_held; at < p.rows.len; at += step) {
         const Pack<N> again = widened(load_input<T, N, ADDS>(x, residual, row, at));
         store_results<T, W, N, ADDS>(p, out, weight, row.out, at, again, factor);
+    }
+}
+
+// A thread holds at most ELEMENTS of its row. The weight is loaded with the row: after the sum, it would cost a
+// second round trip to memory.
+template <typename T, typename W, bool ADDS, int ELEMENTS>
+INLINE void dense_rms_norm(Thread self, UNIFORM DenseRmsNormParams &p, GLOBAL char *out, GLOBAL const char *x,
+                           GLOBAL const char *residual, GLOBAL const char *weight, SHARED float *partials) {
+    const int N = 16 / sizeof(typename T::Bits), PACKS = ELEMENTS / N;
+    const Team team = join_team(self, p.rows.team_size);
+    const u32 index = u32(team.row_index), first = team.member * N, step = team.size * N;
+    if (index >= p.rows.count) {
+        return;
+    }
+
+    Packed<T, N> held[PACKS] = {}, addends[PACKS] = {};
+    Packed<W, N> weights[PACKS] = {};
+    UNROLL for (int i = 0; i < PACKS; i++) {
+        const u32 at = first + i * step;
+        if (at < p.rows.len) {
+            held[i] = load_packed<T, N>(x, dense_row(p.rows.x, index), at, 0.0f);
+            weights[i] = load_packed<W, N>(weight, DenseRow{p.weight_start}, at, 0.0f);
+            if (ADDS) {
+                addends[i] = load_packed<T, N>(residual, dense_row(p.rows.other, index), at, 0.0f);
+            }
+        }
+    }
+    // Packs past the row's end are zeros, which add nothing.
+    const DenseRow out_row = dense_row(p.rows.out, index);
+    float sum = 0.0f;
+    UNROLL for (int i = 0; i < PACKS; i++) {
+        if (ADDS) {
+            held[i] = rounded_sum(held[i], addends[i]);
+            if (first + i * step < p.rows.len) {
+                store_packed(out, DenseRow{out_row.start + p.to_sum}, first + i * step, held[i]);
+            }
+        }
+        sum = add_squares(sum, widened(held[i]));
+    }
+    const float factor = inverse_root(team_sum(self, team, sum, partials) / float(p.rows.len) + p.eps);
+
+    UNROLL for (int i = 0; i < PACKS; i++) {
+        const u32 at = first + i * step;
+        if (at < p.rows.len) {
+            store_pack<T>(out, out_row, at, scaled(widened(held[i]), factor, widened(weights[i])));
+        }
     }
 }

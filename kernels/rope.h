@@ -1,6 +1,5 @@
-// A thread turns a pack of pairs of one head's row, or copies a pack of the elements that do not turn.
-
-INLINE Row part_of(Row row, u64 start, u64 len) { return Row{row.start + start * row.stride, row.stride, len}; }
+// A thread takes one piece of a head's row: a pack of pairs that it turns, or a pack of the elements that
+// do not turn.
 
 // `elements` holds the pairs side by side, or their first members and then their second.
 template <bool INTERLEAVED> INLINE void turn(LOCAL Pack<PACK> (&elements)[2], Pack<PACK> cosines, Pack<PACK> sines) {
@@ -12,33 +11,42 @@ template <bool INTERLEAVED> INLINE void turn(LOCAL Pack<PACK> (&elements)[2], Pa
     }
 }
 
-template <typename T>
-INLINE void rope(Thread self, UNIFORM RopeParams &p, GLOBAL char *out, GLOBAL const char *x, GLOBAL const char *cos_table,
-                 GLOBAL const char *sin_table, GLOBAL const u32 *table) {
-    u64 index = u64(self.block) * self.count + self.index;
-    const u64 at = take_digit(index, p.pieces) * PACK;
-    if (index >= p.rows.count) {
-        return;
-    }
-    const RowSet row = find_rows(p.rows, index);
-    if (at >= p.pairs) {
-        const u64 rest = p.rows.len - 2 * p.pairs, within = at - (p.pairs + PACK - 1) / PACK * PACK;
-        const Pack<PACK> unchanged = load_pack<T, PACK>(x, part_of(row.x, 2 * p.pairs, rest), within, 0.0f);
-        store_pack<T>(out, part_of(row.out, 2 * p.pairs, rest), within, unchanged);
+// A rotated row is rounded to its own type first, also when it goes on into a cache of another.
+template <typename From, typename To> INLINE Packed<To, PACK> rounded_twice(From, To, Pack<PACK> pack) {
+    return rounded(To(), widened(rounded(From(), pack)));
+}
+
+template <typename T> INLINE Packed<T, PACK> rounded_twice(T, T, Pack<PACK> pack) { return rounded(T(), pack); }
+
+// The RoPE tables, and the row of them that a token takes.
+struct Angles {
+    GLOBAL const char *cos_table;
+    GLOBAL const char *sin_table;
+    u32 position;
+};
+
+// `R` is `Row` or `DenseRow`.
+template <typename From, typename To, typename R>
+INLINE void rotate_piece(UNIFORM Rotation &rotation, Angles angles, u64 piece, GLOBAL char *out, R out_row,
+                         GLOBAL const char *x, R x_row) {
+    const u64 pairs = rotation.pairs, at = piece * PACK;
+    if (at >= pairs) {
+        const u64 rest = rotation.head_dim - 2 * pairs, within = at - (pairs + PACK - 1) / PACK * PACK;
+        const Pack<PACK> unchanged = load_pack<From, PACK>(x, part_of(x_row, 2 * pairs, rest), within, 0.0f);
+        store_packed(out, part_of(out_row, 2 * pairs, rest), within, rounded_twice(From(), To(), unchanged));
         return;
     }
 
-    take_digit(index, p.heads);
-    const u64 angles = table[p.positions_at + index] * p.pairs;
-    const Pack<PACK> cosines = load_pack<F32, PACK>(cos_table, Row{p.cos_start + angles, 1, p.pairs}, at, 0.0f);
-    const Pack<PACK> sines = load_pack<F32, PACK>(sin_table, Row{p.sin_start + angles, 1, p.pairs}, at, 0.0f);
+    const u64 table_row = angles.position * pairs;
+    const Pack<PACK> cosines = load_pack<F32, PACK>(angles.cos_table, R::of(rotation.cos_start + table_row, 1, pairs), at, 0.0f);
+    const Pack<PACK> sines = load_pack<F32, PACK>(angles.sin_table, R::of(rotation.sin_start + table_row, 1, pairs), at, 0.0f);
     // The two packs adjoin, or lie at one place in each half.
-    const bool interleaved = p.interleaved != 0;
-    const u64 len = interleaved ? 2 * p.pairs : p.pairs, to_half = interleaved ? 0 : p.pairs;
+    const bool interleaved = rotation.interleaved != 0;
+    const u64 len = interleaved ? 2 * pairs : pairs, to_half = interleaved ? 0 : pairs;
     const u64 first = interleaved ? 2 * at : at, to_pack = interleaved ? PACK : 0;
     Pack<PACK> elements[2];
     UNROLL for (int i = 0; i < 2; i++) {
-        elements[i] = load_pack<T, PACK>(x, part_of(row.x, i * to_half, len), first + i * to_pack, 0.0f);
+        elements[i] = load_pack<From, PACK>(x, part_of(x_row, i * to_half, len), first + i * to_pack, 0.0f);
     }
     if (interleaved) {
         turn<true>(elements, cosines, sines);
@@ -46,6 +54,20 @@ INLINE void rope(Thread self, UNIFORM RopeParams &p, GLOBAL char *out, GLOBAL co
         turn<false>(elements, cosines, sines);
     }
     UNROLL for (int i = 0; i < 2; i++) {
-        store_pack<T>(out, part_of(row.out, i * to_half, len), first + i * to_pack, elements[i]);
+        store_packed(out, part_of(out_row, i * to_half, len), first + i * to_pack, rounded_twice(From(), To(), elements[i]));
     }
+}
+
+template <typename T>
+INLINE void rope(Thread self, UNIFORM RopeParams &p, GLOBAL char *out, GLOBAL const char *x, GLOBAL const char *cos_table,
+                 GLOBAL const char *sin_table, GLOBAL const u32 *table) {
+    u64 index = u64(self.block) * self.count + self.index;
+    const u64 piece = take_digit(index, p.rotation.pieces);
+    if (index >= p.rows.count) {
+        return;
+    }
+    const RowSet row = find_rows(p.rows, index);
+    take_digit(index, p.heads);
+    const Angles angles = {cos_table, sin_table, table[p.rotation.positions_at + index]};
+    rotate_piece<T, T>(p.rotation, angles, piece, out, row.out, x, row.x);
 }

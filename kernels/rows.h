@@ -1,9 +1,10 @@
 // What the kernels from rows to rows share. A team of threads owns a row: one warp of a block if the
 // row is short, and else the whole block. Thread `i` of the team takes every `size`-th pack from pack
-// `i` on, so that a warp reads adjacent memory.
-
-// Each thread keeps this many elements in registers. Only what a row has beyond that is read again.
-enum { HELD = 32 };
+// `i` on, so that a warp reads adjacent memory. It keeps up to `HELD` elements in registers.
+//
+// Each operator has two forms, which give a row the same bits. The dense one is for `DenseRow`s that are evenly
+// spaced and fit the registers, as nearly all of a model's are. The strided one takes any view, and reads
+// again what a row has beyond the registers.
 
 struct Team {
     u64 row_index;
@@ -11,8 +12,7 @@ struct Team {
     u32 member;
 };
 
-INLINE Team join_team(Thread self, UNIFORM RowsGeometry &rows) {
-    const u32 size = u32(rows.team_size);
+INLINE Team join_team(Thread self, u32 size) {
     if (size == WARP) {
         return Team{u64(self.block) * (self.count / WARP) + self.warp, size, self.lane};
     }
@@ -39,6 +39,8 @@ INLINE RowSet find_rows(UNIFORM RowsGeometry &rows, u64 index) {
     }
     return set;
 }
+
+INLINE DenseRow dense_row(UNIFORM DenseStrides &strides, u32 index) { return DenseRow{strides.start + index * strides.row}; }
 
 // Gives each lane one warp's result, or `identity`. `partials` serves one call only.
 INLINE float share_between_warps(Thread self, float result, float identity, SHARED float *partials) {

@@ -67,7 +67,8 @@ template <typename T> struct Converting {
 
 template <typename Writer>
 INLINE void scatter(Thread self, UNIFORM ScatterParams &p, GLOBAL char *k_cache, GLOBAL char *v_cache,
-                    GLOBAL const char *k, GLOBAL const char *v, GLOBAL const CachePlace *places) {
+                    GLOBAL const char *k, GLOBAL const char *v, GLOBAL const u32 *table) {
+    GLOBAL const CachePlace *places = (GLOBAL const CachePlace *)(table + p.places_at);
     if (self.block < p.key_blocks) {
         Writer::write(find_piece(self, self.block, p, p.keys, places), p.keys, k_cache, k);
     } else {

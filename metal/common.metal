@@ -1,7 +1,7 @@
 // The words that kernels/ is written in, for Metal. cuda/common.cuh has the same for CUDA.
 //
-// The host resolves the quoted includes, and compiles with safe math: fast math assumes away NaN and
-// infinity.
+// The host puts this file before a module of kernels/entry/, resolves the quoted includes, and compiles with
+// safe math: fast math assumes away NaN and infinity.
 
 #include <metal_stdlib>
 
@@ -21,6 +21,7 @@ typedef ulong u64;
 #define SHARED threadgroup
 #define LOCAL thread
 #define UNIFORM constant
+#define SHARED_VARIABLE threadgroup
 
 #define INLINE inline __attribute__((__always_inline__))
 #define UNROLL _Pragma("clang loop unroll(full)")
@@ -38,13 +39,20 @@ struct Thread {
     u32 lane;
 };
 
+#define BUFFER_Read(type, name, index) device const type *name [[buffer(index)]]
+#define BUFFER_Aliased(type, name, index) device type *name [[buffer(index)]]
+#define BUFFER_New(type, name, index) device type *name [[buffer(index)]]
+
 // The parameters are buffer 0, and the others follow from 1 on. The host checks that a SIMD-group has
 // `WARP` threads.
-#define KERNEL(name, Params, ...)                                                                  \
+#define KERNEL(name, Params)                                                                       \
     [[kernel, max_total_threads_per_threadgroup(MAX_THREADS)]] void name(                          \
-        constant Params &p [[buffer(0)]], __VA_ARGS__,                                             \
+        constant Params &p [[buffer(0)]], Params##_BUFFERS,                                        \
         uint block [[threadgroup_position_in_grid]], uint count [[threads_per_threadgroup]],       \
         uint warp [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]])
+
+// The bounds tune only NVIDIA's compiler.
+#define KERNEL_WITHIN(threads, resident_blocks, name, Params) KERNEL(name, Params)
 
 #define THIS_THREAD (Thread{block, count, warp * WARP + lane, warp, lane})
 
@@ -86,6 +94,7 @@ INLINE u16 half_of_float(float value) { return as_type<u16>(half(value)); }
 
 INLINE float hardware_exp2(float x) { return metal::precise::exp2(x); }
 INLINE float fused_multiply_add(float a, float b, float c) { return metal::fma(a, b, c); }
+INLINE float quick_quotient(float x, float divisor) { return x / divisor; }
 INLINE float inverse_root(float x) { return metal::precise::rsqrt(x); }
 INLINE float nearest_even(float x) { return metal::rint(x); }
 // If one is NaN, the other.

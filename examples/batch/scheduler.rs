@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use candle_decode::kv_cache::{KvCache, SequenceId};
 use candle_decode::sampler::{Sample, Sampler};
 
-use crate::common::llama::{Llama, STEP_TOKENS};
+use crate::common::llama::Llama;
 
 /// It fits the cache when it is alone, and asks for one token or more.
 pub struct Request<Tag> {
@@ -87,7 +87,7 @@ impl<'a, Tag> Scheduler<'a, Tag> {
     /// Runs one forward pass, and returns the requests that it ended.
     pub fn step(&mut self) -> Result<Vec<Finished<Tag>>> {
         let (mut budget, mut shares, mut tokens, mut last_tokens) =
-            (STEP_TOKENS, Vec::new(), Vec::new(), Vec::new());
+            (self.model.step_tokens(), Vec::new(), Vec::new(), Vec::new());
         let mut sampled = Vec::new();
         for (index, (id, unfed)) in self.make_room()?.into_iter().enumerate() {
             // Only the youngest can still be prefilling, so no decode waits behind a long prompt.
@@ -143,7 +143,7 @@ impl<'a, Tag> Scheduler<'a, Tag> {
             self.waiting.push_front(youngest);
             self.totals.preemptions += 1;
         }
-        while unfed.iter().map(|share| share.1).sum::<usize>() < STEP_TOKENS
+        while unfed.iter().map(|share| share.1).sum::<usize>() < self.model.step_tokens()
             && let Some(request) = self.waiting.pop_front()
         {
             let id = self.cache.add_sequence()?;

@@ -133,3 +133,34 @@ fn each_request_has_its_own_settings() -> Result<()> {
     assert!(results[&3]["error"].as_str().is_some_and(|error| error.contains("`logprobs`")));
     Ok(())
 }
+
+#[cfg(feature = "cuda")]
+#[test]
+fn on_cuda_bf16_runs_on_tensor_cores_and_agrees_with_the_cpu() -> Result<()> {
+    use crate::common::driver::{assert_attends_with, launched};
+
+    let model = tiny::folder_with_heads_of_64()?;
+    let lines = [30, 150, 5, 61, 1].into_iter().enumerate().map(|(id, length)| {
+        let prompt: String = (0..length).map(|at| char::from(b'a' + ((at * at + id) % 26) as u8)).collect();
+        // The bias fixes the answer, so that a near tie cannot part the two. It leaves the logprobs alone.
+        let bias = json!({id.to_string(): 100});
+        json!({"id": id, "prompt": prompt, "max_tokens": 20 - 3 * id, "top_logprobs": 1, "logit_bias": bias})
+    });
+    let file = Vec::from_iter(lines.map(|line| line.to_string())).join("\n");
+    // The last requests wait for room, and so join running ones in mixed steps.
+    let on = |device| {
+        run(model.path(), &file, &format!("--dtype bf16 --cache-tokens 288 --device {device}"))
+    };
+    let ((_, found), kernels) = launched(|| on("cuda"))?;
+    assert_attends_with(
+        kernels,
+        &["tensor_attention_narrow_BF16_64", "tensor_attention_wide_BF16_64"],
+    );
+    let (found, expected) = (by_id(found), by_id(on("cpu")?.1));
+    for id in 0..5 {
+        let [found, expected] =
+            [&found, &expected].map(|all| all[&id]["logprobs"].as_array().unwrap());
+        tiny::assert_logprobs_agree(found, expected);
+    }
+    Ok(())
+}

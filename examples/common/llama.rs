@@ -8,9 +8,6 @@ use candle_nn::VarBuilder;
 
 use super::config::Config;
 
-/// A long prompt goes through in pieces, which bounds the memory of its activations.
-pub const STEP_TOKENS: usize = 256;
-
 pub struct Llama {
     embedding: Tensor,
     layers: Vec<Layer>,
@@ -49,6 +46,12 @@ impl Llama {
         )
     }
 
+    /// The most tokens for one step. A long prompt goes through in pieces, which bounds the memory of its
+    /// activations. A GPU needs large ones to be kept busy.
+    pub fn step_tokens(&self) -> usize {
+        if self.embedding.device().is_cpu() { 256 } else { 2048 }
+    }
+
     /// Appends `tokens` to one sequence, and returns the `[1, vocabulary]` logits that follow them.
     #[allow(dead_code, reason = "`batch` makes its own steps")]
     pub fn feed(
@@ -58,7 +61,7 @@ impl Llama {
         tokens: &[u32],
     ) -> Result<Tensor> {
         let mut logits = None;
-        for chunk in tokens.chunks(STEP_TOKENS) {
+        for chunk in tokens.chunks(self.step_tokens()) {
             let mut step = cache.begin_step(&[(sequence, chunk.len())])?;
             logits = Some(self.forward(chunk, &[chunk.len() as u32 - 1], &mut step)?);
             step.commit()?;

@@ -3,6 +3,9 @@
 pub mod chat;
 pub mod config;
 pub mod device;
+#[cfg(all(test, feature = "cuda"))]
+#[path = "../../tests/suite/support/driver.rs"]
+pub mod driver;
 pub mod files;
 pub mod llama;
 pub mod options;

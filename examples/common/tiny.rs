@@ -21,21 +21,26 @@ pub fn config() -> Value {
 }
 
 pub fn weights() -> Result<HashMap<String, Tensor>> {
+    weights_of(48, 16)
+}
+
+/// `kv` is the width of all key heads together.
+fn weights_of(hidden: usize, kv: usize) -> Result<HashMap<String, Tensor>> {
     let mut shapes = vec![
-        ("model.embed_tokens".to_owned(), vec![VOCABULARY, 48]),
-        ("lm_head".to_owned(), vec![VOCABULARY, 48]),
-        ("model.norm".to_owned(), vec![48]),
+        ("model.embed_tokens".to_owned(), vec![VOCABULARY, hidden]),
+        ("lm_head".to_owned(), vec![VOCABULARY, hidden]),
+        ("model.norm".to_owned(), vec![hidden]),
     ];
     let layer: [(&str, &[usize]); 9] = [
-        ("input_layernorm", &[48]),
-        ("post_attention_layernorm", &[48]),
-        ("self_attn.q_proj", &[48, 48]),
-        ("self_attn.k_proj", &[16, 48]),
-        ("self_attn.v_proj", &[16, 48]),
-        ("self_attn.o_proj", &[48, 48]),
-        ("mlp.gate_proj", &[40, 48]),
-        ("mlp.up_proj", &[40, 48]),
-        ("mlp.down_proj", &[48, 40]),
+        ("input_layernorm", &[hidden]),
+        ("post_attention_layernorm", &[hidden]),
+        ("self_attn.q_proj", &[hidden, hidden]),
+        ("self_attn.k_proj", &[kv, hidden]),
+        ("self_attn.v_proj", &[kv, hidden]),
+        ("self_attn.o_proj", &[hidden, hidden]),
+        ("mlp.gate_proj", &[40, hidden]),
+        ("mlp.up_proj", &[40, hidden]),
+        ("mlp.down_proj", &[hidden, 40]),
     ];
     for index in 0..2 {
         shapes.extend(
@@ -76,4 +81,40 @@ pub fn folder() -> Result<tempfile::TempDir> {
     write_json(folder.path(), "config.json", &config())?;
     candle_core::safetensors::save(&weights()?, folder.path().join("model.safetensors"))?;
     Ok(folder)
+}
+
+/// [`folder`] with two query heads and one key head of 64, which tensor cores serve.
+#[cfg(feature = "cuda")]
+pub fn folder_with_heads_of_64() -> Result<tempfile::TempDir> {
+    let (folder, mut config) = (folder()?, config());
+    config["hidden_size"] = 128.into();
+    config["num_attention_heads"] = 2.into();
+    config["num_key_value_heads"] = 1.into();
+    write_json(folder.path(), "config.json", &config)?;
+    // Wider layers need smaller weights to keep their outputs as large.
+    let scaled = weights_of(128, 64)?.into_iter().map(|(name, weight)| {
+        let scale = if weight.rank() == 2 { 0.5 } else { 1.0 };
+        Ok((name, (weight * scale)?))
+    });
+    let weights: HashMap<_, _> = scaled.collect::<Result<_>>()?;
+    candle_core::safetensors::save(&weights, folder.path().join("model.safetensors"))?;
+    Ok(folder)
+}
+
+/// Two answers' `logprobs` have the same tokens, and differ by no more than rounding to bf16 explains.
+#[cfg(feature = "cuda")]
+#[track_caller]
+pub fn assert_logprobs_agree(found: &[Value], expected: &[Value]) {
+    assert!(found.len() == expected.len() && !found.is_empty());
+    for (found, expected) in found.iter().zip(expected) {
+        assert_eq!(found["token"], expected["token"]);
+        for field in ["/logprob", "/top_logprobs/0/logprob"] {
+            let number = |entry: &Value| entry.pointer(field).and_then(Value::as_f64).unwrap();
+            // Logits reach 4, where bf16 has steps of 2⁻⁵.
+            assert!(
+                (number(found) - number(expected)).abs() <= 2f64.powi(-5),
+                "{found} for {expected}"
+            );
+        }
+    }
 }

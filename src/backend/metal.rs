@@ -16,8 +16,10 @@ use objc2_metal::{
 
 use super::Operator;
 use super::gpu::interface::WARP;
-use super::gpu::{Buffer, Launch, metal_source, plan_without_addresses};
-use super::storage::{Memory, Operand, Storage};
+use super::gpu::kernel::Entry;
+use super::gpu::plan::Bindings;
+use super::gpu::{self, Buffer, Target, metal_source};
+use super::storage::{Memory, Operand, Operands, Storage};
 
 impl Storage for MetalStorage {
     fn tensor_device(&self) -> Device {
@@ -34,20 +36,22 @@ impl Storage for MetalStorage {
         self.read(then)
     }
 
-    unsafe fn run(
-        device: &Device,
-        operator: &dyn Operator,
-        outputs: &[Operand<'_>],
-        inputs: &[Operand<'_>],
-    ) -> Result<()> {
+    unsafe fn run(device: &Device, operator: &dyn Operator, operands: Operands<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { execute(device.as_metal_device()?, operator, outputs, inputs) }
+        unsafe { execute(device.as_metal_device()?, operator, operands) }
     }
 }
 
 /// Equal for storages of one buffer, which `Tensor::copy` makes on Metal.
 pub(super) fn buffer_identity(storage: &MetalStorage) -> usize {
     std::ptr::from_ref(storage.buffer().as_ref()).addr()
+}
+
+/// The bytes that can still be allocated. Metal grants more, and then aborts the command buffers that
+/// use them.
+pub(crate) fn free_bytes(device: &MetalDevice) -> usize {
+    let gpu = device.device();
+    gpu.recommended_max_working_set_size().saturating_sub(gpu.current_allocated_size())
 }
 
 /// Zeros in a buffer of their own size. candle's pool would round it up to a power of two, and its
@@ -69,42 +73,45 @@ pub(crate) fn zeros(dims: &[usize], dtype: DType, device: &MetalDevice) -> Resul
 unsafe fn execute(
     device: &MetalDevice,
     operator: &dyn Operator,
-    outputs: &[Operand<'_>],
-    inputs: &[Operand<'_>],
+    operands: Operands<'_>,
 ) -> Result<()> {
-    let plan = plan_without_addresses(operator, outputs, inputs)?;
+    // Kernels can follow bare addresses only from Metal 3 on.
+    let plan = gpu::plan(operator, Target::METAL, operands, |_| Ok(None))?;
     // All that can fail or allocate comes first: the encoder's guard holds a mutex that candle's
     // allocations may take too.
-    let pipelines =
-        plan.launches.iter().map(|launch| pipeline(device, launch)).collect::<Result<Vec<_>>>()?;
     let table =
         (!plan.table.is_empty()).then(|| device.new_buffer_with_data(&plan.table)).transpose()?;
     let scratch = (plan.scratch_bytes > 0)
         .then(|| device.new_buffer(plan.scratch_bytes, DType::U8, "scratch"))
         .transpose()?;
     // SAFETY: `read` made `base` from a reference to the buffer, whose storage is still on loan.
-    let buffer = |(memory, _): &Operand<'_>| Some(unsafe { &*memory.base.cast::<MetalBuffer>() });
+    let buffer = |(memory, _): &Operand<'_>| unsafe { &*memory.base.cast::<MetalBuffer>() };
+    let bindings = Bindings {
+        outputs: operands.outputs.iter().map(buffer).collect(),
+        inputs: operands.inputs.iter().map(buffer).collect(),
+        table: table.as_deref(),
+        scratch: scratch.as_deref(),
+    };
+    let prepared = plan.launches.iter();
+    let prepared =
+        prepared.map(|launch| Ok((pipeline(device, launch.kernel)?, bindings.of(launch)?)));
+    let prepared = prepared.collect::<Result<Vec<_>>>()?;
 
     let guard = device.command_encoder()?;
     let encoder: &ComputeCommandEncoder = guard.as_ref();
-    for (launch, pipeline) in plan.launches.iter().zip(&pipelines) {
+    for (launch, (pipeline, buffers)) in plan.launches.iter().zip(&prepared) {
         encoder.set_compute_pipeline_state(pipeline);
         encoder.set_bytes(0, &launch.params);
         // candle puts barriers between dispatches by what they declare, so whatever a kernel may
         // write is an output.
-        for (slot, argument) in (1..).zip(&launch.buffers) {
-            match *argument {
-                Buffer::Input(index) => encoder.set_input_buffer(slot, buffer(&inputs[index]), 0),
-                Buffer::Output(index) => {
-                    encoder.set_output_buffer(slot, buffer(&outputs[index]), 0)
-                }
-                Buffer::Table => encoder.set_output_buffer(slot, table.as_deref(), 0),
-                Buffer::Scratch => encoder.set_output_buffer(slot, scratch.as_deref(), 0),
-                Buffer::AllOutputs => unreachable!("the plan was given no addresses"),
+        for ((slot, argument), &buffer) in (1..).zip(&launch.buffers).zip(buffers) {
+            match argument {
+                Buffer::Input(_) => encoder.set_input_buffer(slot, Some(buffer), 0),
+                _ => encoder.set_output_buffer(slot, Some(buffer), 0),
             }
         }
-        let size = |width: u32| MTLSize { width: width as usize, height: 1, depth: 1 };
-        encoder.dispatch_thread_groups(size(launch.blocks), size(launch.threads));
+        let size = |width| MTLSize { width, height: 1, depth: 1 };
+        encoder.dispatch_thread_groups(size(launch.grid.blocks), size(launch.grid.threads));
     }
     Ok(())
 }
@@ -112,13 +119,14 @@ unsafe fn execute(
 #[derive(Default)]
 struct Compiled {
     libraries: BTreeMap<&'static str, Library>,
-    pipelines: BTreeMap<String, ComputePipeline>,
+    pipelines: BTreeMap<&'static str, ComputePipeline>,
 }
 
 /// A module is compiled when a GPU first needs it, and a kernel's pipeline made once.
-fn pipeline(device: &MetalDevice, launch: &Launch) -> Result<ComputePipeline> {
+fn pipeline(device: &MetalDevice, entry: &Entry) -> Result<ComputePipeline> {
     static BY_GPU: Mutex<BTreeMap<u64, Compiled>> = Mutex::new(BTreeMap::new());
-    let (gpu, Launch { module, kernel, .. }) = (device.device(), launch);
+    let gpu = device.device();
+    let &Entry { module, name: kernel, .. } = entry;
     let mut by_gpu = BY_GPU.lock().unwrap_or_else(PoisonError::into_inner);
     let Compiled { libraries, pipelines } = by_gpu.entry(gpu.registry_id()).or_default();
     if let Some(pipeline) = pipelines.get(kernel) {
@@ -128,7 +136,7 @@ fn pipeline(device: &MetalDevice, launch: &Launch) -> Result<ComputePipeline> {
     let failed =
         |error| Error::Msg(format!("{module}: Metal cannot build the kernel {kernel}: {error}"));
     if !libraries.contains_key(module) {
-        let library = gpu.new_library_with_source(&metal_source(module), Some(&safe_math()));
+        let library = gpu.new_library_with_source(&metal_source(module)?, Some(&safe_math()));
         libraries.insert(module, library.map_err(failed)?);
     }
     let function = libraries[module].get_function(kernel, None).map_err(failed)?;
@@ -139,7 +147,7 @@ fn pipeline(device: &MetalDevice, launch: &Launch) -> Result<ComputePipeline> {
             "{module}: this GPU's SIMD-groups have {width} threads, expected {WARP}"
         )));
     }
-    pipelines.insert(kernel.clone(), pipeline.clone());
+    pipelines.insert(kernel, pipeline.clone());
     Ok(pipeline)
 }
 

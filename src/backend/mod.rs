@@ -16,10 +16,10 @@ mod metal_stand_in;
 mod sharing;
 mod storage;
 
-use candle_core::{DType, Device, Result, Shape};
+use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 
 use crate::simd::dispatch::InstructionSet;
-pub(crate) use custom_op::{allocate, write};
+pub(crate) use custom_op::{allocate, allocate_and_write, write};
 pub(crate) use sharing::{first_overlap, overlaps};
 pub(crate) use storage::check_host_storage;
 
@@ -33,27 +33,66 @@ pub(crate) fn runs_on_host(device: &Device) -> bool {
     device.is_cpu() && !(cfg!(metal_stand_in) && InstructionSet::active() != InstructionSet::Scalar)
 }
 
+/// The GPU that plans for `device` are made for, or `None` if the CPU kernels serve it.
+pub(crate) fn target(device: &Device) -> Result<Option<gpu::Target>> {
+    match device {
+        _ if runs_on_host(device) => Ok(None),
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => cuda::target(device).map(Some),
+        #[cfg(not(feature = "cuda"))]
+        Device::Cuda(_) => Err(candle_core::Error::NotCompiledWithCudaSupport),
+        // The CPU gets here only under the stand-in for Metal.
+        Device::Metal(_) | Device::Cpu => Ok(Some(gpu::Target::METAL)),
+    }
+}
+
+/// Orders this thread's next work on `device` after all that other threads have started there.
+pub(crate) fn wait_for_other_threads(device: &Device) -> Result<()> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => cuda::wait_for_other_threads(device),
+        _ => Ok(()),
+    }
+}
+
+/// The elements of a tensor of one dimension, once all work that leads to them has succeeded.
+pub(crate) fn read_back<T: WithDType>(tensor: &Tensor) -> Result<Vec<T>> {
+    // candle's read-back checks only Metal's last command buffer, and this checks them all.
+    if tensor.device().is_metal() {
+        tensor.device().synchronize()?;
+    }
+    tensor.to_vec1()
+}
+
 /// A checked call: everything that its kernels need beside the tensors.
-pub(crate) trait Operator {
+///
+/// # Safety
+/// A GPU runs the plan unchecked. Given operands that meet the operator's documented conditions, its
+/// kernels must stay inside their views, and write only outputs.
+pub(crate) unsafe trait Operator {
     fn name(&self) -> &'static str;
 
-    /// No output is empty, nor any input unless the operator passes such a one. Outputs are apart from
-    /// each other, and an input is apart from each output unless the operator has asked for the very
-    /// same view. The output of [`allocate`] is *new*: it is contiguous, and alone in its storage.
-    fn cpu(&self, outputs: &[cpu::Output<'_>], inputs: &[cpu::Input<'_>]) -> Result<()>;
+    /// # Safety
+    /// The operands are what [`write()`] or [`allocate`] requires.
+    unsafe fn cpu(&self, outputs: &[cpu::Output<'_>], inputs: &[cpu::Input<'_>]) -> Result<()>;
 
-    /// The launches for CUDA and Metal, with operands as for [`Self::cpu`].
+    /// Adds the launches for CUDA or Metal to `plan`, with operands as for [`Self::cpu`].
     #[cfg_attr(
         not(any(feature = "cuda", feature = "metal", metal_stand_in)),
         allow(dead_code, reason = "only a GPU back end runs plans")
     )]
-    fn gpu(&self, outputs: &[gpu::View<'_>], inputs: &[gpu::View<'_>]) -> Result<gpu::Plan>;
+    fn gpu(
+        &self,
+        plan: &mut gpu::Plan,
+        outputs: &[gpu::View<'_>],
+        inputs: &[gpu::View<'_>],
+    ) -> Result<()>;
 }
 
 /// An operator whose result is a new tensor.
 ///
 /// # Safety
-/// When a kernel returns `Ok`, it has written every element of its one output, and read none before
+/// When a kernel returns `Ok`, it has written every element of its first output, and read none before
 /// writing it.
 pub(crate) unsafe trait Allocating: Operator {
     /// The shape and dtype of the result, from those of the first input.

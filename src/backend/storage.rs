@@ -56,6 +56,21 @@ pub(super) fn cannot_allocate(operator: &str, dims: &[usize], dtype: DType) -> E
 
 pub(super) type Operand<'a> = (Memory, &'a Layout);
 
+#[derive(Clone, Copy)]
+pub(super) struct Operands<'a> {
+    pub(super) outputs: &'a [Operand<'a>],
+    /// This many outputs, from the first on, were allocated for the call. Each is contiguous, and
+    /// alone in its storage.
+    pub(super) new_outputs: usize,
+    pub(super) inputs: &'a [Operand<'a>],
+}
+
+impl<'a> Operands<'a> {
+    pub(super) fn with_new_output(output: &'a [Operand<'a>; 1], inputs: &'a [Operand<'a>]) -> Self {
+        Self { outputs: output, new_outputs: 1, inputs }
+    }
+}
+
 pub(super) trait Storage: BackendStorage<Device: BackendDevice<Storage = Self>> {
     /// The device of this storage, as tensors name it.
     fn tensor_device(&self) -> candle_core::Device;
@@ -69,8 +84,8 @@ pub(super) trait Storage: BackendStorage<Device: BackendDevice<Storage = Self>> 
     /// Runs `operator` into a new storage of this shape and dtype.
     ///
     /// # Safety
-    /// The inputs are on loan from storages of this type, on the device of `self`. The result's size in
-    /// bytes fits a `usize`.
+    /// The inputs are on loan from storages of this type, on the device of `self`, and are what
+    /// [`allocate`](super::allocate) requires. The result's size in bytes fits a `usize`.
     unsafe fn allocate(
         &self,
         operator: &impl Allocating,
@@ -83,7 +98,11 @@ pub(super) trait Storage: BackendStorage<Device: BackendDevice<Storage = Self>> 
         if shape.elem_count() > 0 {
             // SAFETY: the caller's promise about the inputs, and the output is new.
             storage.write(|memory| unsafe {
-                Self::run(&device, operator, &[(memory, &layout)], inputs)
+                Self::run(
+                    &device,
+                    operator,
+                    Operands::with_new_output(&[(memory, &layout)], inputs),
+                )
             })?;
         }
         Ok(storage)
@@ -91,11 +110,10 @@ pub(super) trait Storage: BackendStorage<Device: BackendDevice<Storage = Self>> 
 
     /// # Safety
     /// The operands are on loan from storages of this type on `device`, the outputs for writing. They
-    /// are apart as [`Operator::cpu`] says, and no output's layout repeats an element.
+    /// are what [`write()`](super::write) requires.
     unsafe fn run(
         device: &candle_core::Device,
         operator: &dyn Operator,
-        outputs: &[Operand<'_>],
-        inputs: &[Operand<'_>],
+        operands: Operands<'_>,
     ) -> Result<()>;
 }

@@ -3,7 +3,7 @@
 use super::{CacheError, Draft, KvCache, SequenceId};
 use crate::error::Check;
 use crate::layout::Place;
-use crate::ops::keep_accepted::{self, Moves};
+use crate::ops::keep_accepted::Moves;
 
 impl KvCache {
     /// Keeps the accepted draft tokens of each listed sequence in all layers, and drops the rest.
@@ -59,14 +59,16 @@ impl KvCache {
             writes.extend(written.into_iter().map(|page| (*id, page..page + 1)));
         }
         let reservation = self.sequences.reserve(&writes)?;
-        keep_accepted::apply(&self.storage.layers, &reservation.copies(&self.sequences))?;
+        // SAFETY: the copies go from this cache's shared pages to distinct free ones.
+        unsafe { self.storage.make_moves(&reservation.copies(&self.sequences)) }?;
         reservation.redeem(&mut self.sequences);
 
         let mut moves = Moves::default();
         for (index, (id, draft)) in drafts.iter().enumerate() {
             moves.push(CHECK, index, draft, |at| self.sequences.place(*id, at))?;
         }
-        keep_accepted::apply(&self.storage.layers, &moves)?;
+        // SAFETY: the places are in each sequence's pages, and it now has those that it writes to itself.
+        unsafe { self.storage.make_moves(&moves) }?;
         for &(id, Draft { length, drafted, accepted }) in drafts {
             let untouched_branch =
                 self.sequences.live[&id].branch.filter(|&at| at < length - drafted);

@@ -33,12 +33,14 @@ mod cache;
 mod compaction;
 mod config;
 mod error;
+mod layers;
 mod pages;
 mod reservation;
 mod sequences;
 mod step;
 mod storage;
 mod tables;
+mod workspace;
 
 pub use self::cache::KvCache;
 pub use self::config::{CacheConfig, Capacity, LayerShape};

@@ -7,16 +7,16 @@ use candle_core::{Result, Tensor};
 use super::reservation::Reservation;
 use super::{CacheError, KvCache, SequenceId};
 use crate::error::Check;
-use crate::ops::attention::{self, Scoring};
-use crate::ops::keep_accepted;
 use crate::ops::packing::Packing;
-use crate::ops::scatter::write_runs;
 use crate::{DraftTree, Rope};
 
 /// A forward pass that is under way: see [`KvCache::begin_step`].
 ///
 /// Its tokens are packed in the order of its sequences, without padding. Only [`Step::commit`]
 /// advances their lengths, so a step that is dropped leaves the cache as it was.
+///
+/// A step may move to another thread, as may its cache. Under `Device::new_cuda`, where each thread has a
+/// stream of its own, that thread's first call then waits for the GPU.
 #[derive(Debug)]
 #[must_use = "a step changes nothing until it is committed"]
 pub struct Step<'a> {
@@ -26,8 +26,8 @@ pub struct Step<'a> {
     reservation: Reservation,
     /// The sequences whose trees are no chains, and the first slot that shows it.
     branches: Vec<(SequenceId, usize)>,
-    /// For each layer.
-    appended: Vec<bool>,
+    /// For each layer, whether it has this step's keys and values.
+    pub(super) appended: Vec<bool>,
 }
 
 /// A sequence's share of a [`Step`].
@@ -76,8 +76,9 @@ impl<'a> Step<'a> {
             });
             branches.extend(tree.first_branch().map(|draft| (id, past + new - tree.len() + draft)));
         }
-        packing.upload(cache.storage.device())?;
-        keep_accepted::apply(&cache.storage.layers, &reservation.copies(&cache.sequences))?;
+        cache.storage.forget_table()?;
+        // SAFETY: the copies go from this cache's shared pages to distinct free ones.
+        unsafe { cache.storage.make_moves(&reservation.copies(&cache.sequences)) }?;
         let appended = vec![false; cache.storage.layers.len()];
         Ok(Self { cache, sequences, packing, reservation, branches, appended })
     }
@@ -122,17 +123,6 @@ impl<'a> Step<'a> {
         self.rotate_as(Check("Step::rotate"), rope, ("x", x))
     }
 
-    pub(crate) fn rotate_as(
-        &self,
-        check: Check,
-        rope: &Rope,
-        x: (&str, &Tensor),
-    ) -> Result<Tensor> {
-        let uploaded = self.packing.uploaded.as_ref();
-        let uploaded = uploaded.map(|uploaded| (&uploaded.table, uploaded.offsets.positions_at));
-        rope.rotate(check, x, &self.packing.positions, uploaded)
-    }
-
     /// Writes a layer's new keys and values, each any view of `[tokens, heads, head_dim]`.
     ///
     /// They are F32, F16 or BF16, and are converted to the cache's dtype. They count as detached: no
@@ -153,55 +143,7 @@ impl<'a> Step<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn append(&mut self, layer: usize, k: &Tensor, v: &Tensor) -> Result<()> {
-        self.append_as(Check("Step::append"), layer, k, v)
-    }
-
-    pub(crate) fn append_as(
-        &mut self,
-        check: Check,
-        layer: usize,
-        k: &Tensor,
-        v: &Tensor,
-    ) -> Result<()> {
-        let [keys, values] = self.cache.storage.halves(check, layer)?;
-        let (_, heads, _, head_dim) = keys.dims4()?;
-        for (name, new) in [("k", k), ("v", v)] {
-            check.shape(name, new, &[self.packing.tokens(), heads, head_dim])?;
-            check.float(name, new.dtype())?;
-            check.same_device(name, new, keys)?;
-        }
-        let uploaded = self.packing.uploaded.as_ref().map(|uploaded| &uploaded.table);
-        write_runs([keys, values], [k, v], &self.packing.places, uploaded)?;
-        self.appended[layer] = true;
-        Ok(())
-    }
-
-    pub(crate) fn check_queries(
-        &self,
-        check: Check,
-        layer: usize,
-        q: &Tensor,
-        scoring: Scoring,
-    ) -> Result<()> {
-        self.cache.storage.halves(check, layer)?;
-        scoring.check(check, q, &self.cache.storage.layers[layer], self.packing.tokens())
-    }
-
-    pub(crate) fn attend(
-        &self,
-        check: Check,
-        layer: usize,
-        q: &Tensor,
-        scoring: Scoring,
-    ) -> Result<Tensor> {
-        self.check_queries(check, layer, q, scoring)?;
-        self.check_appended(check, layer)?;
-        attention::attend(q, &self.cache.storage.layers[layer], &self.packing, scoring)
-    }
-
-    fn check_appended(&self, check: Check, layer: usize) -> Result<()> {
-        let appended = self.appended.get(layer) == Some(&true);
-        check.value(appended, "layer", layer, "a layer that this step has appended to")
+        self.append_as(Check("Step::append"), layer, [k, v])
     }
 
     /// [`KvCache::read`] with this step's tokens included.

@@ -17,6 +17,9 @@ use crate::ops::attention::Scoring;
 /// whether the token is prefilled, in chunks of any size, or decoded. A row whose scores are all `-inf`
 /// gives zeros, and a NaN spoils only the rows that attend to it.
 ///
+/// On CUDA from sm_80 on, most bf16 and f16 layers run on tensor cores. [`Attention::tensor_cores`] says
+/// which, and which of these promises that changes.
+///
 /// ```
 /// use candle_core::{DType, Device, Tensor};
 /// use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
@@ -102,6 +105,26 @@ impl Attention {
         self
     }
 
+    /// Whether CUDA may use its tensor cores, as it does by default. Other devices ignore this.
+    ///
+    /// They serve cards from sm_80 on, if the queries and the cache are both BF16 or both F16, heads have 64,
+    /// 80, 96, 128 or 256 elements, and a page holds a multiple of 16 tokens. They are several times as fast
+    /// as the plain kernel, and differ from it in three ways:
+    ///
+    /// - Softmax weights are rounded to the cache's dtype before they multiply the values. Sums stay in f32.
+    /// - Scaled scores past about 10⁸ in size can overflow, which spoils their row.
+    /// - A NaN or an infinity among a sequence's values can reach all of that sequence's new tokens, even
+    ///   those that do not attend to it. It never reaches another sequence.
+    ///
+    /// ```
+    /// let all_in_f32 = candle_decode::nn::Attention::new(0).tensor_cores(false);
+    /// ```
+    #[must_use]
+    pub fn tensor_cores(mut self, allowed: bool) -> Self {
+        self.scoring.avoids_tensor_cores = !allowed;
+        self
+    }
+
     /// Rotates `q` and `k` if the layer has RoPE, appends `k` and `v`, and attends.
     ///
     /// Each is any view of `[tokens, heads, head_dim]` in F32, F16 or BF16, whatever the cache's dtype.
@@ -119,10 +142,7 @@ impl Attention {
         step: &mut Step<'_>,
     ) -> Result<Tensor> {
         const CHECK: Check = Check("Attention::forward");
-        step.check_queries(CHECK, self.layer, q, self.scoring)?;
-        let (q, k) = (self.rotated(CHECK, ("q", q), step)?, self.rotated(CHECK, ("k", k), step)?);
-        step.append_as(CHECK, self.layer, &k, v)?;
-        step.attend(CHECK, self.layer, &q, self.scoring)
+        step.append_and_attend(CHECK, self.layer, self.rope.as_ref(), [q, k, v], self.scoring)
     }
 
     /// [`Attention::forward`] over the keys and values that the step has already appended to this
@@ -147,10 +167,7 @@ impl Attention {
     /// ```
     pub fn attend(&self, q: &Tensor, step: &Step<'_>) -> Result<Tensor> {
         const CHECK: Check = Check("Attention::attend");
-        step.attend(CHECK, self.layer, &self.rotated(CHECK, ("q", q), step)?, self.scoring)
-    }
-
-    fn rotated(&self, check: Check, x: (&str, &Tensor), step: &Step<'_>) -> Result<Tensor> {
-        self.rope.as_ref().map_or_else(|| Ok(x.1.clone()), |rope| step.rotate_as(check, rope, x))
+        let rotated = self.rope.as_ref().map(|rope| step.rotate_as(CHECK, rope, ("q", q)));
+        step.attend(CHECK, self.layer, rotated.transpose()?.as_ref().unwrap_or(q), self.scoring)
     }
 }

@@ -15,7 +15,11 @@ use crate::ops::linear as operator;
 /// result has the same bits in any batch, prefill included, apart from which NaN a NaN is. Any views work;
 /// a weight whose rows are contiguous is fastest.
 ///
-/// On a GPU, and for F64, this is candle's matrix product in the weight's dtype.
+/// On a GPU, and for F64, this is candle's matrix product in the weight's dtype, which keeps fewer of
+/// [the crate's promises](crate#what-every-operator-promises). The input is rounded to that dtype, and the
+/// product before the bias is added. A row's last bits may depend on its batch. A weight that is stored
+/// neither by rows nor by columns is copied at each call, by candle's copy, whose offsets have 32 bits.
+/// Gradients flow as through candle-nn's layer.
 #[derive(Clone, Debug)]
 pub struct Linear(candle_nn::Linear);
 
@@ -78,12 +82,23 @@ impl Linear {
     fn with_candles_matmul(&self, x: &Tensor) -> Result<Tensor> {
         let (weight, leading) = (self.weight(), &x.dims()[..x.rank() - 1]);
         let (outputs, inputs) = weight.dims2()?;
-        let rows =
-            x.to_dtype(weight.dtype())?.reshape((leading.iter().product::<usize>(), inputs))?;
-        let y = rows
-            .matmul(&weight.t()?)?
-            .to_dtype(x.dtype())?
-            .reshape([leading, &[outputs]].concat())?;
+        let rows = leading.iter().product::<usize>();
+        let shape = [leading, &[outputs]].concat();
+        // A GPU takes neither an empty product nor an empty launch, and Metal has no empty buffers.
+        if rows * outputs == 0 {
+            return Tensor::zeros(1, x.dtype(), x.device())?.narrow(0, 0, 0)?.reshape(shape);
+        }
+        let y = if inputs == 0 {
+            Tensor::zeros(shape, x.dtype(), x.device())?
+        } else {
+            // The vendors' products take a matrix that is stored by rows or by columns, and no other view.
+            let transposed = match weight.t()? {
+                transposed if transposed.is_contiguous() => transposed,
+                _ => weight.contiguous()?.t()?,
+            };
+            let x_rows = x.to_dtype(weight.dtype())?.reshape((rows, inputs))?;
+            x_rows.matmul(&transposed)?.to_dtype(x.dtype())?.reshape(shape)?
+        };
         self.bias().map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias.to_dtype(x.dtype())?))
     }
 }
@@ -96,7 +111,6 @@ impl From<candle_nn::Linear> for Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        operator::check(x, self.weight(), self.bias())?;
         if runs_on_host(x.device()) && self.weight().dtype() != DType::F64 {
             return operator::linear(x, self.weight(), self.bias());
         }

@@ -15,6 +15,11 @@ pub(super) fn apart_from<'a>(input: &'a Tensor, outputs: &[&Tensor]) -> Result<C
     }
     // An output that its storage holds bounds the copy, for which candle would abort if it were vast.
     outputs.iter().try_for_each(|output| check_host_storage(output))?;
+    contiguous_copy(input).map(Cow::Owned)
+}
+
+/// A detached copy of a tensor whose size the caller has bounded.
+pub(super) fn contiguous_copy(input: &Tensor) -> Result<Tensor> {
     let (dims, device) = (input.dims(), input.device());
     let snapshot = match input.dtype() {
         // candle makes this dtype only from bytes.
@@ -23,8 +28,11 @@ pub(super) fn apart_from<'a>(input: &'a Tensor, outputs: &[&Tensor]) -> Result<C
         }
         dtype => Tensor::zeros(dims, dtype, device),
     }?;
-    copy(&snapshot, &input.detach())?;
-    Ok(Cow::Owned(snapshot))
+    if snapshot.elem_count() > 0 {
+        // SAFETY: the snapshot is new, and like the input.
+        unsafe { copy(&snapshot, &input.detach()) }?;
+    }
+    Ok(snapshot)
 }
 
 /// [`apart_from`] for a kernel that can work in place: the very same view needs no copy.
@@ -36,13 +44,19 @@ pub(super) fn apart_or_same<'a>(input: &'a Tensor, output: &Tensor) -> Result<Co
 }
 
 /// Not candle's copy, which on a GPU has 32-bit offsets and lacks several dtypes.
-fn copy(to: &Tensor, from: &Tensor) -> Result<()> {
-    match from.rank() {
-        ..4 => copy(&to.unsqueeze(0)?, &from.unsqueeze(0)?),
-        4 => copy_heads(to, from),
-        _ => (0..from.dim(0)?).try_for_each(|index| {
-            let part = |tensor: &Tensor| tensor.narrow(0, index, 1)?.squeeze(0);
-            copy(&part(to)?, &part(from)?)
-        }),
+///
+/// # Safety
+/// As [`copy_heads`], for any rank.
+unsafe fn copy(to: &Tensor, from: &Tensor) -> Result<()> {
+    // SAFETY: the caller's promise, which holds for matching parts of both too.
+    unsafe {
+        match from.rank() {
+            ..4 => copy(&to.unsqueeze(0)?, &from.unsqueeze(0)?),
+            4 => copy_heads(to, from),
+            _ => (0..from.dim(0)?).try_for_each(|index| {
+                let part = |tensor: &Tensor| tensor.narrow(0, index, 1)?.squeeze(0);
+                copy(&part(to)?, &part(from)?)
+            }),
+        }
     }
 }

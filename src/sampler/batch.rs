@@ -59,7 +59,10 @@ fn run(
         })
         .unzip();
 
-    let outcome = next_tokens(&requests, logits, probabilities.joined(check)?.as_ref())?;
+    let probabilities = probabilities.joined(check)?;
+    // SAFETY: the logits and each proposal have passed their checks, and a request that failed its own
+    // has become a placeholder.
+    let outcome = unsafe { next_tokens(&requests, logits, probabilities.as_ref()) }?;
     let verdicts = checks.into_iter().zip(&requests).enumerate();
     let verdicts: Vec<_> = verdicts
         .map(|(index, (checked, request))| {
@@ -144,7 +147,9 @@ impl<'a> Probabilities<'a> {
                     ));
                 }
                 let same = self.tensors.iter().all(|tensor| tensor.dtype() == first.dtype());
-                let dtype = if same { first.dtype() } else { DType::F32 };
+                // Before sm_80, candle can widen bf16 but cannot join it.
+                let joins = !(first.device().is_cuda() && first.dtype() == DType::BF16);
+                let dtype = if same && joins { first.dtype() } else { DType::F32 };
                 let parts = self.tensors.iter().map(|tensor| tensor.detach().to_dtype(dtype));
                 Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0).map(Some)
             }

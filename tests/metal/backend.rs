@@ -10,9 +10,11 @@ use std::sync::Mutex;
 use candle_core::{Error, Result};
 
 use super::Operator;
-use super::gpu::{Buffer, metal_source, plan_without_addresses};
-use super::storage::Operand;
+use super::gpu::plan::Bindings;
+use super::gpu::{self, Target, metal_source};
+use super::storage::{Operand, Operands};
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Binding {
     data: *mut u8,
@@ -31,7 +33,7 @@ fn compile(module: &str) -> std::result::Result<LaunchFn, Box<dyn std::error::Er
     const RTLD_NOW: c_int = 2;
     let stem = format!("{}/{module}-{}", env!("OUT_DIR"), std::process::id());
     let (source, library) = (format!("{stem}.metal"), format!("{stem}.so"));
-    std::fs::write(&source, metal_source(module))?;
+    std::fs::write(&source, metal_source(module)?)?;
     let compiler = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/metal/compile");
     let output = Command::new(compiler).args([&source, &library]).output()?;
     if !output.status.success() {
@@ -48,14 +50,10 @@ fn compile(module: &str) -> std::result::Result<LaunchFn, Box<dyn std::error::Er
 
 /// # Safety
 /// As `Storage::run`, for storages in host memory.
-pub(super) unsafe fn execute(
-    operator: &dyn Operator,
-    outputs: &[Operand<'_>],
-    inputs: &[Operand<'_>],
-) -> Result<()> {
+pub(super) unsafe fn execute(operator: &dyn Operator, operands: Operands<'_>) -> Result<()> {
     static MODULES: Mutex<BTreeMap<&str, std::result::Result<LaunchFn, String>>> =
         Mutex::new(BTreeMap::new());
-    let mut plan = plan_without_addresses(operator, outputs, inputs)?;
+    let mut plan = gpu::plan(operator, Target::METAL, operands, |_| Ok(None))?;
     // As a pooled buffer would be, scratch is full of something else.
     let mut scratch = vec![0xa5a5_a5a5_a5a5_a5a5_u64; plan.scratch_bytes.div_ceil(8)];
     let words = |words: &mut [u64], writable| Binding {
@@ -68,8 +66,14 @@ pub(super) unsafe fn execute(
         bytes: (memory.len * memory.dtype.size_in_bytes()) as u64,
         writable,
     };
+    let buffers = Bindings {
+        outputs: operands.outputs.iter().map(|output| operand(output, 1)).collect(),
+        inputs: operands.inputs.iter().map(|input| operand(input, 0)).collect(),
+        table: (!plan.table.is_empty()).then(|| words(&mut plan.table, 1)),
+        scratch: (!scratch.is_empty()).then(|| words(&mut scratch, 1)),
+    };
     for launch in &mut plan.launches {
-        let module = launch.module;
+        let module = launch.kernel.module;
         let compile = || compile(module).map_err(|error| error.to_string());
         let run = MODULES
             .lock()
@@ -79,21 +83,15 @@ pub(super) unsafe fn execute(
             .clone()
             .map_err(Error::Msg)?;
         let mut bindings = vec![words(&mut launch.params, 0)];
-        bindings.extend(launch.buffers.iter().map(|buffer| match *buffer {
-            Buffer::Input(index) => operand(&inputs[index], 0),
-            Buffer::Output(index) => operand(&outputs[index], 1),
-            Buffer::Table => words(&mut plan.table, 1),
-            Buffer::Scratch => words(&mut scratch, 1),
-            Buffer::AllOutputs => unreachable!("the plan was given no addresses"),
-        }));
-        let kernel = CString::new(&*launch.kernel).map_err(Error::wrap)?;
+        bindings.extend(buffers.of(launch)?);
+        let kernel = CString::new(launch.kernel.name).map_err(Error::wrap)?;
         // SAFETY: the bindings are live for the call, and the shader's accesses are checked against
         // them. A fault is a C string that lasts until this thread's next launch.
         unsafe {
             let fault = run(
                 kernel.as_ptr(),
-                launch.blocks,
-                launch.threads,
+                launch.grid.blocks as u32,
+                launch.grid.threads as u32,
                 bindings.as_ptr(),
                 bindings.len() as u64,
             );

@@ -15,7 +15,7 @@ use crate::support::{
 };
 
 /// Draft `i` hangs from the root or from an earlier draft, as `choices[i]` picks.
-fn tree(choices: impl IntoIterator<Item = usize>) -> DraftTree {
+pub fn tree(choices: impl IntoIterator<Item = usize>) -> DraftTree {
     let parents = choices
         .into_iter()
         .enumerate()
@@ -23,7 +23,7 @@ fn tree(choices: impl IntoIterator<Item = usize>) -> DraftTree {
     DraftTree::new(parents).unwrap()
 }
 
-fn any_share() -> impl Strategy<Value = Share> {
+pub fn any_share() -> impl Strategy<Value = Share> {
     let near_an_edge =
         (select(vec![32usize, 64, 128]), 0..5usize).prop_map(|(edge, by)| edge + by - 3);
     let choices = prop_oneof![2 => Just(Vec::new()), 1 => prop::collection::vec(0..100usize, 1..9)];
@@ -266,5 +266,26 @@ fn refusals_name_the_argument_and_append_nothing() {
             &["`head_dim`", "513", "512"],
         );
         Ok(())
+    });
+}
+
+#[test]
+fn splits_grow_past_their_cap() {
+    on_every_device(|device| {
+        // A GPU's plain kernel has at most 64 splits, of 128 keys or more.
+        let shares = vec![Share::plain(8191, 1), Share::plain(8192, 1), Share::plain(3, 1)];
+        for window in [None, Some(300)] {
+            AttentionCase { window, ..AttentionCase::plain([1, 2, 4], shares.clone()) }
+                .check(device)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_decode_step_with_more_pieces_than_blocks() {
+    on_every_device(|device| {
+        let shares = (0..33).map(|index| Share::plain(index % 5 * 33, 1)).collect();
+        AttentionCase::plain([256, 1, 2], shares).check(device)
     });
 }

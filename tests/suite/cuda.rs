@@ -72,13 +72,13 @@ fn candles_own_kernels_give_their_cpu_results() -> Result<()> {
 
 #[cfg(target_os = "linux")]
 mod counted {
-    use std::ffi::{c_char, c_void};
-
     use candle_decode::Rope;
     use candle_decode::nn::Attention;
 
     use super::*;
     use crate::support::attention::spoiled_cache;
+    use crate::support::data::assert_rows_close;
+    use crate::support::driver;
 
     #[derive(Debug, Default, PartialEq)]
     struct Calls {
@@ -94,19 +94,10 @@ mod counted {
     /// What `work` asks of the driver, and the bytes that its kernels load. It runs once before, to
     /// load their modules.
     fn count<R>(mut work: impl FnMut() -> Result<R>) -> Result<(Calls, u64)> {
-        unsafe extern "C" {
-            fn dlsym(
-                handle: *mut c_void,
-                name: *const c_char,
-            ) -> Option<extern "C" fn(&mut [u64; 8])>;
-        }
-        // SAFETY: a null handle searches the whole process, and the stand-in exports this signature.
-        let read = unsafe { dlsym(std::ptr::null_mut(), c"stand_in_counts".as_ptr()) };
-        let (read, mut before, mut after) = (read.expect("the stand-in driver"), [0; 8], [0; 8]);
         work()?;
-        read(&mut before);
+        let before = driver::counts();
         work()?;
-        read(&mut after);
+        let after = driver::counts();
         let [
             launches,
             uploads,
@@ -170,7 +161,7 @@ mod counted {
 
     #[test]
     #[ignore = "needs the stand-in driver"]
-    fn a_step_uploads_at_its_start_and_never_waits() -> Result<()> {
+    fn a_step_uploads_once_and_never_waits() -> Result<()> {
         for device in [Device::new_cuda(0)?, Device::new_cuda_with_stream(0)?] {
             for layers in [1, 6] {
                 let (mut cache, new) =
@@ -201,12 +192,15 @@ mod counted {
         step.commit()?;
         let (q, new) = (normal((1, 8, 128), DType::F16, 2, &device)?, past.narrow(0, 0, 1)?);
         let table = normal((512, 64), DType::F32, 3, &device)?;
-        let layer = Attention::new(0).rope(Rope::halves(&table, &table)?);
         let mut step = cache.begin_step(&[(id, 1)])?;
-        // Two rotations, the append, attention over four splits, and their merge.
-        let (calls, loaded) = count(|| layer.forward(&q, &new, &new, &mut step))?;
-        assert_eq!(calls, only(5, 0));
-        assert!(loaded < 2 * (2 * 512 * 128 * 2), "{loaded}");
+        // One launch rotates and appends. The plain kernel merges its four splits in a third.
+        for (tensor_cores, launches) in [(true, 2), (false, 3)] {
+            let layer = Attention::new(0).rope(Rope::halves(&table, &table)?);
+            let layer = layer.tensor_cores(tensor_cores);
+            let (calls, loaded) = count(|| layer.forward(&q, &new, &new, &mut step))?;
+            assert_eq!(calls, only(launches, 0));
+            assert!(loaded < 2 * (2 * 512 * 128 * 2), "{loaded}");
+        }
         Ok(())
     }
 
@@ -261,6 +255,68 @@ mod counted {
             // Rejection sampling is the fifth. A row brings back its token, 4 words and 5 pairs.
             let (launches, bytes_read_back) = (4 + u64::from(drafts > 0), 4 * 15 * rows as u64);
             assert_eq!(calls, Calls { read_backs: 1, bytes_read_back, ..only(launches, 1) });
+        }
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs the stand-in driver"]
+    fn a_thread_that_takes_a_step_over_waits_for_the_other_threads_stream() -> Result<()> {
+        for (device, waits) in [(Device::new_cuda(0)?, 1), (Device::new_cuda_with_stream(0)?, 0)] {
+            let mut cache = new_cache(2, &device)?;
+            let (id, new) = (cache.add_sequence()?, normal((3, 2, 16), DType::F16, 1, &device)?);
+            let mut step = cache.begin_step(&[(id, 3)])?;
+            step.append(0, &new, &new)?;
+            let elsewhere = || {
+                step.append(1, &new, &new)?;
+                step.append(1, &new, &new)?;
+                Result::Ok(driver::counts()[5])
+            };
+            assert_eq!(std::thread::scope(|scope| scope.spawn(elsewhere).join().unwrap())?, waits);
+            // Freeing the cache here is a use of it too.
+            let before = driver::counts()[5];
+            step.commit()?;
+            drop(cache);
+            assert_eq!(driver::counts()[5] - before, waits);
+        }
+        Ok(())
+    }
+
+    /// The stand-in's T4 loads none of candle's own kernels, which were built for compute_80.
+    #[test]
+    #[ignore = "needs the stand-in driver"]
+    fn each_card_loads_only_the_kernels_that_it_runs() -> Result<()> {
+        let layer = |device: &Device| -> Result<_> {
+            let mut cache = spoiled_cache([1, 64], DType::BF16, Capacity::tokens(64), device)?;
+            let (id, table) = (cache.add_sequence()?, normal((40, 32), DType::F32, 1, device)?);
+            let attention = Attention::new(0).rope(Rope::halves(&table, &table)?).scale(0.01);
+            let (x, weight) =
+                (normal((40, 4, 64), DType::BF16, 2, device)?, normal(64, DType::BF16, 3, device)?);
+            let loads = driver::counts()[7];
+            let (results, kernels) = driver::launched(|| {
+                let x = rms_norm(&x, &weight, 1e-5)?;
+                let (q, k, v) = (x.narrow(1, 0, 2)?, x.narrow(1, 2, 1)?, x.narrow(1, 3, 1)?);
+                let mut step = cache.begin_step(&[(id, 40)])?;
+                let y = attention.forward(&q, &k, &v, &mut step)?;
+                Result::Ok([candle_decode::silu_mul(&y, &y)?, step.read(0, id)?.0])
+            })?;
+            Ok((results, kernels.expect("the stand-in driver"), driver::counts()[7] - loads))
+        };
+        let (expected, ..) = layer(&Device::Cpu)?;
+        for (ordinal, capability) in [80, 75, 86, 89, 90].into_iter().enumerate() {
+            let (found, kernels, loads) = layer(&Device::new_cuda(ordinal)?)?;
+            let (build, attention) = match capability {
+                75 => ("sm_75", "attention_BF16_64"),
+                _ => ("sm_80", "tensor_attention_wide_BF16_64"),
+            };
+            let built = ["dense_rms_norm_BF16_BF16_16", "rotate_and_append_dense_BF16", attention];
+            let built =
+                built.into_iter().chain(["dense_gated_BF16"]).map(|name| format!("{name} {build}"));
+            assert_eq!(kernels, Vec::from_iter(built.chain(["gather_16 sm_75".into()])));
+            assert_eq!(loads, 5);
+            for (found, expected) in found.iter().zip(&expected) {
+                assert_rows_close(found, &values(expected)?, 2e-2)?;
+            }
         }
         Ok(())
     }

@@ -136,3 +136,26 @@ fn empty_shapes_gradients_and_refusals() {
         Ok(())
     });
 }
+
+#[test]
+fn every_device_takes_empty_shapes_and_strided_weights_and_refuses_integers() {
+    on_every_device(|device| {
+        let make = |dims: &[usize]| normal(dims, DType::F32, 1, device);
+        let (x, weight, bias) = (make(&[2, 4])?, make(&[3, 4])?, make(&[3])?);
+        let layer = Linear::new(weight.clone(), Some(bias.clone()));
+        assert_eq!(layer.forward(&x.narrow(0, 0, 0)?)?.dims(), [0, 3]);
+        assert_eq!(Linear::new(weight.narrow(0, 0, 0)?, None).forward(&x)?.dims(), [2, 0]);
+        let without_inputs = Linear::new(weight.narrow(1, 0, 0)?, Some(bias.clone()));
+        assert_eq!(values(&without_inputs.forward(&x.get(0)?.narrow(0, 0, 0)?)?)?, values(&bias)?);
+        let strided = make(&[3, 4, 2])?.narrow(2, 1, 1)?.squeeze(2)?;
+        for weight in [strided, make(&[4, 3])?.t()?, make(&[3, 6])?.narrow(1, 1, 4)?] {
+            assert_matches_f64(&Linear::new(weight, Some(bias.clone())), &x)?;
+        }
+
+        let bytes = |dims: &[usize]| Tensor::zeros(dims, DType::U8, device);
+        assert_refused(layer.forward(&bytes(&[4])?), &["Linear::forward", "`x`", "U8"]);
+        assert_refused(Linear::new(bytes(&[3, 4])?, None).forward(&x), &["`weight`", "U8"]);
+        assert_refused(Linear::new(weight, Some(bytes(&[3])?)).forward(&x), &["`bias`", "U8"]);
+        Ok(())
+    });
+}

@@ -5,6 +5,7 @@ mod cache_calls;
 mod causal_softmax;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod forms;
 mod gated;
 #[cfg(any(feature = "cuda", feature = "metal", metal_stand_in))]
 mod gpu;
@@ -22,5 +23,7 @@ mod rope;
 mod sampler;
 mod scatter;
 mod support;
+#[cfg(feature = "cuda")]
+mod tensor_cores;
 mod verification;
 mod verification_statistics;

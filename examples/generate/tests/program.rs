@@ -228,3 +228,26 @@ fn errors_name_their_cause_in_one_line() -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(feature = "cuda")]
+#[test]
+fn on_cuda_bf16_runs_on_tensor_cores_and_agrees_with_the_cpu() -> Result<()> {
+    use crate::common::driver::{assert_attends_with, launched};
+
+    let model = tiny::folder_with_heads_of_64()?;
+    let prompt: String = (0..300).map(|at| char::from(b'a' + (at * at % 26) as u8)).collect();
+    // The bias fixes the answer, so that a near tie cannot part the two. It leaves the logprobs alone.
+    let flags = r#"--dtype bf16 --max-tokens 30 --top-logprobs 1 --logit-bias {"7":100}"#;
+    let on = |device| run(model.path(), &prompt, &format!("{flags} --device {device}"));
+    let ((report, _), kernels) = launched(|| on("cuda"))?;
+    tiny::assert_logprobs_agree(&report.logprobs, &on("cpu")?.0.logprobs);
+    // A GPU takes this prompt in one step, so each of the two layers prefills once.
+    let prefills =
+        |kernels: &Vec<String>| kernels.iter().filter(|name| name.contains("_wide_")).count();
+    assert!(kernels.as_ref().is_none_or(|kernels| prefills(kernels) == 2));
+    assert_attends_with(
+        kernels,
+        &["tensor_attention_narrow_BF16_64", "tensor_attention_wide_BF16_64"],
+    );
+    Ok(())
+}

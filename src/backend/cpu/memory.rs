@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::marker::PhantomData;
 
 use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, DType, Device, Layout, Result, Shape, WithDType};
+use candle_core::{CpuStorage, DType, Device, Error, Layout, Result, Shape, WithDType};
 
 use super::{unexpected_dtype, with_float};
-use crate::backend::storage::{Memory, Operand, Storage, cannot_allocate};
+use crate::backend::storage::{Memory, Operand, Operands, Storage, cannot_allocate};
 use crate::backend::{Allocating, Operator};
 use crate::layout::Rows;
 use crate::simd::Float;
@@ -17,11 +17,23 @@ use crate::simd::row::{Row, RowMut};
 pub(crate) struct View<'a, const WRITABLE: bool> {
     memory: Memory,
     layout: &'a Layout,
+    is_new: bool,
 }
 
 pub(crate) type Input<'a> = View<'a, false>;
 /// Its layout repeats no element, and nothing outside the operator's call touches its storage.
 pub(crate) type Output<'a> = View<'a, true>;
+
+/// An output that was allocated for this call. It is contiguous, and no input is in its storage.
+pub(crate) struct NewOutput<'a>(Output<'a>);
+
+impl<'a> std::ops::Deref for NewOutput<'a> {
+    type Target = Output<'a>;
+
+    fn deref(&self) -> &Output<'a> {
+        &self.0
+    }
+}
 
 // SAFETY: a view only hands out pointers. Whoever follows one argues that no other thread races.
 unsafe impl<const WRITABLE: bool> Sync for View<'_, WRITABLE> {}
@@ -91,7 +103,14 @@ impl<'a, T: Float> InputRows<'a, T> {
     }
 }
 
-impl Output<'_> {
+impl<'a> Output<'a> {
+    pub(crate) fn as_new(&self) -> Result<NewOutput<'a>> {
+        match self.is_new {
+            true => Ok(NewOutput(Self { ..*self })),
+            false => Err(Error::msg("candle-decode: an output may be aliased, expected a new one")),
+        }
+    }
+
     /// The start of the storage, from which the layout's offsets count.
     pub(crate) fn base(&self) -> *mut u8 {
         self.memory.base
@@ -120,15 +139,19 @@ impl Output<'_> {
 #[inline]
 fn with_views<const WRITABLE: bool>(
     operands: &[Operand<'_>],
+    new: usize,
     then: impl FnOnce(&[View<'_, WRITABLE>]) -> Result<()>,
 ) -> Result<()> {
     operands.iter().try_for_each(|(memory, layout)| memory.check_holds(layout))?;
-    let view = |&(memory, layout)| View { memory, layout };
-    match operands {
-        [only] => then(&[view(only)]),
-        [first, second] => then(&[view(first), view(second)]),
-        [first, second, third] => then(&[view(first), view(second), view(third)]),
-        _ => then(&operands.iter().map(view).collect::<Vec<_>>()),
+    let view = |index: usize| {
+        let (memory, layout) = operands[index];
+        View { memory, layout, is_new: index < new }
+    };
+    match operands.len() {
+        1 => then(&[view(0)]),
+        2 => then(&[view(0), view(1)]),
+        3 => then(&[view(0), view(1), view(2)]),
+        count => then(&(0..count).map(view).collect::<Vec<_>>()),
     }
 }
 
@@ -179,18 +202,16 @@ impl Storage for CpuStorage {
     }
 
     #[inline]
-    unsafe fn run(
-        _: &Device,
-        operator: &dyn Operator,
-        outputs: &[Operand<'_>],
-        inputs: &[Operand<'_>],
-    ) -> Result<()> {
+    unsafe fn run(_: &Device, operator: &dyn Operator, operands: Operands<'_>) -> Result<()> {
         #[cfg(metal_stand_in)]
         if !crate::backend::runs_on_host(&Device::Cpu) {
             // SAFETY: the caller's promise.
-            return unsafe { crate::backend::metal_stand_in::execute(operator, outputs, inputs) };
+            return unsafe { crate::backend::metal_stand_in::execute(operator, operands) };
         }
-        with_views(outputs, |outputs| with_views(inputs, |inputs| operator.cpu(outputs, inputs)))
+        with_views(operands.outputs, operands.new_outputs, |outputs| {
+            // SAFETY: the caller's promise.
+            with_views(operands.inputs, 0, |inputs| unsafe { operator.cpu(outputs, inputs) })
+        })
     }
 }
 
@@ -212,7 +233,11 @@ unsafe fn fill<T: WithDType>(
         let memory = Memory { base: values.as_mut_ptr().cast(), len, dtype: T::DTYPE };
         // SAFETY: the capacity is ours alone, and an `Allocating` operator writes all of it.
         unsafe {
-            CpuStorage::run(&Device::Cpu, operator, &[(memory, layout)], inputs)?;
+            CpuStorage::run(
+                &Device::Cpu,
+                operator,
+                Operands::with_new_output(&[(memory, layout)], inputs),
+            )?;
             values.set_len(len);
         }
     }

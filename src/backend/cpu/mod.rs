@@ -10,7 +10,7 @@ use std::ops::Range;
 use candle_core::{DType, Error, Result};
 
 pub(crate) use copy::{copy_elements, swap_elements};
-pub(crate) use memory::{Input, InputRows, Output, fits_in_memory, zeroed};
+pub(crate) use memory::{Input, InputRows, NewOutput, Output, fits_in_memory, zeroed};
 pub(crate) use scratch::Scratch;
 pub(crate) use threads::{Claims, share_out, share_runs, split, threads_for};
 

@@ -1,27 +1,31 @@
 //! Metal compiles one string at run time, so a module's includes are resolved here.
 
-use std::borrow::Cow;
+use candle_core::{Error, Result};
 
-/// The name and text of each file in `metal/` and `kernels/`.
+/// The path and text of each file in `metal/` and `kernels/`.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/metal_sources.rs"));
 
-/// `metal/{module}.metal`, with every quoted include in its place.
-pub(in crate::backend) fn metal_source(module: &str) -> String {
+/// Metal's dialect and then `kernels/entry/{module}.h`, with every quoted include in its place.
+pub(in crate::backend) fn metal_source(module: &str) -> Result<String> {
     let mut source = String::new();
-    append(&mut source, &format!("{module}.metal"));
-    source
+    append(&mut source, "metal/common.metal")?;
+    append(&mut source, &format!("kernels/entry/{module}.h"))?;
+    Ok(source)
 }
 
-fn append(source: &mut String, name: &str) {
-    let text = match FILES.iter().find(|file| file.0 == name) {
-        Some(file) => Cow::Borrowed(file.1),
-        None if name == "interface.h" => Cow::Owned(super::interface::header()),
-        None => Cow::Owned(format!("#error {name} is not embedded")),
-    };
+fn append(source: &mut String, path: &str) -> Result<()> {
+    let file = FILES.iter().find(|file| file.0 == path);
+    let (_, text) = file.ok_or_else(|| Error::Msg(format!("Metal: {path} is not embedded")))?;
     for line in text.lines() {
         match line.strip_prefix("#include \"").and_then(|rest| rest.strip_suffix('"')) {
-            Some(path) => append(source, path.trim_start_matches("../kernels/")),
+            Some("interface.h") => *source += &super::interface::header(),
+            // Every other include is of a file directly in `kernels/`.
+            Some(included) => {
+                let name = included.rsplit('/').next().unwrap_or(included);
+                append(source, &format!("kernels/{name}"))?;
+            }
             None => source.extend([line, "\n"]),
         }
     }
+    Ok(())
 }

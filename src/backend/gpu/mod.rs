@@ -7,127 +7,69 @@
     allow(dead_code, reason = "only a GPU back end runs plans")
 )]
 
+mod format;
 pub(crate) mod interface;
+pub(super) mod kernel;
 #[cfg(any(feature = "metal", metal_stand_in))]
 mod metal_source;
+pub(super) mod plan;
 mod rows;
+mod target;
 
-use candle_core::{DType, Error, Layout, Result};
+use candle_core::{DType, Layout, Result};
 
-use self::interface::{CachePlace, HeadStrides, Params, Shared};
+pub(crate) use self::format::{Format, Unit};
+use self::interface::CachePlace;
+pub(crate) use self::kernel::{Kernel, kernel};
 #[cfg(any(feature = "metal", metal_stand_in))]
 pub(super) use self::metal_source::metal_source;
-pub(crate) use self::rows::for_each_geometry;
-use super::storage::Memory;
-use crate::layout::{Heads, Place};
+pub(crate) use self::plan::{Buffer, Grid, Plan, check_blocks};
+pub(crate) use self::rows::{RowSets, is_dense_row};
+#[cfg(feature = "cuda")]
+pub(super) use self::target::BackEnd;
+pub(crate) use self::target::Target;
+use super::Operator;
+use super::storage::{Memory, Operand, Operands};
+use crate::layout::Place;
 
 /// An operand whose elements all lie inside its buffer.
 #[derive(Clone, Copy)]
 pub(crate) struct View<'a> {
+    pub(crate) buffer: Buffer,
     pub(crate) dtype: DType,
     pub(crate) layout: &'a Layout,
-    /// Of the buffer, on a device whose kernels can follow bare addresses.
+    /// Where the buffer starts, on a device whose kernels can follow bare addresses.
     pub(crate) address: Option<u64>,
 }
 
-impl<'a> View<'a> {
-    pub(super) fn new(memory: Memory, layout: &'a Layout, address: Option<u64>) -> Result<Self> {
-        memory.check_holds(layout)?;
-        Ok(Self { dtype: memory.dtype, layout, address })
+impl View<'_> {
+    pub(crate) fn format(&self) -> Result<Format> {
+        Format::of(self.dtype)
     }
 }
 
-/// Plans a call for Metal, whose kernels can follow bare addresses only from Metal 3 on.
-#[cfg(any(feature = "metal", metal_stand_in))]
-pub(super) fn plan_without_addresses(
-    operator: &dyn super::Operator,
-    outputs: &[super::storage::Operand<'_>],
-    inputs: &[super::storage::Operand<'_>],
+/// Asks `operator` for its launches. `address` finds [`View::address`].
+pub(super) fn plan<'a>(
+    operator: &dyn Operator,
+    target: Target,
+    operands: Operands<'a>,
+    address: impl Fn(Memory) -> Result<Option<u64>>,
 ) -> Result<Plan> {
-    let views =
-        outputs.iter().chain(inputs).map(|&(memory, layout)| View::new(memory, layout, None));
-    let views = views.collect::<Result<Vec<_>>>()?;
-    operator.gpu(&views[..outputs.len()], &views[outputs.len()..])
-}
-
-/// A pointer argument of a kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Buffer {
-    Output(usize),
-    Input(usize),
-    /// [`Plan::table`], which kernels may also write.
-    Table,
-    /// [`Plan::scratch_bytes`] of uninitialised memory.
-    Scratch,
-    /// A null pointer, from which a kernel reaches every output by [`View::address`].
-    AllOutputs,
-}
-
-/// Room for any kernel's parameters, far below what CUDA and Metal take inline.
-pub(super) const PARAM_WORDS: usize = 32;
-
-pub(super) struct Launch {
-    pub(super) module: &'static str,
-    pub(super) kernel: String,
-    pub(super) blocks: u32,
-    pub(super) threads: u32,
-    /// The parameter struct, then zeros.
-    pub(super) params: [u64; PARAM_WORDS],
-    pub(super) buffers: Vec<Buffer>,
-}
-
-/// Launches that run in order, and the temporary buffers that they share.
-#[derive(Default)]
-pub(crate) struct Plan {
-    /// Uploaded before the first launch, unless it is empty.
-    pub(super) table: Vec<u64>,
-    pub(crate) scratch_bytes: usize,
-    pub(super) launches: Vec<Launch>,
-}
-
-impl Plan {
-    /// Appends to the table, and returns the word at which the items start.
-    pub(crate) fn upload<T: Shared>(&mut self, items: impl IntoIterator<Item = T>) -> u64 {
-        push_words(&mut self.table, items)
-    }
-
-    /// Adds a launch of the kernel `{module}_{variant}`.
-    pub(crate) fn launch<P: Params, const BUFFERS: usize>(
-        &mut self,
-        variant: impl std::fmt::Display,
-        (blocks, threads): (usize, usize),
-        params: P,
-        buffers: [Buffer; BUFFERS],
-    ) -> Result<()> {
-        const { assert!(BUFFERS == P::BUFFERS && size_of::<P>() <= 8 * PARAM_WORDS) };
-        if blocks > i32::MAX as usize {
-            let (operator, most) = (P::MODULE, i32::MAX);
-            return Err(Error::Msg(format!(
-                "{operator}: the call takes {blocks} blocks, expected at most {most}"
-            )));
-        }
-        let mut words = [0; PARAM_WORDS];
-        words.iter_mut().zip(params.words()).for_each(|(word, value)| *word = value);
-        self.launches.push(Launch {
-            module: P::MODULE,
-            kernel: format!("{}_{variant}", P::MODULE),
-            blocks: blocks as u32,
-            threads: threads as u32,
-            params: words,
-            buffers: buffers.into(),
-        });
-        Ok(())
-    }
-}
-
-/// Appends to `table`, and returns the word at which the items start.
-pub(crate) fn push_words<T: Shared>(
-    table: &mut Vec<u64>,
-    items: impl IntoIterator<Item = T>,
-) -> u64 {
-    let start = table.len();
-    items.into_iter().for_each(|item| table.extend(item.words()));
-    start as u64
+    let view = |buffer, &(memory, layout): &Operand<'a>| -> Result<View<'a>> {
+        memory.check_holds(layout)?;
+        Ok(View { buffer, dtype: memory.dtype, layout, address: address(memory)? })
+    };
+    let outputs = operands.outputs.iter().enumerate().map(|(index, output)| {
+        let is_new = index < operands.new_outputs;
+        view(if is_new { Buffer::NewOutput(index) } else { Buffer::AliasedOutput(index) }, output)
+    });
+    let inputs = operands.inputs.iter().enumerate();
+    let inputs = inputs.map(|(index, input)| view(Buffer::Input(index), input));
+    let outputs = outputs.collect::<Result<Vec<_>>>()?;
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let mut plan = Plan::new(target);
+    operator.gpu(&mut plan, &outputs, &inputs)?;
+    Ok(plan)
 }
 
 impl From<Place> for CachePlace {
@@ -136,65 +78,31 @@ impl From<Place> for CachePlace {
     }
 }
 
-/// Packs values for a table, two to a word.
-pub(crate) fn in_words(values: &[u32]) -> impl Iterator<Item = u64> {
-    values.chunks(2).map(|pair| u64::from(pair[0]) | u64::from(pair[pair.len() - 1]) << 32)
-}
-
-/// A float dtype, for a kernel that learns it as it runs.
-pub(crate) fn format(dtype: DType) -> u64 {
-    match dtype {
-        DType::F16 => interface::FORMAT_F16,
-        DType::BF16 => interface::FORMAT_BF16,
-        _ => interface::FORMAT_F32,
-    }
-}
-
-/// The most bytes, up to 16, that a thread can move at a time within every row of `view`.
-pub(crate) fn widest_unit(view: &Heads, dtype: DType) -> usize {
-    let size = dtype.size_in_bytes();
-    if view.strides[3] != 1 {
-        return size;
-    }
-    let offsets =
-        view.strides[..3].iter().fold(view.start | view.dims[3], |all, stride| all | stride);
-    size << (offsets | (16 / size)).trailing_zeros()
-}
-
-/// The strides of `view` in units of `unit` bytes, a power of two up to its [`widest_unit`].
-pub(crate) fn strides_in_units(view: &Heads, dtype: DType, unit: usize) -> HeadStrides {
-    let size = dtype.size_in_bytes();
-    let [start, outer, head, token] =
-        [view.start, view.strides[0], view.strides[1], view.strides[2]]
-            .map(|elements| (elements * size / unit) as u64);
-    HeadStrides { start, outer, head, token, element: view.strides[3] as u64 }
-}
-
+/// What the tests of plans share.
 #[cfg(test)]
-mod tests {
+pub(crate) mod testing {
+    use super::kernel::Build;
     use super::*;
 
-    #[test]
-    fn units_are_as_wide_as_alignment_allows() -> Result<()> {
-        let unit = |layout: Layout| widest_unit(&Heads::new(&layout), DType::F16);
-        let cache = Layout::contiguous((2, 3, 5, 64));
-        assert_eq!(unit(cache.clone()), 16);
-        assert_eq!(unit(cache.narrow(2, 3, 2)?), 16);
-        assert_eq!(unit(cache.narrow(3, 4, 32)?), 8);
-        assert_eq!(unit(cache.narrow(3, 0, 6)?), 4);
-        assert_eq!(unit(cache.narrow(3, 1, 32)?), 2);
-        assert_eq!(unit(cache.transpose(2, 3)?), 2);
-        Ok(())
+    pub(crate) fn view(buffer: Buffer, dtype: DType, layout: &Layout) -> View<'_> {
+        View { buffer, dtype, layout, address: None }
     }
 
-    #[test]
-    fn a_grid_that_no_card_takes_is_refused() {
-        let params = interface::CausalSoftmaxParams::default();
-        let launch =
-            |blocks| Plan::default().launch("F32", (blocks, 32), params, [Buffer::Table; 2]);
-        assert!(launch(i32::MAX as usize).is_ok());
-        assert!(
-            launch(1 << 31).is_err_and(|error| error.to_string().contains("2147483648 blocks"))
-        );
+    /// On every target, `plan` launches these kernels. With `has_sm80`, targets that can take the
+    /// builds for compute_80.
+    #[track_caller]
+    pub(crate) fn assert_launches(
+        names: &[&str],
+        has_sm80: bool,
+        plan: impl Fn(&mut Plan) -> Result<()>,
+    ) {
+        for (target, runs_sm80) in Target::ALL {
+            let mut made = Plan::new(target);
+            plan(&mut made).unwrap();
+            let build = if has_sm80 && runs_sm80 { Build::Sm80 } else { Build::Portable };
+            let found = made.launches.iter().map(|launch| (launch.kernel.name, launch.build));
+            let expected = names.iter().map(|&name| (name, build));
+            assert_eq!(Vec::from_iter(found), Vec::from_iter(expected), "{target:?}");
+        }
     }
 }

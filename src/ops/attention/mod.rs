@@ -3,11 +3,16 @@
 mod cpu;
 mod gpu;
 
+use std::borrow::Cow;
 use std::f64::consts::LOG2_E;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Error, Result, Tensor};
 
+pub(crate) use self::gpu::{Arrivals, Work};
+use self::gpu::{Choice, Problem};
+use super::apart::contiguous_copy;
 use super::packing::Packing;
+use super::step_table::StepTable;
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
@@ -25,6 +30,8 @@ pub(crate) struct Scoring {
     pub(crate) scale: Option<f32>,
     pub(crate) sliding_window: Option<usize>,
     pub(crate) soft_cap: Option<f32>,
+    /// Keeps a GPU on the plain kernel, whose weights stay in f32.
+    pub(crate) avoids_tensor_cores: bool,
 }
 
 impl Scoring {
@@ -36,7 +43,7 @@ impl Scoring {
         layer: &Tensor,
         tokens: usize,
     ) -> Result<()> {
-        let Self { scale, sliding_window, soft_cap } = *self;
+        let Self { scale, sliding_window, soft_cap, .. } = *self;
         scale.map_or(Ok(()), |scale| check.non_negative("scale", scale))?;
         check.value(sliding_window != Some(0), "sliding_window", 0, "1 or more")?;
         if let Some(cap) = soft_cap {
@@ -77,37 +84,82 @@ impl Scoring {
     }
 }
 
-/// `q` has passed [`Scoring::check`]. `layer` is contiguous, and has the pages of `packing`.
-pub(crate) fn attend(
+/// On a GPU, `uploaded` has the step's table, and the counters that its calls share.
+///
+/// # Safety
+/// `q` has passed [`Scoring::check`] for `layer`, which is contiguous and has the pages of `packing`. On a
+/// GPU the layer starts its storage, the table is that of `packing`, and no launch that uses the counters
+/// can run beside this call's.
+pub(crate) unsafe fn attend(
     q: &Tensor,
     layer: &Tensor,
     packing: &Packing,
     scoring: Scoring,
+    uploaded: Option<(&StepTable, &mut Arrivals)>,
 ) -> Result<Tensor> {
-    let operator = Attention { packing, scoring };
-    match &packing.uploaded {
-        None => backend::allocate(&operator, [q, layer]),
-        Some(uploaded) => backend::allocate(&operator, [q, layer, &uploaded.table]),
+    let Some((table, arrivals)) = uploaded else {
+        // SAFETY: the caller's promise.
+        return unsafe {
+            backend::allocate(&Attention { packing, scoring, on_gpu: None }, [q, layer])
+        };
+    };
+    let (_, _, kv_heads, page_size, head_dim) = layer.dims5()?;
+    let problem = Problem {
+        query_dtype: q.dtype(),
+        cache_dtype: layer.dtype(),
+        kv_heads,
+        page_size,
+        head_dim,
+        allows_tensor_cores: !scoring.avoids_tensor_cores,
+    };
+    let choice = gpu::choose(&table.target, &problem);
+    let operator = Attention { packing, scoring, on_gpu: Some((choice, table)) };
+    if let Choice::Plain = choice {
+        // SAFETY: the caller's promise.
+        return unsafe { backend::allocate(&operator, [q, layer, &table.words]) };
     }
+    // An odd view is copied. Falling back for it would make the bits depend on the view.
+    let aligned = match gpu::takes_view(q.layout(), q.dtype()) {
+        true => Cow::Borrowed(q),
+        false => Cow::Owned(contiguous_copy(q)?),
+    };
+    let arrivals = arrivals.for_rows(q.elem_count() / head_dim, q.device())?;
+    let inputs = [&aligned, layer, &table.words, q];
+    // SAFETY: the caller's promise. The queries are now aligned, and no user can reach the counters.
+    unsafe { backend::allocate_and_write(&operator, &[arrivals], &inputs) }
 }
 
-/// Inputs: the queries, the layer, and on a GPU the step's table.
+/// Inputs: the queries, the layer, and on a GPU the step's table. Tensor cores also write the arrivals,
+/// and take the queries as they were given last, only so that a gradient through a copy is refused too.
 struct Attention<'a> {
     packing: &'a Packing,
     scoring: Scoring,
+    on_gpu: Option<(Choice, &'a StepTable)>,
 }
 
-impl Operator for Attention<'_> {
+// SAFETY: the kernels follow the step's table, whose pages the layer has and whose tokens the queries have.
+// They write only the result, their scratch and the arrivals of the queries' rows.
+unsafe impl Operator for Attention<'_> {
     fn name(&self) -> &'static str {
         "attention"
     }
 
-    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(self, &outputs[0], &inputs[0], &inputs[1])
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(self, &outputs[0].as_new()?, &inputs[0], &inputs[1])
     }
 
-    fn gpu(&self, _: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(self, inputs[0], inputs[1])
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
+        let (choice, table) =
+            self.on_gpu.ok_or_else(|| Error::msg("attention: the step was not uploaded"))?;
+        let call = gpu::Call {
+            scoring: self.scoring,
+            layout: &table.layout,
+            out: outputs[0],
+            q: inputs[0],
+            layer: inputs[1],
+            table: inputs[2],
+        };
+        gpu::plan(plan, choice, &call, &outputs[1..])
     }
 }
 

@@ -31,7 +31,8 @@ use crate::error::Check;
 /// ```
 pub fn causal_softmax(x: &Tensor) -> Result<Tensor> {
     check(Check("causal_softmax"), x)?;
-    backend::allocate(&CausalSoftmax, [x])
+    // SAFETY: `check` has passed.
+    unsafe { backend::allocate(&CausalSoftmax, [x]) }
 }
 
 /// [`causal_softmax`] into `out`, a view with `x`'s shape and dtype. `out` may be `x`.
@@ -58,7 +59,8 @@ pub fn causal_softmax_into(out: &Tensor, x: &Tensor) -> Result<()> {
         return Ok(());
     }
     let x = apart_or_same(x, out)?;
-    backend::write(&CausalSoftmax, &[out], &[&x])
+    // SAFETY: the checks have passed, and `x` is apart from `out` or is `out`.
+    unsafe { backend::write(&CausalSoftmax, &[out], &[&x]) }
 }
 
 /// Returns the number of elements.
@@ -73,17 +75,18 @@ fn check(check: Check, x: &Tensor) -> Result<usize> {
 /// Input: the scores, which may be the output.
 struct CausalSoftmax;
 
-impl Operator for CausalSoftmax {
+// SAFETY: the geometry comes from the two views, and a thread writes only elements that it alone reads.
+unsafe impl Operator for CausalSoftmax {
     fn name(&self) -> &'static str {
         "causal_softmax"
     }
 
-    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
         cpu::run(&outputs[0], &inputs[0])
     }
 
-    fn gpu(&self, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(outputs[0], inputs[0])
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
+        gpu::plan(plan, outputs[0], inputs[0])
     }
 }
 

@@ -3,12 +3,17 @@
 use candle_core::Result;
 
 use super::Gated;
-use crate::backend::cpu::{Input, InputRows, Output, RowKernel, map_rows, with_float};
+use crate::backend::cpu::{Input, InputRows, NewOutput, RowKernel, map_rows, with_float};
 use crate::simd::math::over_one_plus_exp2;
 use crate::simd::row::{Row, RowMut};
 use crate::simd::{Float, Simd};
 
-pub(super) fn run(gated: Gated, out: &Output<'_>, gate: &Input<'_>, up: &Input<'_>) -> Result<()> {
+pub(super) fn run(
+    gated: Gated,
+    out: &NewOutput<'_>,
+    gate: &Input<'_>,
+    up: &Input<'_>,
+) -> Result<()> {
     with_float!(gate.dtype(), T => {
         up.expect::<T>()?;
         // SAFETY: the output is new.

@@ -1,26 +1,58 @@
 //! The launch of `kernels/gated.h`.
 
-use candle_core::Result;
+use candle_core::{DType, Result};
 
-use super::Gated;
-use crate::backend::gpu::Buffer::{Input, Output};
-use crate::backend::gpu::interface::{GatedParams, PACK};
-use crate::backend::gpu::{Plan, View, for_each_geometry};
+use crate::backend::gpu::interface::{DenseGatedParams, DenseGeometry, GatedParams, PACK, Sigmoid};
+use crate::backend::gpu::{Grid, Plan, RowSets, View, kernel};
 
 const THREADS: usize = 128;
 
-pub(super) fn plan(gated: Gated, out: View<'_>, gate: View<'_>, up: View<'_>) -> Result<Plan> {
-    let (mut plan, Gated { linear, cubic, .. }) = (Plan::default(), gated);
-    for_each_geometry([out.layout, gate.layout, up.layout], |rows, _| {
-        let packs = rows.count as usize * (rows.len as usize).div_ceil(PACK);
-        let (variant, grid) =
-            (format_args!("{:?}", gate.dtype), (packs.div_ceil(THREADS), THREADS));
-        plan.launch(
-            variant,
-            grid,
-            GatedParams { rows, linear, cubic },
-            [Output(0), Input(0), Input(1)],
-        )
-    })?;
-    Ok(plan)
+enum Form {
+    Dense(DenseGeometry),
+    Strided,
+}
+
+fn choose(rows: &RowSets<'_>, dtype: DType) -> Form {
+    rows.dense(dtype).map_or(Form::Strided, Form::Dense)
+}
+
+pub(super) fn plan(plan: &mut Plan, sigmoid: Sigmoid, views: [View<'_>; 3]) -> Result<()> {
+    let [_, gate, _] = views;
+    let sets = RowSets::new(views.map(|view| view.layout), PACK);
+    let format = gate.format()?;
+    let buffers = views.map(|view| view.buffer);
+    match choose(&sets, gate.dtype) {
+        Form::Dense(rows) => {
+            let bytes = rows.count as usize * rows.len as usize * gate.dtype.size_in_bytes();
+            let grid = Grid::covering(bytes / 16, THREADS);
+            let params = DenseGatedParams { rows, sigmoid };
+            plan.launch(kernel!("dense_gated_" {format}), grid, params, buffers)
+        }
+        Form::Strided => sets.strided().try_for_each(|rows| {
+            let packs = rows.count as usize * (rows.len as usize).div_ceil(PACK);
+            let params = GatedParams { rows, sigmoid };
+            plan.launch(kernel!("gated_" {format}), Grid::covering(packs, THREADS), params, buffers)
+        }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Layout;
+
+    use super::*;
+    use crate::backend::gpu::Buffer::{Input, NewOutput};
+    use crate::backend::gpu::testing::{assert_launches, view};
+
+    #[test]
+    fn aligned_halves_of_a_fused_projection_are_dense() -> Result<()> {
+        for (inner, name) in [(14_336, "dense_gated_F16"), (14_340, "gated_F16")] {
+            let (out, fused) = (Layout::contiguous((5, inner)), Layout::contiguous((5, 2 * inner)));
+            let (gate, up) = (fused.narrow(1, 0, inner)?, fused.narrow(1, inner, inner)?);
+            let views = [(NewOutput(0), &out), (Input(0), &gate), (Input(1), &up)];
+            let views = views.map(|(buffer, layout)| view(buffer, DType::F16, layout));
+            assert_launches(&[name], inner == 14_336, |made| plan(made, Sigmoid::default(), views));
+        }
+        Ok(())
+    }
 }

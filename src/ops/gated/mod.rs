@@ -8,6 +8,7 @@ use std::f64::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 use candle_core::{Result, Tensor};
 
 use crate::backend::cpu::{Input, Output};
+use crate::backend::gpu::interface::Sigmoid;
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
 use crate::error::Check;
@@ -71,21 +72,24 @@ impl Gated {
         check.float("gate", gate.dtype())?;
         check.element_count("gate", gate)?;
         check.like("up", up, gate)?;
-        backend::allocate(&self, [gate, up])
+        // SAFETY: the checks have passed.
+        unsafe { backend::allocate(&self, [gate, up]) }
     }
 }
 
-impl Operator for Gated {
+// SAFETY: the geometry comes from the three views, which have one shape.
+unsafe impl Operator for Gated {
     fn name(&self) -> &'static str {
         self.name
     }
 
-    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(*self, &outputs[0], &inputs[0], &inputs[1])
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(*self, &outputs[0].as_new()?, &inputs[0], &inputs[1])
     }
 
-    fn gpu(&self, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(*self, outputs[0], inputs[0], inputs[1])
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
+        let sigmoid = Sigmoid { linear: self.linear, cubic: self.cubic };
+        gpu::plan(plan, sigmoid, [outputs[0], inputs[0], inputs[1]])
     }
 }
 

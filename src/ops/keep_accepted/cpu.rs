@@ -7,7 +7,9 @@ use crate::layout::Heads;
 /// Rows are short and far apart, so each costs a cache miss on either side, beside its bytes.
 const WORK_PER_ROW: usize = 512;
 
-pub(super) fn run(layer: &Output<'_>, moves: &Moves) {
+/// # Safety
+/// No sequence writes a place that another uses.
+pub(super) unsafe fn run(layer: &Output<'_>, moves: &Moves) {
     let halves = Heads::halves(layer.layout());
     let ([_, heads, _, head_dim], [.., stride]) = (halves[0].dims, halves[0].strides);
     assert!(moves.all().iter().all(|m| halves[0].holds(m.to, 1) && halves[0].holds(m.from, 1)));

@@ -4,33 +4,49 @@
 use candle_core::Result;
 
 use super::Moves;
-use crate::backend::gpu::Buffer::{AllOutputs, Output, Table};
 use crate::backend::gpu::interface::{CacheLayer, KeepAcceptedParams, SlotMove};
-use crate::backend::gpu::{Plan, View, strides_in_units, widest_unit};
+use crate::backend::gpu::{Buffer, Grid, Plan, Unit, View, kernel};
 use crate::layout::Heads;
 
 const THREADS: usize = 128;
 
-pub(super) fn plan(views: &[View<'_>], moves: &Moves) -> Result<Plan> {
-    let layers = views.iter().map(|view| {
-        let halves = Heads::halves(view.layout);
-        let [_, heads, _, head_dim] = halves[0].dims;
-        let unit = widest_unit(&halves[0], view.dtype).min(widest_unit(&halves[1], view.dtype));
-        let [mut keys, values] = halves.map(|half| strides_in_units(&half, view.dtype, unit));
-        let to_values = values.start - keys.start;
-        keys.start += view.address.unwrap_or(0) / unit as u64;
-        CacheLayer {
-            keys,
-            to_values,
-            heads: heads as u64,
-            units: (head_dim * view.dtype.size_in_bytes() / unit) as u64,
-            unit_bytes: unit as u64,
-        }
-    });
-    let layers: Vec<_> = layers.collect();
+enum Form<'a> {
+    /// The kernel reaches every layer from the buffer of this one, which has the lowest address.
+    AllLayersFrom(&'a View<'a>),
+    LayerByLayer,
+}
+
+fn choose<'a>(layers: &'a [View<'a>]) -> Form<'a> {
+    let lowest = layers.iter().min_by_key(|layer| layer.address);
+    lowest.filter(|layer| layer.address.is_some()).map_or(Form::LayerByLayer, Form::AllLayersFrom)
+}
+
+/// `offset` is the bytes from the buffer that the kernel is given to the layer's own.
+fn describe(layer: &View<'_>, offset: u64) -> CacheLayer {
+    let halves = Heads::halves(layer.layout);
+    let [_, heads, _, head_dim] = halves[0].dims;
+    let unit = Unit::widest(&halves[0], layer.dtype).min(Unit::widest(&halves[1], layer.dtype));
+    let [mut keys, values] = halves.map(|half| unit.strides(&half, layer.dtype));
+    let to_values = values.start - keys.start;
+    keys.start += offset / unit.bytes() as u64;
+    CacheLayer {
+        keys,
+        to_values,
+        heads: heads as u64,
+        units: (head_dim * layer.dtype.size_in_bytes() / unit.bytes()) as u64,
+        unit_bytes: unit.bytes() as u64,
+    }
+}
+
+pub(super) fn plan(plan: &mut Plan, views: &[View<'_>], moves: &Moves) -> Result<()> {
+    let form = choose(views);
+    let offset_of = |layer: &View<'_>| match form {
+        Form::AllLayersFrom(base) => layer.address.zip(base.address).map_or(0, |(a, b)| a - b),
+        Form::LayerByLayer => 0,
+    };
+    let layers: Vec<_> = views.iter().map(|layer| describe(layer, offset_of(layer))).collect();
     let widest = layers.iter().map(|layer| 2 * layer.heads * layer.units).fold(0, u64::max);
 
-    let mut plan = Plan::default();
     plan.upload(layers);
     let params = KeepAcceptedParams {
         first_layer: 0,
@@ -43,14 +59,36 @@ pub(super) fn plan(views: &[View<'_>], moves: &Moves) -> Result<Plan> {
             swap: step.swap.into(),
         })),
     };
-    let blocks = (params.sequences * params.blocks_per_sequence) as usize;
-    if views[0].address.is_some() {
-        plan.launch("moves", (views.len() * blocks, THREADS), params, [AllOutputs, Table])?;
-    } else {
-        for layer in 0..views.len() {
-            let params = KeepAcceptedParams { first_layer: layer as u64, ..params };
-            plan.launch("moves", (blocks, THREADS), params, [Output(layer), Table])?;
+    let kernel = kernel!("keep_accepted_moves");
+    let blocks_per_layer = (params.sequences * params.blocks_per_sequence) as usize;
+    let grid = |layers: usize| Grid { blocks: layers * blocks_per_layer, threads: THREADS };
+    match form {
+        Form::AllLayersFrom(base) => {
+            plan.launch(kernel, grid(views.len()), params, [base.buffer, Buffer::Table])
+        }
+        Form::LayerByLayer => (0..).zip(views).try_for_each(|(first_layer, layer)| {
+            let params = KeepAcceptedParams { first_layer, ..params };
+            plan.launch(kernel, grid(1), params, [layer.buffer, Buffer::Table])
+        }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{DType, Layout};
+
+    use super::*;
+    use crate::backend::gpu::testing::{assert_launches, view};
+
+    #[test]
+    fn addresses_make_one_launch_of_all_layers() {
+        let (layout, mut moves) = (Layout::contiguous((2, 2, 1, 4, 8)), Moves::default());
+        moves.push_copy(1, 0, 3);
+        for (addresses, launches) in [([Some(4096), Some(256)], 1), ([None; 2], 2)] {
+            let layer = |index| view(Buffer::AliasedOutput(index), DType::F16, &layout);
+            let layers = [0, 1].map(|index| View { address: addresses[index], ..layer(index) });
+            let names = vec!["keep_accepted_moves"; launches];
+            assert_launches(&names, false, |made| plan(made, &layers, &moves));
         }
     }
-    Ok(plan)
 }

@@ -82,21 +82,24 @@ pub fn keep_accepted(layers: &[Tensor], drafts: &[Draft<'_>]) -> Result<()> {
         )?;
         moves.push(CHECK, page, draft, |slot| Place { page, slot })?;
     }
-    apply(layers, &moves)
+    // SAFETY: the checks have passed, and each draft keeps to its own page.
+    unsafe { apply(layers, &moves) }
 }
 
 /// Makes `moves` in every layer.
 ///
-/// The caller has checked that the layers are `[pages, 2, H, page_size, D]`, writable, apart and on
-/// one device, that they hold every place, and that no sequence writes one that another uses.
-pub(crate) fn apply(layers: &[Tensor], moves: &Moves) -> Result<()> {
+/// # Safety
+/// The layers are `[pages, 2, H, page_size, D]` in dtypes of whole bytes, writable, apart and on one
+/// device. They hold every place, and no sequence writes one that another uses.
+pub(crate) unsafe fn apply(layers: &[Tensor], moves: &Moves) -> Result<()> {
     if moves.all().is_empty() {
         return Ok(());
     }
     let layers: Vec<_> = layers.iter().filter(|layer| !layer.dims().contains(&0)).collect();
     let on_host = layers.first().is_none_or(|layer| backend::runs_on_host(layer.device()));
     let mut calls = layers.chunks(if on_host { 1 } else { LAYERS_PER_LAUNCH });
-    calls.try_for_each(|layers| backend::write(&KeepAccepted { moves }, layers, &[]))
+    // SAFETY: the caller's promise, and no layer is empty.
+    calls.try_for_each(|layers| unsafe { backend::write(&KeepAccepted { moves }, layers, &[]) })
 }
 
 /// The outputs are the layers.
@@ -104,17 +107,19 @@ struct KeepAccepted<'a> {
     moves: &'a Moves,
 }
 
-impl Operator for KeepAccepted<'_> {
+// SAFETY: every layer holds the places of the moves, and a thread keeps to its own unit of each.
+unsafe impl Operator for KeepAccepted<'_> {
     fn name(&self) -> &'static str {
         CHECK.0
     }
 
-    fn cpu(&self, outputs: &[Output<'_>], _: &[Input<'_>]) -> Result<()> {
-        outputs.iter().for_each(|layer| cpu::run(layer, self.moves));
+    unsafe fn cpu(&self, outputs: &[Output<'_>], _: &[Input<'_>]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        outputs.iter().for_each(|layer| unsafe { cpu::run(layer, self.moves) });
         Ok(())
     }
 
-    fn gpu(&self, outputs: &[View<'_>], _: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(outputs, self.moves)
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], _: &[View<'_>]) -> Result<()> {
+        gpu::plan(plan, outputs, self.moves)
     }
 }

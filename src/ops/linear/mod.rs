@@ -11,8 +11,8 @@ use crate::error::Check;
 
 const CHECK: Check = Check("Linear::forward");
 
-/// Checks the shapes and devices of a call on any device.
-pub(crate) fn check(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
+/// Checks a call on any device. F64 passes, which only candle's product takes.
+fn check(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
     let &[outputs, inputs] = weight.dims() else {
         return Err(CHECK.wrong_shape("weight", weight, "[outputs, inputs]"));
     };
@@ -26,6 +26,10 @@ pub(crate) fn check(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Resul
     if results.is_none_or(|count| count > isize::MAX as usize) {
         return Err(CHECK.wrong_shape("x", x, format_args!("at most {} results", isize::MAX)));
     }
+    let tensors = [("x", x), ("weight", weight)].into_iter().chain(bias.map(|bias| ("bias", bias)));
+    for (name, tensor) in tensors.filter(|(_, tensor)| tensor.dtype() != DType::F64) {
+        CHECK.float(name, tensor.dtype())?;
+    }
     CHECK.same_device("weight", weight, x)?;
     bias.map_or(Ok(()), |bias| {
         CHECK.shape("bias", bias, &[outputs])?;
@@ -33,8 +37,9 @@ pub(crate) fn check(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Resul
     })
 }
 
-/// Refuses host tensors on which candle's matrix product would panic or abort. They have passed [`check`].
+/// [`check`], which also refuses host tensors on which candle's matrix product would panic or abort.
 pub(crate) fn check_for_candle(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
+    check(x, weight, bias)?;
     if !x.device().is_cpu() {
         return Ok(());
     }
@@ -46,16 +51,19 @@ pub(crate) fn check_for_candle(x: &Tensor, weight: &Tensor, bias: Option<&Tensor
     Ok(())
 }
 
-/// The arguments have passed [`check`], and are on the CPU.
+/// The product by the CPU kernels.
 pub(crate) fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    check(x, weight, bias)?;
     CHECK.float("x", x.dtype())?;
     CHECK.float("weight", weight.dtype())?;
     let operator = Linear { outputs: weight.dims()[0] };
     match bias {
-        None => backend::allocate(&operator, [x, weight]),
+        // SAFETY: the checks have passed.
+        None => unsafe { backend::allocate(&operator, [x, weight]) },
         Some(bias) => {
             CHECK.float("bias", bias.dtype())?;
-            backend::allocate(&operator, [x, weight, bias])
+            // SAFETY: the checks have passed.
+            unsafe { backend::allocate(&operator, [x, weight, bias]) }
         }
     }
 }
@@ -65,16 +73,17 @@ struct Linear {
     outputs: usize,
 }
 
-impl Operator for Linear {
+// SAFETY: it makes no plan.
+unsafe impl Operator for Linear {
     fn name(&self) -> &'static str {
         "linear"
     }
 
-    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(&outputs[0], &inputs[0], &inputs[1], inputs.get(2))
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(&outputs[0].as_new()?, &inputs[0], &inputs[1], inputs.get(2))
     }
 
-    fn gpu(&self, _: &[View<'_>], _: &[View<'_>]) -> Result<Plan> {
+    fn gpu(&self, _: &mut Plan, _: &[View<'_>], _: &[View<'_>]) -> Result<()> {
         Err(Error::msg("linear: the tensors are on a GPU, expected the CPU"))
     }
 }

@@ -1,22 +1,24 @@
 //! The launches: at most five, whatever the batch and its trees. Every node is worked on at once.
 
-use candle_core::{DType, Result};
+use candle_core::Result;
 
 use super::{NextTokens, Node, Request};
-use crate::backend::gpu::Buffer::{Input, Output, Scratch, Table};
+use crate::backend::gpu::Buffer::{self, Scratch, Table};
 use crate::backend::gpu::interface::{
     MAX_THREADS, NextTokensParams, NodeSettings, RandomSampleParams, RawTile, Shared, TILE,
     TableRange, WARP,
 };
-use crate::backend::gpu::{Plan, View, in_words};
+use crate::backend::gpu::{Format, Grid, Plan, View, kernel};
 use crate::layout::Rows;
 use crate::ops::random_sample::gpu::{self as engine, Draws, by_tile, row_params};
 
 pub(super) fn plan(
+    plan: &mut Plan,
     call: &NextTokens<'_>,
+    result: Buffer,
     logits: View<'_>,
     probabilities: Option<View<'_>>,
-) -> Result<Plan> {
+) -> Result<()> {
     let nodes = call.requests.iter().flat_map(|request| &request.nodes);
     let selections: Vec<_> = nodes.map(Node::engine_selection).collect();
     let vocabulary = call.requests[0].vocabulary;
@@ -26,43 +28,38 @@ pub(super) fn plan(
             && !request.nodes.iter().any(|node| request.processes(node))
     };
     if !reports && probabilities.is_none() && call.requests.iter().all(only_draws) {
-        return engine::plan(logits, vocabulary, &selections);
+        return engine::plan(plan, result, logits, vocabulary, &selections);
     }
 
     let width = Rows::new(logits.layout).len;
     let input = row_params(logits, width);
     let (rows, tiles) = (selections.len(), (input.rows * input.tiles) as usize);
-    let mut draws = Draws::new(&selections, input);
+    let draws = Draws::new(plan, result, &selections, input);
     let params = NextTokensParams {
         input,
-        nodes: upload_nodes(call, &mut draws.plan),
-        raw_tiles: reserve(&mut draws.plan, tiles * size_of::<RawTile>()),
-        processed: reserve(&mut draws.plan, tiles * TILE * size_of::<f32>()),
+        nodes: upload_nodes(call, plan),
+        raw_tiles: plan.reserve_scratch(tiles * size_of::<RawTile>()),
+        processed: plan.reserve_scratch(tiles * TILE * size_of::<f32>()),
     };
-    let buffers = |input| [Input(input), Table, Scratch, Output(0)];
-    let variant = format_args!("process_{:?}", logits.dtype);
-    draws.plan.launch(variant, by_tile(input), params, buffers(0))?;
+    let buffers = |input: View<'_>| [input.buffer, Table, Scratch, result];
+    let format = logits.format()?;
+    plan.launch(kernel!("next_tokens_process_" {format}), by_tile(input), params, buffers(logits))?;
 
     let start = params.processed / size_of::<f32>() as u64;
     let processed =
         RandomSampleParams { start, row_stride: input.tiles * TILE as u64, stride: 1, ..input };
-    let mut plan = draws.finish(Scratch, DType::F32, processed)?;
+    draws.finish(plan, Scratch, Format::F32, processed)?;
     if let Some(probabilities) = probabilities {
         let params = NextTokensParams { input: row_params(probabilities, width), ..params };
-        let variant = format_args!("reject_{:?}", probabilities.dtype);
-        plan.launch(variant, (rows, MAX_THREADS), params, buffers(1))?;
+        let kernel = kernel!("next_tokens_reject_" {probabilities.format()?});
+        let grid = Grid { blocks: rows, threads: MAX_THREADS };
+        plan.launch(kernel, grid, params, buffers(probabilities))?;
     }
     if reports {
-        plan.launch(format_args!("report_{:?}", logits.dtype), (rows, WARP), params, buffers(0))?;
+        let grid = Grid { blocks: rows, threads: WARP };
+        plan.launch(kernel!("next_tokens_report_" {format}), grid, params, buffers(logits))?;
     }
-    Ok(plan)
-}
-
-/// Adds to the scratch, and returns the byte at which the new part starts.
-fn reserve(plan: &mut Plan, bytes: usize) -> u64 {
-    let start = plan.scratch_bytes.next_multiple_of(16);
-    plan.scratch_bytes = start + bytes;
-    start as u64
+    Ok(())
 }
 
 fn upload<T: Shared>(plan: &mut Plan, items: &[T]) -> TableRange {
@@ -70,7 +67,7 @@ fn upload<T: Shared>(plan: &mut Plan, items: &[T]) -> TableRange {
 }
 
 fn upload_mask(plan: &mut Plan, mask: &[u32]) -> TableRange {
-    TableRange { start: plan.upload(in_words(mask)), count: mask.len() as u64 }
+    TableRange { start: plan.upload_pairs(mask), count: mask.len() as u64 }
 }
 
 /// Returns the word at which the rows' settings start.

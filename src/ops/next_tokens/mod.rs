@@ -21,19 +21,23 @@ use crate::backend::{self, Allocating, Operator};
 
 /// Runs `requests`, whose nodes are the rows of `logits` in order.
 ///
-/// The caller has checked both tensors, and that each request keeps within them as [`Request`] says.
-/// There is at least one request.
-pub(crate) fn next_tokens<'a>(
+/// # Safety
+/// Both tensors are matrices of floats on one device, and each request keeps within them as [`Request`]
+/// says. There is at least one request.
+pub(crate) unsafe fn next_tokens<'a>(
     requests: &'a [Request<'a>],
     logits: &Tensor,
     probabilities: Option<&Tensor>,
 ) -> Result<Outcome<'a>> {
     let operator = NextTokens::new(requests);
-    let words = match probabilities {
-        Some(probabilities) => backend::allocate(&operator, [logits, probabilities]),
-        None => backend::allocate(&operator, [logits]),
+    // SAFETY: the caller's promise.
+    let words = unsafe {
+        match probabilities {
+            Some(probabilities) => backend::allocate(&operator, [logits, probabilities]),
+            None => backend::allocate(&operator, [logits]),
+        }
     };
-    Ok(Outcome { words: words?.to_vec1()?, operator })
+    Ok(Outcome { words: backend::read_back(&words?)?, operator })
 }
 
 /// The result on the host. It is sure to cover only the nodes on each request's accepted path.
@@ -88,17 +92,18 @@ impl<'a> NextTokens<'a> {
     }
 }
 
-impl Operator for NextTokens<'_> {
+// SAFETY: each request keeps within the inputs' rows, and the result has the words that `new` counted.
+unsafe impl Operator for NextTokens<'_> {
     fn name(&self) -> &'static str {
         "Sampler"
     }
 
-    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(self, &outputs[0], &inputs[0], inputs.get(1))
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(self, &outputs[0].as_new()?, &inputs[0], inputs.get(1))
     }
 
-    fn gpu(&self, _: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(self, inputs[0], inputs.get(1).copied())
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
+        gpu::plan(plan, self, outputs[0].buffer, inputs[0], inputs.get(1).copied())
     }
 }
 

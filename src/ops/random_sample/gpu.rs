@@ -1,14 +1,14 @@
 //! The launches of `kernels/random_sample.h`: at most three, whatever the batch.
 
-use candle_core::{DType, Result};
+use candle_core::Result;
 
 use super::selection::{LOWEST_LEVEL, Method};
 use super::{Rule, Selection};
-use crate::backend::gpu::Buffer::{self, Input, Output, Scratch, Table};
+use crate::backend::gpu::Buffer::{self, Scratch, Table};
 use crate::backend::gpu::interface::{
     self, MAX_THREADS, RandomSampleParams, RowSelection, TILE, TileSummary, WARP,
 };
-use crate::backend::gpu::{Plan, View};
+use crate::backend::gpu::{Format, Grid, Plan, View, kernel};
 use crate::layout::Rows;
 use crate::simd::math::{BIASED_ROUNDER, EXP2_COEFFICIENTS};
 
@@ -48,12 +48,19 @@ fn row_selection(selection: &Selection) -> RowSelection {
 }
 
 /// Draws from the first `vocabulary` logits of each row.
-pub(crate) fn plan(logits: View<'_>, vocabulary: usize, selections: &[Selection]) -> Result<Plan> {
+pub(crate) fn plan(
+    plan: &mut Plan,
+    tokens: Buffer,
+    logits: View<'_>,
+    vocabulary: usize,
+    selections: &[Selection],
+) -> Result<()> {
     let params = row_params(logits, vocabulary);
-    let mut draws = Draws::new(selections, params);
-    let variant = format_args!("maxima_{:?}", logits.dtype);
-    draws.plan.launch(variant, by_tile(params), params, [Input(0), Table, Scratch, Output(0)])?;
-    draws.finish(Input(0), logits.dtype, params)
+    let draws = Draws::new(plan, tokens, selections, params);
+    let format = logits.format()?;
+    let buffers = [logits.buffer, Table, Scratch, tokens];
+    plan.launch(kernel!("random_sample_maxima_" {format}), by_tile(params), params, buffers)?;
+    draws.finish(plan, logits.buffer, format, params)
 }
 
 pub(crate) fn row_params(logits: View<'_>, vocabulary: usize) -> RandomSampleParams {
@@ -68,40 +75,73 @@ pub(crate) fn row_params(logits: View<'_>, vocabulary: usize) -> RandomSamplePar
     }
 }
 
-/// The blocks and threads that give each tile a warp.
-pub(crate) fn by_tile(params: RandomSampleParams) -> (usize, usize) {
-    (((params.rows * params.tiles) as usize).div_ceil(TILES_PER_BLOCK), TILES_PER_BLOCK * WARP)
+/// The grid that gives each tile a warp.
+pub(crate) fn by_tile(params: RandomSampleParams) -> Grid {
+    Grid::covering((params.rows * params.tiles) as usize * WARP, TILES_PER_BLOCK * WARP)
 }
 
-/// A plan whose table starts with the selections, and whose scratch with the tiles' summaries.
+/// The launches that follow the one which finds the maxima.
 pub(crate) struct Draws {
-    pub(crate) plan: Plan,
+    /// The output, which starts with the tokens.
+    tokens: Buffer,
     needs_masses: bool,
 }
 
 impl Draws {
-    pub(crate) fn new(selections: &[Selection], params: RandomSampleParams) -> Self {
+    /// Starts an empty plan's table with the selections, and its scratch with the tiles' summaries.
+    pub(crate) fn new(
+        plan: &mut Plan,
+        tokens: Buffer,
+        selections: &[Selection],
+        params: RandomSampleParams,
+    ) -> Self {
         let selections: Vec<_> = selections.iter().map(row_selection).collect();
         let needs_masses = selections.iter().any(|selection| selection.needs_masses != 0);
-        let mut plan = Plan::default();
         plan.upload(selections);
-        plan.scratch_bytes = (params.rows * params.tiles) as usize * size_of::<TileSummary>();
-        Self { plan, needs_masses }
+        plan.reserve_scratch((params.rows * params.tiles) as usize * size_of::<TileSummary>());
+        Self { tokens, needs_masses }
     }
 
-    /// Adds the launches that follow the one which finds the maxima. The output starts with the tokens.
     pub(crate) fn finish(
         self,
+        plan: &mut Plan,
         logits: Buffer,
-        dtype: DType,
+        format: Format,
         params: RandomSampleParams,
-    ) -> Result<Plan> {
-        let (mut plan, buffers) = (self.plan, [logits, Table, Scratch, Output(0)]);
+    ) -> Result<()> {
+        let buffers = [logits, Table, Scratch, self.tokens];
         if self.needs_masses {
-            plan.launch(format_args!("masses_{dtype:?}"), by_tile(params), params, buffers)?;
+            plan.launch(
+                kernel!("random_sample_masses_" {format}),
+                by_tile(params),
+                params,
+                buffers,
+            )?;
         }
-        let by_row = (params.rows as usize, MAX_THREADS);
-        plan.launch(format_args!("draw_{dtype:?}"), by_row, params, buffers)?;
-        Ok(plan)
+        let by_row = Grid { blocks: params.rows as usize, threads: MAX_THREADS };
+        plan.launch(kernel!("random_sample_draw_" {format}), by_row, params, buffers)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{DType, Layout};
+
+    use super::*;
+    use crate::backend::gpu::testing::{assert_launches, view};
+    use crate::ops::random_sample::Fraction;
+
+    #[test]
+    fn masses_are_found_only_for_a_row_that_needs_them() {
+        let layout = Layout::contiguous((1, 1000));
+        let logits = view(Buffer::Input(0), DType::F16, &layout);
+        let [maxima, masses, draw] =
+            ["random_sample_maxima_F16", "random_sample_masses_F16", "random_sample_draw_F16"];
+        for (temperature, names) in [(0.0, &[maxima, draw][..]), (1.0, &[maxima, masses, draw])] {
+            let selections = [Selection::new(Rule::Nucleus, temperature, Fraction::new(0.5))];
+            assert_launches(names, false, |made| {
+                plan(made, Buffer::NewOutput(0), logits, 1000, &selections)
+            });
+        }
     }
 }

@@ -67,7 +67,9 @@ pub fn random_sample(logits: &Tensor, draws: &[Draw]) -> Result<Tensor> {
             .top_k(draw.top_k.max(1), vocabulary)
             .top_p(draw.top_p))
     });
-    backend::allocate(&RandomSample { selections: selections.collect::<Result<_>>()? }, [logits])
+    let operator = RandomSample { selections: selections.collect::<Result<_>>()? };
+    // SAFETY: `check_logits` has passed, and there is a selection for each row.
+    unsafe { backend::allocate(&operator, [logits]) }
 }
 
 /// Checks that `logits` has `rows` rows, one per `item`, and returns the size of the vocabulary.
@@ -98,17 +100,19 @@ struct RandomSample {
     selections: Vec<Selection>,
 }
 
-impl Operator for RandomSample {
+// SAFETY: the rows come from the view, and there is a selection and a token for each.
+unsafe impl Operator for RandomSample {
     fn name(&self) -> &'static str {
         "random_sample"
     }
 
-    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(&outputs[0], &inputs[0], &self.selections)
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(&outputs[0].as_new()?, &inputs[0], &self.selections)
     }
 
-    fn gpu(&self, _: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(inputs[0], Rows::new(inputs[0].layout).len, &self.selections)
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
+        let vocabulary = Rows::new(inputs[0].layout).len;
+        gpu::plan(plan, outputs[0].buffer, inputs[0], vocabulary, &self.selections)
     }
 }
 

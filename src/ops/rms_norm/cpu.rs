@@ -2,7 +2,7 @@
 
 use candle_core::{Result, WithDType};
 
-use crate::backend::cpu::{Input, InputRows, Output, RowKernel, map_rows, with_float};
+use crate::backend::cpu::{Input, InputRows, NewOutput, Output, RowKernel, map_rows, with_float};
 use crate::simd::row::{Row, RowMut, fold_spans, for_each_span};
 use crate::simd::{Float, Simd};
 
@@ -12,16 +12,23 @@ const VECTORS_PER_BLOCK: usize = 256;
 /// The length from which aligned stores repay a partial vector at each end of a row.
 const ALIGNED_FROM: usize = 1024;
 
-pub(super) fn run(out: &Output<'_>, x: &Input<'_>, weight: &Input<'_>, eps: f32) -> Result<()> {
+/// # Safety
+/// The weight is apart from the output.
+pub(super) unsafe fn run(
+    out: &Output<'_>,
+    x: &Input<'_>,
+    weight: &Input<'_>,
+    eps: f32,
+) -> Result<()> {
     with_float!(x.dtype(), T => with_float!(weight.dtype(), W => {
-        // SAFETY: the operator keeps its weight apart from its output.
+        // SAFETY: the caller's promise.
         let weight = unsafe { weight.rows::<W>() };
         map_rows::<T, _>(&Normalize { weight, eps }, out, x)
     }))
 }
 
-/// `out` is a new tensor of twice as many rows as `x`.
-pub(super) fn add_and_run(out: &Output<'_>, inputs: &[Input<'_>], eps: f32) -> Result<()> {
+/// `out` has twice as many rows as `x`.
+pub(super) fn add_and_run(out: &NewOutput<'_>, inputs: &[Input<'_>], eps: f32) -> Result<()> {
     let (x, residual, weight) = (&inputs[0], &inputs[1], &inputs[2]);
     let to_sum = x.layout().shape().elem_count();
     with_float!(x.dtype(), T => with_float!(weight.dtype(), W => {
@@ -34,7 +41,7 @@ pub(super) fn add_and_run(out: &Output<'_>, inputs: &[Input<'_>], eps: f32) -> R
 
 struct AddFirst<'a, T, W> {
     residual: InputRows<'a, T>,
-    out: &'a Output<'a>,
+    out: &'a NewOutput<'a>,
     /// From a row of the output to its sum.
     to_sum: usize,
     normalize: Normalize<'a, W>,

@@ -1,23 +1,111 @@
 //! The launch of `kernels/rms_norm.h`.
 
-use candle_core::{Layout, Result};
+use candle_core::Result;
 
-use crate::backend::gpu::Buffer::{Input, Output};
-use crate::backend::gpu::interface::RmsNormParams;
-use crate::backend::gpu::{Plan, View, for_each_geometry};
+use crate::backend::gpu::interface::{DenseGeometry, DenseRmsNormParams, HELD, RmsNormParams};
+use crate::backend::gpu::{Plan, RowSets, View, is_dense_row, kernel};
 use crate::layout::Rows;
 
-/// The inputs are `x`, a residual if there is one, and the weight. The sums follow `out`.
-pub(super) fn plan(out: &Layout, inputs: &[View<'_>], eps: f32) -> Result<Plan> {
-    let (other, last) = (inputs.len() - 2, inputs.len() - 1);
-    let (x, weight) = (inputs[0], inputs[last]);
-    let (mut plan, row) = (Plan::default(), Rows::new(weight.layout));
-    let (weight_start, weight_stride) = (row.offset(0) as u64, row.stride as u64);
-    let (to_sum, adds) = (out.shape().elem_count() as u64, if other > 0 { "add_" } else { "" });
-    for_each_geometry([out, x.layout, inputs[other].layout], |rows, grid| {
-        let params = RmsNormParams { rows, weight_start, weight_stride, to_sum, eps, unused: 0 };
-        let variant = format_args!("{adds}{:?}_{:?}", x.dtype, weight.dtype);
-        plan.launch(variant, grid, params, [Output(0), Input(0), Input(other), Input(last)])
-    })?;
-    Ok(plan)
+/// Few enough for a lone row to keep many loads in flight, and half of what a thread can hold.
+const ELEMENTS_PER_THREAD: usize = 16;
+
+pub(super) struct Call<'a> {
+    /// With a residual, the sums follow these rows in their buffer.
+    pub(super) out: View<'a>,
+    pub(super) x: View<'a>,
+    pub(super) residual: Option<View<'a>>,
+    pub(super) weight: View<'a>,
+    pub(super) eps: f32,
+}
+
+enum Form {
+    /// A thread holds up to [`ELEMENTS_PER_THREAD`].
+    Dense(DenseGeometry),
+    /// A thread holds up to [`HELD`], which takes more registers.
+    DenseAndLong(DenseGeometry),
+    Strided,
+}
+
+fn choose(rows: &RowSets<'_>, call: &Call<'_>) -> Form {
+    let has_dense_weight = is_dense_row(&Rows::new(call.weight.layout), call.weight.dtype);
+    match rows.dense(call.x.dtype).filter(|_| has_dense_weight) {
+        Some(dense) if rows.elements_per_thread() <= ELEMENTS_PER_THREAD => Form::Dense(dense),
+        Some(dense) if rows.elements_per_thread() <= HELD => Form::DenseAndLong(dense),
+        _ => Form::Strided,
+    }
+}
+
+pub(super) fn plan(plan: &mut Plan, call: &Call<'_>) -> Result<()> {
+    let &Call { out, x, residual, weight, eps } = call;
+    let other = residual.unwrap_or(x);
+    let sets = RowSets::new([out.layout, x.layout, other.layout], ELEMENTS_PER_THREAD);
+    let buffers = [out, x, other, weight].map(|view| view.buffer);
+    let (format, weight_format) = (x.format()?, weight.format()?);
+    let weight_start = weight.layout.start_offset() as u64;
+    let to_sum = out.layout.shape().elem_count() as u64;
+
+    macro_rules! kernel_of {
+        ($module:literal $($suffix:literal)?) => {
+            match residual {
+                Some(_) => kernel!($module "_add_" {format} "_" {weight_format} $($suffix)?),
+                None => kernel!($module "_" {format} "_" {weight_format} $($suffix)?),
+            }
+        };
+    }
+    let (kernel, rows) = match choose(&sets, call) {
+        Form::Dense(rows) => (kernel_of!("dense_rms_norm" "_16"), rows),
+        Form::DenseAndLong(rows) => (kernel_of!("dense_rms_norm" "_32"), rows),
+        Form::Strided => {
+            let weight_stride = Rows::new(weight.layout).stride as u64;
+            return sets.strided().try_for_each(|rows| {
+                let params =
+                    RmsNormParams { rows, weight_start, weight_stride, to_sum, eps, unused: 0 };
+                plan.launch(
+                    kernel_of!("rms_norm"),
+                    sets.teams(rows.count as usize),
+                    params,
+                    buffers,
+                )
+            });
+        }
+    };
+    let params = DenseRmsNormParams { rows, weight_start, to_sum, eps, unused: 0 };
+    plan.launch(kernel, sets.teams(rows.count as usize), params, buffers)
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{DType, Layout};
+
+    use super::*;
+    use crate::backend::gpu::Buffer::{Input, NewOutput};
+    use crate::backend::gpu::testing::{assert_launches, view};
+
+    #[test]
+    fn aligned_rows_that_fit_the_registers_are_dense() -> Result<()> {
+        let rows = |columns| Layout::contiguous((3, 5, columns));
+        for (x, weight_start, adds, name) in [
+            (rows(4096), 0, false, "dense_rms_norm_BF16_F32_16"),
+            (rows(8192), 4, true, "dense_rms_norm_add_BF16_F32_16"),
+            (rows(8200), 0, false, "dense_rms_norm_BF16_F32_32"),
+            (rows(256).narrow(2, 128, 128)?, 0, false, "dense_rms_norm_BF16_F32_16"),
+            (rows(16_392), 0, true, "rms_norm_add_BF16_F32"),
+            (rows(4096), 2, false, "rms_norm_BF16_F32"),
+            (rows(4100), 0, false, "rms_norm_BF16_F32"),
+            (rows(128).narrow(1, 0, 4)?, 0, false, "rms_norm_BF16_F32"),
+            (rows(8).transpose(0, 2)?, 0, false, "rms_norm_BF16_F32"),
+        ] {
+            let out = Layout::contiguous(x.shape());
+            let weight = Layout::contiguous_with_offset(x.dims()[2], weight_start);
+            let call = Call {
+                out: view(NewOutput(0), DType::BF16, &out),
+                x: view(Input(0), DType::BF16, &x),
+                residual: adds.then(|| view(Input(1), DType::BF16, &x)),
+                weight: view(Input(2), DType::F32, &weight),
+                eps: 1e-5,
+            };
+            assert_launches(&[name], name.starts_with("dense"), |made| plan(made, &call));
+        }
+        Ok(())
+    }
 }

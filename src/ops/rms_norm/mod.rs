@@ -30,7 +30,8 @@ use crate::error::Check;
 /// ```
 pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
     check(Check("rms_norm"), x, weight, eps)?;
-    backend::allocate(&RmsNorm { eps }, [x, weight])
+    // SAFETY: `check` has passed.
+    unsafe { backend::allocate(&RmsNorm { eps }, [x, weight]) }
 }
 
 /// [`rms_norm`] into `out`, a view with `x`'s shape and dtype. `out` may be `x`.
@@ -58,7 +59,8 @@ pub fn rms_norm_into(out: &Tensor, x: &Tensor, weight: &Tensor, eps: f32) -> Res
     }
     let x = apart_or_same(x, out)?;
     let weight = apart_from(weight, &[out])?;
-    backend::write(&RmsNorm { eps }, &[out], &[&x, &weight])
+    // SAFETY: the checks have passed, and the inputs are apart from `out` or are `out`.
+    unsafe { backend::write(&RmsNorm { eps }, &[out], &[&x, &weight]) }
 }
 
 /// `x + residual` and its [`rms_norm`], in that order, from one pass over memory.
@@ -89,7 +91,8 @@ pub fn add_rms_norm(
     const CHECK: Check = Check("add_rms_norm");
     check(CHECK, x, weight, eps)?;
     CHECK.like("residual", residual, x)?;
-    let both = backend::allocate(&AddRmsNorm { eps }, [x, residual, weight])?;
+    // SAFETY: the checks have passed.
+    let both = unsafe { backend::allocate(&AddRmsNorm { eps }, [x, residual, weight]) }?;
     let half = |index| both.narrow(0, index, 1)?.squeeze(0);
     Ok((half(1)?, half(0)?))
 }
@@ -112,17 +115,20 @@ struct RmsNorm {
     eps: f32,
 }
 
-impl Operator for RmsNorm {
+// SAFETY: the geometry comes from the views, which have one shape, and the weight has a row's length.
+unsafe impl Operator for RmsNorm {
     fn name(&self) -> &'static str {
         "rms_norm"
     }
 
-    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(&outputs[0], &inputs[0], &inputs[1], self.eps)
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { cpu::run(&outputs[0], &inputs[0], &inputs[1], self.eps) }
     }
 
-    fn gpu(&self, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(outputs[0].layout, inputs, self.eps)
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
+        let (out, x, weight) = (outputs[0], inputs[0], inputs[1]);
+        gpu::plan(plan, &gpu::Call { out, x, residual: None, weight, eps: self.eps })
     }
 }
 
@@ -134,17 +140,20 @@ struct AddRmsNorm {
     eps: f32,
 }
 
-impl Operator for AddRmsNorm {
+// SAFETY: the geometry comes from the views, which have one shape, and the weight has a row's length.
+unsafe impl Operator for AddRmsNorm {
     fn name(&self) -> &'static str {
         "add_rms_norm"
     }
 
-    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::add_and_run(&outputs[0], inputs, self.eps)
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::add_and_run(&outputs[0].as_new()?, inputs, self.eps)
     }
 
-    fn gpu(&self, _: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(&Layout::contiguous(inputs[0].layout.shape()), inputs, self.eps)
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
+        let (x, residual, weight) = (inputs[0], Some(inputs[1]), inputs[2]);
+        let out = View { layout: &Layout::contiguous(x.layout.shape()), ..outputs[0] };
+        gpu::plan(plan, &gpu::Call { out, x, residual, weight, eps: self.eps })
     }
 }
 

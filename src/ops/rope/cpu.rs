@@ -3,11 +3,11 @@
 use candle_core::Result;
 
 use super::Rotate;
-use crate::backend::cpu::{Input, Output, RowKernel, map_rows, with_float};
+use crate::backend::cpu::{Input, NewOutput, RowKernel, map_rows, with_float};
 use crate::simd::row::{Row, RowMut, Span, for_each_span_rolled};
 use crate::simd::{Float, Simd};
 
-pub(super) fn run(rotate: &Rotate<'_>, out: &Output<'_>, inputs: &[Input<'_>]) -> Result<()> {
+pub(super) fn run(rotate: &Rotate<'_>, out: &NewOutput<'_>, inputs: &[Input<'_>]) -> Result<()> {
     inputs[1..3].iter().try_for_each(Input::expect::<f32>)?;
     // SAFETY: the output is new.
     let table =

@@ -3,36 +3,67 @@
 use candle_core::Result;
 
 use super::Rotate;
-use crate::backend::gpu::Buffer::{Input, Output, Table};
-use crate::backend::gpu::interface::{PACK, RopeParams};
-use crate::backend::gpu::{Plan, View, for_each_geometry, in_words};
+use crate::backend::gpu::interface::{PACK, RopeParams, Rotation};
+use crate::backend::gpu::{Buffer, Grid, Plan, RowSets, View, kernel};
 
 const THREADS: usize = 128;
 
-pub(super) fn plan(rotate: &Rotate<'_>, out: View<'_>, inputs: &[View<'_>]) -> Result<Plan> {
-    let (x, cos, sin) = (inputs[0], inputs[1].layout, inputs[2].layout);
-    let ((_, heads, head_dim), pairs) = (x.layout.shape().dims3()?, cos.dims()[1]);
-    let pieces = pairs.div_ceil(PACK) + (head_dim - 2 * pairs).div_ceil(PACK);
-    let mut plan = Plan::default();
+/// `positions_at` counts 32-bit words of the table that holds the positions.
+pub(in crate::ops) fn rotation(
+    [cos, sin]: [View<'_>; 2],
+    interleaved: bool,
+    head_dim: usize,
+    positions_at: u64,
+) -> Rotation {
+    let pairs = cos.layout.dims()[1];
+    Rotation {
+        head_dim: head_dim as u64,
+        pairs: pairs as u64,
+        pieces: (pairs.div_ceil(PACK) + (head_dim - 2 * pairs).div_ceil(PACK)) as u64,
+        interleaved: interleaved.into(),
+        cos_start: cos.layout.start_offset() as u64,
+        sin_start: sin.layout.start_offset() as u64,
+        positions_at,
+    }
+}
+
+pub(super) fn plan(
+    plan: &mut Plan,
+    rotate: &Rotate<'_>,
+    out: View<'_>,
+    inputs: &[View<'_>],
+) -> Result<()> {
+    let (x, cos, sin) = (inputs[0], inputs[1], inputs[2]);
+    let (_, heads, head_dim) = x.layout.shape().dims3()?;
     let (table, positions_at) = match rotate.positions_at {
-        Some(at) => (Input(3), at),
-        None => (Table, 2 * plan.upload(in_words(rotate.positions))),
+        Some(at) => (inputs[3].buffer, at.into()),
+        None => (Buffer::Table, 2 * plan.upload_pairs(rotate.positions)),
     };
+    let rotation = rotation([cos, sin], rotate.interleaved, head_dim, positions_at);
+    let kernel = kernel!("rope_" {x.format()?});
     // Two leading dimensions always make one launch.
-    for_each_geometry([out.layout, x.layout, x.layout], |rows, _| {
-        let params = RopeParams {
-            rows,
-            heads: heads as u64,
-            pairs: pairs as u64,
-            pieces: pieces as u64,
-            interleaved: rotate.interleaved.into(),
-            cos_start: cos.start_offset() as u64,
-            sin_start: sin.start_offset() as u64,
-            positions_at,
-        };
-        let grid = ((rows.count as usize * pieces).div_ceil(THREADS), THREADS);
-        let buffers = [Output(0), Input(0), Input(1), Input(2), table];
-        plan.launch(format_args!("{:?}", x.dtype), grid, params, buffers)
-    })?;
-    Ok(plan)
+    RowSets::new([out.layout, x.layout, x.layout], PACK).strided().try_for_each(|rows| {
+        let grid = Grid::covering((rows.count * rotation.pieces) as usize, THREADS);
+        let params = RopeParams { rows, rotation, heads: heads as u64 };
+        plan.launch(kernel, grid, params, [out.buffer, x.buffer, cos.buffer, sin.buffer, table])
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{DType, Layout};
+
+    use super::*;
+    use crate::backend::gpu::Buffer::{Input, NewOutput};
+    use crate::backend::gpu::testing::{assert_launches, view};
+
+    #[test]
+    fn every_target_has_one_kernel() {
+        let (heads, angles) = (Layout::contiguous((2, 4, 64)), Layout::contiguous((9, 32)));
+        let table = |index| view(Input(index), DType::F32, &angles);
+        let inputs = [view(Input(0), DType::F16, &heads), table(1), table(2)];
+        let out = view(NewOutput(0), DType::F16, &heads);
+        let rotate = Rotate { interleaved: false, positions: &[3, 8], positions_at: None };
+        assert_launches(&["rope_F16"], false, |made| plan(made, &rotate, out, &inputs));
+    }
 }

@@ -1,10 +1,11 @@
 //! Rotary position embeddings, at each token's own position.
 
 mod cpu;
-mod gpu;
+pub(super) mod gpu;
 
 use candle_core::{DType, Result, Tensor};
 
+use super::step_table::StepTable;
 use crate::backend::cpu::{Input, Output, fits_in_memory};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
@@ -94,17 +95,25 @@ impl Rope {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn apply(&self, x: &Tensor, positions: &[u32]) -> Result<Tensor> {
-        self.rotate(Check("Rope::apply"), ("x", x), positions, None)
+        // SAFETY: there is no table.
+        unsafe { self.rotate(Check("Rope::apply"), ("x", x), positions, None) }
     }
 
-    /// `uploaded` is a table on the GPU that holds the positions, and the 32-bit word where they start.
-    pub(crate) fn rotate(
+    pub(super) fn tables(&self) -> [&Tensor; 2] {
+        [&self.cos, &self.sin]
+    }
+
+    pub(super) fn is_interleaved(&self) -> bool {
+        self.interleaved
+    }
+
+    /// Checks that `x` can be turned by these positions.
+    pub(crate) fn check(
         &self,
         check: Check,
         (name, x): (&str, &Tensor),
         positions: &[u32],
-        uploaded: Option<(&Tensor, u64)>,
-    ) -> Result<Tensor> {
+    ) -> Result<()> {
         let ((rows, pairs), tokens) = (self.cos.dims2()?, positions.len());
         if !matches!(*x.dims(), [found, _, head_dim] if found == tokens && head_dim / 2 >= pairs) {
             let expected =
@@ -119,13 +128,30 @@ impl Rope {
             let expected = format_args!("less than the {rows} positions of the RoPE tables");
             return Err(check.refusal(argument, format_args!("is {position}"), expected));
         }
-        let positions_at = uploaded.map(|(_, at)| at);
+        Ok(())
+    }
+
+    /// With a step's table, a GPU reads the positions there, and uploads nothing.
+    ///
+    /// # Safety
+    /// The table, if there is one, holds exactly these positions.
+    pub(crate) unsafe fn rotate(
+        &self,
+        check: Check,
+        (name, x): (&str, &Tensor),
+        positions: &[u32],
+        table: Option<&StepTable>,
+    ) -> Result<Tensor> {
+        self.check(check, (name, x), positions)?;
+        let positions_at = table.map(|table| table.layout.positions_at);
         let operator = Rotate { interleaved: self.interleaved, positions, positions_at };
-        match uploaded {
-            None => backend::allocate(&operator, [x, &self.cos, &self.sin]),
-            Some((table, _)) => {
-                check.same_device(name, x, table)?;
-                backend::allocate(&operator, [x, &self.cos, &self.sin, table])
+        match table {
+            // SAFETY: `check` has passed.
+            None => unsafe { backend::allocate(&operator, [x, &self.cos, &self.sin]) },
+            Some(StepTable { words, .. }) => {
+                check.same_device(name, x, words)?;
+                // SAFETY: `check` has passed for the positions that the table holds.
+                unsafe { backend::allocate(&operator, [x, &self.cos, &self.sin, words]) }
             }
         }
     }
@@ -135,20 +161,21 @@ impl Rope {
 struct Rotate<'a> {
     interleaved: bool,
     positions: &'a [u32],
-    positions_at: Option<u64>,
+    positions_at: Option<u32>,
 }
 
-impl Operator for Rotate<'_> {
+// SAFETY: the geometry comes from the views, and the tables have a row for every position.
+unsafe impl Operator for Rotate<'_> {
     fn name(&self) -> &'static str {
         "rope"
     }
 
-    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(self, &outputs[0], inputs)
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(self, &outputs[0].as_new()?, inputs)
     }
 
-    fn gpu(&self, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(self, outputs[0], inputs)
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
+        gpu::plan(plan, self, outputs[0], inputs)
     }
 }
 

@@ -11,7 +11,9 @@ use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::row::{Row, RowMut};
 use crate::simd::{Float, Simd};
 
-pub(super) fn run(cache: &Output<'_>, new: &Input<'_>, places: &[Place]) -> Result<()> {
+/// # Safety
+/// The runs do not overlap, and the new rows are apart from the cache.
+pub(super) unsafe fn run(cache: &Output<'_>, new: &Input<'_>, places: &[Place]) -> Result<()> {
     let (to, from) = (Heads::new(cache.layout()), Heads::new(new.layout()));
     let [runs, heads, tokens, head_dim] = from.dims;
     assert!(runs == places.len() && heads == to.dims[1] && head_dim == to.dims[3]);
@@ -42,9 +44,9 @@ struct Job<'a> {
 impl Job<'_> {
     /// Calls `visit(from, to, len)` with the offsets and length of each stretch of elements.
     ///
-    /// Every stretch lies inside both views, by the assertions in `run`. The caller of `write_runs`
-    /// keeps the runs apart and the cache repeats no element, so no two tasks write one. `write_runs`
-    /// keeps the new rows apart from the cache.
+    /// Every stretch lies inside both views, by the assertions in `run`. Its caller keeps the runs
+    /// apart and the cache repeats no element, so no two tasks write one. It also keeps the new rows
+    /// apart from the cache.
     #[inline(always)]
     fn for_each_stretch(&self, tasks: Range<usize>, mut visit: impl FnMut(usize, usize, usize)) {
         let [_, heads, tokens, head_dim] = self.from.dims;

@@ -2,61 +2,105 @@
 
 use candle_core::Result;
 
-use crate::backend::gpu::Buffer::{Input, Output, Table};
+use super::Scatter;
 use crate::backend::gpu::interface::{
     CachePlace, PACK, ScatterHalf, ScatterParams, TOKENS_PER_THREAD,
 };
-use crate::backend::gpu::{Plan, View, format, strides_in_units, widest_unit};
-use crate::layout::{Heads, Place};
+use crate::backend::gpu::{Buffer, Format, Grid, Plan, Unit, View, kernel};
+use crate::layout::Heads;
 
 const THREADS: usize = 256;
 
-/// There are one or two caches, and as many inputs of new rows. One more input, if there is one, holds
-/// the places.
-pub(super) fn plan(caches: &[View<'_>], inputs: &[View<'_>], places: &[Place]) -> Result<Plan> {
-    let (new, last) = (&inputs[..caches.len()], caches.len() - 1);
-    let [runs, heads, tokens, _] = Heads::new(new[0].layout).dims;
-    let converts = new.iter().zip(caches).any(|(new, cache)| new.dtype != cache.dtype);
-    let units =
-        caches.iter().chain(new).map(|view| widest_unit(&Heads::new(view.layout), view.dtype));
-    let unit = units.fold(usize::MAX, usize::min);
+#[derive(Clone, Copy)]
+enum Form {
+    /// The new rows have the caches' dtype, and keep their bits.
+    Copying(Unit),
+    /// The caches have this format, and some new rows another.
+    Converting(Format),
+}
 
-    let strides = |view: &View<'_>| {
-        let unit = if converts { view.dtype.size_in_bytes() } else { unit };
-        strides_in_units(&Heads::new(view.layout), view.dtype, unit)
-    };
-    let [keys, values] = [0, last].map(|half| {
-        let (cache, new) = (&caches[half], &new[half]);
-        let [.., head_dim] = Heads::new(new.layout).dims;
-        let pieces = match converts {
-            true => head_dim.div_ceil(PACK),
-            false => head_dim * new.dtype.size_in_bytes() / unit,
-        };
-        ScatterHalf {
-            from: strides(new),
-            to: strides(cache),
-            pieces: pieces as u64,
+fn choose(caches: &[View<'_>], new: &[View<'_>]) -> Result<Form> {
+    if new.iter().zip(caches).any(|(new, cache)| new.dtype != cache.dtype) {
+        return Ok(Form::Converting(caches[0].format()?));
+    }
+    let widest = |view: &View<'_>| Unit::widest(&Heads::new(view.layout), view.dtype);
+    Ok(Form::Copying(caches.iter().chain(new).map(widest).fold(Unit::Bytes16, Unit::min)))
+}
+
+fn half(form: Form, cache: &View<'_>, new: &View<'_>) -> Result<ScatterHalf> {
+    let (from, to) = (Heads::new(new.layout), Heads::new(cache.layout));
+    let head_dim = from.dims[3];
+    Ok(match form {
+        Form::Copying(unit) => ScatterHalf {
+            from: unit.strides(&from, new.dtype),
+            to: unit.strides(&to, cache.dtype),
+            pieces: (head_dim * new.dtype.size_in_bytes() / unit.bytes()) as u64,
+            ..ScatterHalf::default()
+        },
+        Form::Converting(_) => ScatterHalf {
+            from: (&from).into(),
+            to: (&to).into(),
+            pieces: head_dim.div_ceil(PACK) as u64,
             head_dim: head_dim as u64,
-            format: format(new.dtype),
-        }
-    });
+            format: new.format()?.code(),
+        },
+    })
+}
+
+/// There are one or two caches, and as many inputs of new rows. The step's table may follow them.
+pub(super) fn plan(
+    plan: &mut Plan,
+    scatter: &Scatter<'_>,
+    caches: &[View<'_>],
+    inputs: &[View<'_>],
+) -> Result<()> {
+    let (new, last) = (&inputs[..caches.len()], caches.len() - 1);
+    let form = choose(caches, new)?;
+    let keys = half(form, &caches[0], &new[0])?;
+    let values = half(form, &caches[last], &new[last])?;
+
+    let [runs, heads, tokens, _] = Heads::new(new[0].layout).dims;
     let rows = runs * heads * tokens.div_ceil(TOKENS_PER_THREAD);
     let blocks = [keys, values].map(|half| (rows * half.pieces as usize).div_ceil(THREADS));
-    let [key_blocks, runs, heads, tokens] =
-        [blocks[0], runs, heads, tokens].map(|size| size as u64);
-
-    let mut plan = Plan::default();
-    let places = if inputs.len() > caches.len() {
-        Input(caches.len())
-    } else {
-        plan.upload(places.iter().map(|&place| CachePlace::from(place)));
-        Table
+    let (table, places_at) = match scatter.places_at {
+        Some(at) => (inputs[caches.len()].buffer, at.into()),
+        None => {
+            (Buffer::Table, 2 * plan.upload(scatter.places.iter().map(|&at| CachePlace::from(at))))
+        }
+    };
+    let [key_blocks, runs, heads, tokens] = [blocks[0], runs, heads, tokens].map(|n| n as u64);
+    let kernel = match form {
+        Form::Copying(unit) => kernel!("scatter_"[unit]),
+        Form::Converting(format) => kernel!("scatter_" {format}),
     };
     plan.launch(
-        if converts { format!("{:?}", caches[0].dtype) } else { unit.to_string() },
-        (blocks[..=last].iter().sum(), THREADS),
-        ScatterParams { keys, values, key_blocks, runs, heads, tokens },
-        [Output(0), Output(last), Input(0), Input(last), places],
-    )?;
-    Ok(plan)
+        kernel,
+        Grid { blocks: blocks[..=last].iter().sum(), threads: THREADS },
+        ScatterParams { keys, values, key_blocks, runs, heads, tokens, places_at },
+        [caches[0].buffer, caches[last].buffer, new[0].buffer, new[last].buffer, table],
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{DType, Layout};
+
+    use super::*;
+    use crate::backend::gpu::testing::{assert_launches, view};
+    use crate::layout::Place;
+
+    #[test]
+    fn equal_dtypes_are_copied_and_others_converted() {
+        let (cache, new) = (Layout::contiguous((4, 2, 32, 12)), Layout::contiguous((1, 2, 12)));
+        let scatter = Scatter { places: &[Place { page: 1, slot: 5 }], places_at: None };
+        for (cache_dtype, new_dtype, name) in [
+            (DType::F32, DType::F32, "scatter_16"),
+            (DType::F8E4M3, DType::F8E4M3, "scatter_4"),
+            (DType::F16, DType::F32, "scatter_F16"),
+        ] {
+            let caches = [view(Buffer::AliasedOutput(0), cache_dtype, &cache)];
+            let inputs = [view(Buffer::Input(0), new_dtype, &new)];
+            assert_launches(&[name], false, |made| plan(made, &scatter, &caches, &inputs));
+        }
+    }
 }

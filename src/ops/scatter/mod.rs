@@ -88,64 +88,79 @@ pub fn scatter(
         })?;
         places.push(Place { page, slot });
     }
-    write_runs([k_cache, v_cache], [k, v], &places, None)
+    // SAFETY: the checks have passed, and each run has a page of its own.
+    unsafe { write_runs([k_cache, v_cache], [k, v], &places, None) }
 }
 
 fn read_lengths(lengths: &Tensor) -> Result<Vec<i64>> {
     match lengths.dtype() {
         DType::I64 | DType::I32 | DType::U32 if lengths.elem_count() == 0 => Ok(Vec::new()),
-        DType::I64 => lengths.to_vec1(),
-        DType::I32 => Ok(lengths.to_vec1::<i32>()?.into_iter().map(i64::from).collect()),
-        DType::U32 => Ok(lengths.to_vec1::<u32>()?.into_iter().map(i64::from).collect()),
+        DType::I64 => backend::read_back(lengths),
+        DType::I32 => Ok(backend::read_back::<i32>(lengths)?.into_iter().map(i64::from).collect()),
+        DType::U32 => Ok(backend::read_back::<u32>(lengths)?.into_iter().map(i64::from).collect()),
         other => Err(CHECK.wrong_dtype("past_lengths", other, "I64, I32 or U32")),
     }
 }
 
 /// Copies run `n` of the new keys and values to the slots from `places[n]` on.
 ///
-/// The caches are `[pages, H, page_size, D]`, writable and apart. New rows are `[runs, H, T, D]`, or
-/// `[runs, H, D]` for runs of one token, in the cache's dtype or, for floats, any other float. The
-/// caller has checked this, and that the runs fit their pages and do not overlap.
+/// `uploaded` is a table on the GPU that holds the places, and the word at which they start. Without it,
+/// the call uploads them.
 ///
-/// `uploaded` is a table on the GPU that starts with the places. Without it, the call uploads them.
-pub(crate) fn write_runs(
+/// # Safety
+/// The caches are `[pages, H, page_size, D]`, writable and apart. New rows are `[runs, H, T, D]`, or
+/// `[runs, H, D]` for runs of one token, in the cache's dtype or, for floats, any other float. The runs
+/// fit their pages and do not overlap. All tensors are on one device.
+pub(crate) unsafe fn write_runs(
     caches: [&Tensor; 2],
     new: [&Tensor; 2],
     places: &[Place],
-    uploaded: Option<&Tensor>,
+    uploaded: Option<(&Tensor, u32)>,
 ) -> Result<()> {
     let new = [apart_from(new[0], &caches)?, apart_from(new[1], &caches)?];
     let mut halves = caches.into_iter().zip(&new).filter(|(_, new)| !new.dims().contains(&0));
-    let operator = Scatter { places };
+    let (table, places_at) = uploaded.unzip();
+    // SAFETY: the caller's promise, and what is left of the new rows is apart from the caches.
+    let write = |caches: &[&Tensor], inputs: &[&Tensor]| unsafe {
+        backend::write(&Scatter { places, places_at }, caches, inputs)
+    };
     if backend::runs_on_host(caches[0].device()) {
-        return halves.try_for_each(|(cache, new)| backend::write(&operator, &[cache], &[new]));
+        return halves.try_for_each(|(cache, new)| write(&[cache], &[new]));
     }
     let (caches, mut inputs): (Vec<_>, Vec<_>) = halves.map(|(cache, new)| (cache, &**new)).unzip();
-    inputs.extend(uploaded);
-    if caches.is_empty() { Ok(()) } else { backend::write(&operator, &caches, &inputs) }
+    inputs.extend(table);
+    if caches.is_empty() { Ok(()) } else { write(&caches, &inputs) }
 }
 
-/// Copies between views of four dimensions that have one shape and dtype, and are apart and not empty.
-pub(super) fn copy_heads(to: &Tensor, from: &Tensor) -> Result<()> {
+/// Copies between views of four dimensions.
+///
+/// # Safety
+/// They have one shape, dtype and device, are apart and are not empty. `to` is writable.
+pub(super) unsafe fn copy_heads(to: &Tensor, from: &Tensor) -> Result<()> {
     let places: Vec<_> = (0..from.dim(0)?).map(|page| Place { page, slot: 0 }).collect();
-    backend::write(&Scatter { places: &places }, &[to], &[from])
+    // SAFETY: the caller's promise, and each run fills a page of its own.
+    unsafe { backend::write(&Scatter { places: &places, places_at: None }, &[to], &[from]) }
 }
 
-/// Each input goes into the output of its index. On a GPU, the uploaded places may follow.
+/// Each input goes into the output of its index. With `places_at`, the table that holds the places follows.
 struct Scatter<'a> {
     places: &'a [Place],
+    places_at: Option<u32>,
 }
 
-impl Operator for Scatter<'_> {
+// SAFETY: the geometry comes from the views, and each run fits its page.
+unsafe impl Operator for Scatter<'_> {
     fn name(&self) -> &'static str {
         CHECK.0
     }
 
-    fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        outputs.iter().zip(inputs).try_for_each(|(cache, new)| cpu::run(cache, new, self.places))
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        let mut halves = outputs.iter().zip(inputs);
+        // SAFETY: the caller's promise.
+        halves.try_for_each(|(cache, new)| unsafe { cpu::run(cache, new, self.places) })
     }
 
-    fn gpu(&self, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<Plan> {
-        gpu::plan(outputs, inputs, self.places)
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
+        gpu::plan(plan, self, outputs, inputs)
     }
 }

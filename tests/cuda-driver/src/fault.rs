@@ -9,6 +9,8 @@ pub enum Kind {
     Misaligned,
     Uninitialised,
     Race,
+    /// An access to shared memory that a `cp.async` may still write.
+    UnfinishedCopy,
     DivergentBarrier,
     InactiveLane,
     LaunchLimit,

@@ -3,6 +3,7 @@
 
 mod alu;
 pub mod api;
+mod card;
 mod exec;
 mod fault;
 mod memory;

@@ -76,6 +76,8 @@ pub struct AttentionCase {
     pub scale: Option<f32>,
     pub window: Option<usize>,
     pub cap: Option<f32>,
+    /// Off by default, since the plain kernel is held to tighter tolerances.
+    pub tensor_cores: bool,
     pub shares: Vec<Share>,
 }
 
@@ -92,12 +94,14 @@ impl AttentionCase {
             scale: None,
             window: None,
             cap: None,
+            tensor_cores: false,
             shares,
         }
     }
 
     pub fn layer(&self) -> Attention {
         let layer = Attention::new(0).sliding_window(self.window).soft_cap(self.cap);
+        let layer = layer.tensor_cores(self.tensor_cores);
         self.scale.into_iter().fold(layer, Attention::scale)
     }
 
@@ -152,7 +156,7 @@ impl AttentionCase {
         Ok((q, result))
     }
 
-    fn expected(&self, q: &Tensor) -> Result<Vec<f64>> {
+    pub fn expected(&self, q: &Tensor) -> Result<Vec<f64>> {
         let (queries, mut expected) = (values(q)?, Vec::new());
         let mut queries = queries.chunks(self.head_dim);
         let scale = self.scale.map_or((self.head_dim as f64).powf(-0.5), f64::from);

@@ -106,6 +106,21 @@ pub fn assert_close_sum(found: &Tensor, expected: &[f64], terms: f64) -> Result<
     Ok(())
 }
 
+/// Along the last dimension, each row's error is at most `tolerance` of its norm. NaN fails.
+#[track_caller]
+#[allow(dead_code, reason = "only the tests of CUDA use it")]
+pub fn assert_rows_close(found: &Tensor, expected: &[f64], tolerance: f64) -> Result<()> {
+    assert_eq!(found.elem_count(), expected.len());
+    let len = found.dim(candle_core::D::Minus1)?;
+    for (index, (row, expected)) in values(found)?.chunks(len).zip(expected.chunks(len)).enumerate()
+    {
+        let error = row.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
+        let norm = expected.iter().map(|b| b * b).sum::<f64>().sqrt();
+        assert!(error <= tolerance * norm, "row {index} of {found:?} is off by {error} in {norm}");
+    }
+    Ok(())
+}
+
 /// A tensor's whole storage, as it should be after a call.
 pub struct Expected {
     tensor: Tensor,

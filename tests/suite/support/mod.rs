@@ -3,6 +3,7 @@
 pub mod allocator;
 pub mod attention;
 pub mod data;
+pub mod driver;
 pub mod ranking;
 pub mod rows;
 pub mod sampling;
@@ -19,6 +20,11 @@ pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 /// Runs `test` on each GPU back end that is compiled in.
 pub fn on_every_gpu(test: impl Fn(&Device) -> Result<()>) {
+    assert!(
+        cfg!(any(feature = "cuda", feature = "metal", metal_stand_in))
+            || std::env::var_os("SUITE_GPU_ONLY").is_none(),
+        "SUITE_GPU_ONLY is set, but this build has no GPU back end, so nothing would be tested"
+    );
     if cfg!(feature = "cuda") {
         println!("on CUDA");
         Device::new_cuda(0).and_then(|device| test(&device)).unwrap();

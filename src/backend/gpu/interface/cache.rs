@@ -1,11 +1,9 @@
 //! For the kernels that write and read a cache.
 
+use super::Rotation;
+
 super::interface! {
     const TOKENS_PER_THREAD: usize = 4;
-    const KEYS_PER_SPLIT: usize = 128;
-    /// The queries that attention gives one warp, and how many if a head has more than 256 elements.
-    const ROWS_PER_WARP: usize = 8;
-    const WIDEST_ROWS_PER_WARP: usize = 4;
     ---
 
     /// The start and strides of `[outer, heads, tokens, head_dim]`, in the kernel's units.
@@ -33,13 +31,18 @@ super::interface! {
         format: u64,
     }
 
-    struct ScatterParams for scatter with 5 buffers {
+    /// The two caches are often halves of one buffer, and a call with one cache binds it twice.
+    struct ScatterParams for Portable scatter(
+        k_cache: Aliased<char>, v_cache: Aliased<char>, k: Read<char>, v: Read<char>, table: Read<u32>
+    ) {
         keys: ScatterHalf,
         values: ScatterHalf,
         key_blocks: u64,
         runs: u64,
         heads: u64,
         tokens: u64,
+        /// The 32-bit word of the table at which the runs' places start.
+        places_at: u64,
     }
 
     struct CacheLayer {
@@ -58,7 +61,7 @@ super::interface! {
         swap: u64,
     }
 
-    struct KeepAcceptedParams for keep_accepted with 2 buffers {
+    struct KeepAcceptedParams for Portable keep_accepted(memory: Aliased<char>, table: Read<u64>) {
         first_layer: u64,
         sequences: u64,
         blocks_per_sequence: u64,
@@ -67,53 +70,35 @@ super::interface! {
         moves_at: u64,
     }
 
-    struct StepToken {
-        /// In its sequence.
-        slot: u32,
-        /// See `Packing::subtrees`.
-        subtree_start: u32,
-        subtree_end: u32,
-        /// These three are its sequence's.
-        first_token: u32,
-        end_token: u32,
-        first_page: u32,
-        /// An item of attention is one token over one split of the keys.
-        first_item: u32,
-        splits: u32,
-    }
-
-    /// Where a step's table has its lists, in 32-bit words, and how long some are.
-    struct StepOffsets {
-        tokens_at: u64,
-        positions_at: u64,
-        pages_at: u64,
-        /// Each item's token.
-        items_at: u64,
-        split_tokens_at: u64,
-        items: u64,
-        split_items: u64,
-        split_tokens: u64,
-    }
-
-    struct AttentionParams for attention with 5 buffers {
-        step: StepOffsets,
-        queries: HeadStrides,
-        keys: HeadStrides,
-        to_values: u64,
-        /// Of the queries and the output.
-        format: u64,
-        page_size: u32,
-        head_dim: u32,
+    struct RotateAndAppendParams for PortableAndSm80 rotate_and_append(
+        rotated: New<char>, cache: Aliased<char>, q: Read<char>, k: Read<char>, v: Read<char>,
+        cos_table: Read<char>, sin_table: Read<char>, table: Read<u32>
+    ) {
+        rotation: Rotation,
+        /// These three are in elements, with a token as the outer dimension.
+        q: HeadStrides,
+        k: HeadStrides,
+        v: HeadStrides,
+        cache_start: u64,
+        tokens: u64,
+        heads: u32,
         kv_heads: u32,
-        /// The query heads of one key head.
-        group: u32,
-        /// A block takes several tokens of a small group, and a large group takes several blocks.
-        tokens_per_block: u32,
-        blocks_per_group: u32,
-        window: u32,
-        /// See `Scoring::factors`. A cap of 0 is off.
-        query_factor: f32,
-        cap_factor: f32,
-        unused: u32,
+        page_size: u32,
+        /// The 32-bit word of the table at which the tokens' places start.
+        places_at: u32,
+        q_format: u32,
+        k_format: u32,
+        v_format: u32,
+        /// Whether keys or values have another dtype than the cache. If not, values keep their bits.
+        converts: u32,
+    }
+
+    struct GatherParams for Portable gather(out: New<char>, layer: Read<char>, pages: Read<u32>) {
+        layer_start: u64,
+        heads: u64,
+        page_size: u64,
+        length: u64,
+        /// The units in a head's row.
+        units: u64,
     }
 }

@@ -1,17 +1,27 @@
-//! The constants and structs that the host and the kernels share, and the C header made from them.
+//! The constants, structs and kernel arguments that the host and the kernels share, and the C header
+//! that is made from them.
 //!
 //! `build.rs` includes this module too, so it imports nothing from the crate.
 
+mod attention;
 mod cache;
 mod rows;
 mod sampling;
+mod tilings;
 
-pub(crate) use self::{cache::*, rows::*, sampling::*};
+pub(crate) use self::{attention::*, cache::*, rows::*, sampling::*, tilings::*};
 
 /// The same in C. Neither side has padding, so equal sizes mean equal offsets.
 #[allow(dead_code, reason = "for CUDA, only build.rs calls it")]
 pub(crate) fn header() -> String {
-    [rows::declarations, cache::declarations, sampling::declarations].map(|part| part()).concat()
+    let parts = [
+        rows::declarations,
+        cache::declarations,
+        attention::declarations,
+        tilings::declarations,
+        sampling::declarations,
+    ];
+    parts.map(|part| part()).concat()
 }
 
 /// Memory that a kernel reads as the C struct of the same name.
@@ -30,11 +40,32 @@ pub(crate) unsafe trait Shared: Copy {
 // SAFETY: one whole word.
 unsafe impl Shared for u64 {}
 
-/// The first argument of every kernel of one operator. Only pointers follow it.
+/// What a kernel may do with a buffer, and may assume about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    /// The kernel may write the buffer, which other arguments may reach too.
+    Aliased,
+    /// The kernel may write the buffer, which no other argument reaches. On CUDA it is `__restrict__`.
+    New,
+}
+
+/// The architectures that a module's kernels are built for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Builds {
+    /// Metal and compute_75, from `kernels/entry/`.
+    Portable,
+    /// Those, and compute_80 from `cuda/sm80/`.
+    PortableAndSm80,
+    Sm80,
+}
+
+/// The first argument of every kernel of one module. Only pointers follow it.
 pub(crate) trait Params: Shared {
-    /// The operator: the name of its source files, and the start of its kernels' names.
+    /// The start of the kernels' names, and the name of their file in `kernels/entry/`.
     const MODULE: &'static str;
-    const BUFFERS: usize;
+    const BUILDS: Builds;
+    const BUFFERS: &'static [Access];
 }
 
 /// `type name;` or `type name[length];`, from a Rust type.
@@ -46,13 +77,24 @@ fn field(name: &str, rust_type: &str) -> String {
     format!("    {} {name}{length};\n", if element == "f32" { "float" } else { element })
 }
 
+/// The macro that lists a kernel's pointers. Each is an access, a C type and a name.
+fn buffer_list(params: &str, buffers: &[[&str; 3]]) -> String {
+    let arguments = buffers.iter().zip(1..).map(|([access, c_type, name], index)| {
+        format!("BUFFER_{access}({c_type}, {name}, {index})")
+    });
+    let list = arguments.collect::<Vec<_>>().join(", ");
+    format!("    enum {{ BUFFERS = {} }};\n#define {params}_BUFFERS {list}\n", buffers.len())
+}
+
 macro_rules! interface {
     (
         $($(#[$constant_doc:meta])* const $constant:ident: $constant_type:ident = $value:expr;)*
         ---
         $(
             $(#[$doc:meta])*
-            struct $name:ident $(for $module:ident with $buffers:literal buffers)? {
+            struct $name:ident $(
+                for $builds:ident $module:ident($($buffer:ident: $access:ident<$c_type:ident>),*)
+            )? {
                 $($(#[$field_doc:meta])* $field:ident: $type:ty,)*
             }
         )*
@@ -60,7 +102,7 @@ macro_rules! interface {
         $($(#[$constant_doc])* pub(crate) const $constant: $constant_type = $value;)*
         $(
             $(#[$doc])*
-            #[derive(Clone, Copy, Debug, Default)]
+            #[derive(Clone, Copy, Debug, Default, PartialEq)]
             #[repr(C)]
             pub(crate) struct $name {
                 $($(#[$field_doc])* pub(crate) $field: $type,)*
@@ -71,7 +113,8 @@ macro_rules! interface {
             unsafe impl super::Shared for $name {}
             $(impl super::Params for $name {
                 const MODULE: &'static str = stringify!($module);
-                const BUFFERS: usize = $buffers;
+                const BUILDS: super::Builds = super::Builds::$builds;
+                const BUFFERS: &'static [super::Access] = &[$(super::Access::$access),*];
             })?
         )*
 
@@ -85,7 +128,10 @@ macro_rules! interface {
             $(
                 let name = stringify!($name);
                 _ = writeln!(text, "struct {name} {{");
-                $(_ = writeln!(text, "    enum {{ BUFFERS = {} }};", $buffers);)?
+                $(text += &super::buffer_list(
+                    name,
+                    &[$([stringify!($access), stringify!($c_type), stringify!($buffer)]),*],
+                );)?
                 $(text += &super::field(stringify!($field), stringify!($type));)*
                 let size = size_of::<$name>();
                 _ = writeln!(text, "}};\nstatic_assert(sizeof({name}) == {size}, \"the host's size\");");

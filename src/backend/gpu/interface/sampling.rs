@@ -49,7 +49,10 @@ super::interface! {
         unused: u32,
     }
 
-    struct RandomSampleParams for random_sample with 4 buffers {
+    struct RandomSampleParams for Portable random_sample(
+        logits: Read<char>, selections: Aliased<RowSelection>, tiles: Aliased<TileSummary>,
+        tokens: Aliased<u32>
+    ) {
         rows: u64,
         vocabulary: u64,
         /// In a row.
@@ -113,7 +116,9 @@ super::interface! {
         mass: u64,
     }
 
-    struct NextTokensParams for next_tokens with 4 buffers {
+    struct NextTokensParams for Portable next_tokens(
+        input: Read<char>, table: Aliased<u64>, scratch: Aliased<char>, result: Aliased<u32>
+    ) {
         /// The launch's input: the logits, or the draft's probabilities.
         input: RandomSampleParams,
         /// A word of the table.

@@ -101,7 +101,7 @@ impl Keys<'_> {
         sums: &mut Sums<'_>,
     ) {
         let (job, block, tile) = (self.job, self.block, slots.start / TILE * TILE);
-        let (Attention { packing, scoring }, rows) = (job.attention, job.rows(block));
+        let (Attention { packing, scoring, .. }, rows) = (job.attention, job.rows(block));
         let queries = Matrix::new(self.queries, [rows, job.head_dim], job.head_dim);
         // The addresses of a distant page are slow to translate. One early fetch takes that off the path.
         let later = tile + 2 * TILE..block.slots.end.min(tile + 3 * TILE);

@@ -12,7 +12,7 @@ use candle_core::{Result, WithDType};
 use self::keys::Keys;
 use self::softmax::{Sums, TILE};
 use super::Attention;
-use crate::backend::cpu::{Input, Output, Scratch, share_out, threads_for, with_float};
+use crate::backend::cpu::{Input, NewOutput, Scratch, share_out, threads_for, with_float};
 use crate::layout::Heads;
 use crate::ops::packing::PackedSequence;
 use crate::simd::dispatch::{InstructionSet, Kernel};
@@ -27,7 +27,7 @@ const SHARES_PER_THREAD: usize = 8;
 
 pub(super) fn run(
     attention: &Attention<'_>,
-    out: &Output<'_>,
+    out: &NewOutput<'_>,
     q: &Input<'_>,
     layer: &Input<'_>,
 ) -> Result<()> {
@@ -96,7 +96,7 @@ enum Task<'a> {
 
 struct Job<'a> {
     attention: &'a Attention<'a>,
-    out: &'a Output<'a>,
+    out: &'a NewOutput<'a>,
     q: &'a Input<'a>,
     layer: &'a Input<'a>,
     halves: [Heads; 2],
@@ -108,7 +108,7 @@ struct Job<'a> {
 impl<'a> Job<'a> {
     /// Those of one key head adjoin, which keeps its keys in cache, and the costly late ones come first.
     fn blocks(&self) -> Vec<Block<'a>> {
-        let Attention { packing, scoring } = self.attention;
+        let Attention { packing, scoring, .. } = self.attention;
         let (mut blocks, most_tokens) = (Vec::new(), (ROWS_PER_BLOCK / self.group).max(1));
         for sequence in &packing.sequences {
             for kv_head in 0..self.heads / self.group {

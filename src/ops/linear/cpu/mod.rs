@@ -12,7 +12,7 @@ use candle_core::{Result, WithDType};
 
 use self::blocks::Blocks;
 use self::streams::Streams;
-use crate::backend::cpu::{Input, Output, Scratch, share_out, share_runs, with_float};
+use crate::backend::cpu::{Input, NewOutput, Scratch, share_out, share_runs, with_float};
 use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::products::Matrix;
@@ -27,7 +27,7 @@ const PANEL_ROWS: Range<usize> = 128..512;
 const ROWS_WIDENED_AT_ONCE: usize = 16;
 
 pub(super) fn run(
-    out: &Output<'_>,
+    out: &NewOutput<'_>,
     x: &Input<'_>,
     weight: &Input<'_>,
     bias: Option<&Input<'_>>,
@@ -110,7 +110,7 @@ impl Kernel for Widen<'_> {
 }
 
 struct Job<'a> {
-    out: &'a Output<'a>,
+    out: &'a NewOutput<'a>,
     weight: &'a Input<'a>,
     bias: Option<&'a [f32]>,
     panel: &'a [f32],

@@ -11,7 +11,7 @@ use candle_core::{Result, WithDType};
 use self::logprobs::RawTiles;
 use self::processing::Processed;
 use super::{NextTokens, Node, Request};
-use crate::backend::cpu::{Input, Output, split, with_float};
+use crate::backend::cpu::{Input, NewOutput, split, with_float};
 use crate::layout::Rows;
 use crate::ops::random_sample::NO_TOKEN;
 use crate::ops::random_sample::cpu::passes::Logits;
@@ -47,7 +47,7 @@ thread_local! {
 
 pub(super) fn run(
     call: &NextTokens<'_>,
-    result: &Output<'_>,
+    result: &NewOutput<'_>,
     logits: &Input<'_>,
     probabilities: Option<&Input<'_>>,
 ) -> Result<()> {
@@ -57,7 +57,7 @@ pub(super) fn run(
 
 fn walk_trees<T: Float + WithDType>(
     call: &NextTokens<'_>,
-    result: &Output<'_>,
+    result: &NewOutput<'_>,
     logits: &Input<'_>,
     probabilities: Option<&Input<'_>>,
 ) -> Result<()> {

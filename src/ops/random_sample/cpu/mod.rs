@@ -16,7 +16,7 @@ use self::weights::Weigher;
 use self::window::Goal;
 use super::selection::{LOWEST_LEVEL, Method};
 use super::{NO_TOKEN, Rule, Selection};
-use crate::backend::cpu::{Input, Output, split, with_float};
+use crate::backend::cpu::{Input, NewOutput, split, with_float};
 use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::row::{Row, RowMut};
@@ -44,12 +44,16 @@ thread_local! {
     static SCRATCH: Cell<Scratch> = Cell::default();
 }
 
-pub(super) fn run(tokens: &Output<'_>, logits: &Input<'_>, selections: &[Selection]) -> Result<()> {
+pub(super) fn run(
+    tokens: &NewOutput<'_>,
+    logits: &Input<'_>,
+    selections: &[Selection],
+) -> Result<()> {
     with_float!(logits.dtype(), T => sample_rows::<T>(tokens, logits, selections))
 }
 
 fn sample_rows<T: Float + WithDType>(
-    tokens: &Output<'_>,
+    tokens: &NewOutput<'_>,
     logits: &Input<'_>,
     selections: &[Selection],
 ) -> Result<()> {

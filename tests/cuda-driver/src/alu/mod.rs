@@ -6,11 +6,11 @@ mod float;
 mod integer;
 pub mod round;
 
-use crate::ptx::{Opcode, Reg, Type};
+use crate::ptx::{Inputs, Opcode, Reg, Type};
 use crate::{Lanes, lanes_of};
 
 /// Takes a warp's registers, the output, the inputs and the active lanes.
-pub type Alu = Box<dyn Fn(&mut [Lanes], Reg, &[Reg; 5], u32) + Send + Sync>;
+pub type Alu = Box<dyn Fn(&mut [Lanes], Reg, &Inputs, u32) + Send + Sync>;
 
 /// An atomic's new value, from the old one and its operands.
 pub type Update = Box<dyn Fn(u64, u64, u64) -> u64 + Send + Sync>;
@@ -31,13 +31,7 @@ pub fn map(f: impl Fn([u64; 4]) -> u64 + Copy + Send + Sync + 'static) -> Alu {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
         #[target_feature(enable = "avx2,fma")]
-        fn wide(
-            f: impl Fn([u64; 4]) -> u64,
-            file: &mut [Lanes],
-            to: Reg,
-            from: &[Reg; 5],
-            on: u32,
-        ) {
+        fn wide(f: impl Fn([u64; 4]) -> u64, file: &mut [Lanes], to: Reg, from: &Inputs, on: u32) {
             apply(f, file, to, from, on)
         }
         // SAFETY: the processor has both features.
@@ -47,7 +41,7 @@ pub fn map(f: impl Fn([u64; 4]) -> u64 + Copy + Send + Sync + 'static) -> Alu {
 }
 
 #[inline(always)]
-fn apply(f: impl Fn([u64; 4]) -> u64, file: &mut [Lanes], to: Reg, from: &[Reg; 5], on: u32) {
+fn apply(f: impl Fn([u64; 4]) -> u64, file: &mut [Lanes], to: Reg, from: &Inputs, on: u32) {
     let (a, b, c, d) = (&file[from[0]], &file[from[1]], &file[from[2]], &file[from[3]]);
     let mut result = [0; 32];
     if on == u32::MAX {

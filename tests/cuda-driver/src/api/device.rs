@@ -1,15 +1,26 @@
-//! One device, an A100 in its attributes, with its context, streams and events.
+//! The devices, with their contexts, streams and events. They all share one memory.
 
 use super::*;
-use crate::exec::{DEFAULT_SHARED_BYTES, MAX_SHARED_BYTES};
+use crate::card::{CARDS, Card, DEFAULT_SHARED_BYTES};
 use std::ffi::c_char;
 
-giving!(i32 = 1 => cuDeviceGetCount);
+thread_local! {
+    /// The handle of a context is the address of its card.
+    static CONTEXT: Cell<&'static Card> = const { Cell::new(&CARDS[0]) };
+}
+
+/// The card of the calling thread's context, which is the first until another is set.
+pub(super) fn current_card() -> &'static Card {
+    CONTEXT.get()
+}
+
+giving!(i32 = CARDS.len() as i32 => cuDeviceGetCount);
+giving!(*const Card = current_card() => cuCtxGetCurrent);
 giving!(usize = crate::memory::CAPACITY => cuDeviceTotalMem_v2);
-giving!(Handle = HANDLE => cuDevicePrimaryCtxRetain cuCtxGetCurrent cuStreamCreate cuEventCreate);
+giving!(Handle = HANDLE => cuStreamCreate cuEventCreate);
 
 returning!(SUCCESS =>
-    cuInit cuCtxSetCurrent cuDevicePrimaryCtxRelease_v2 cuStreamDestroy_v2 cuStreamWaitEvent
+    cuInit cuDevicePrimaryCtxRelease_v2 cuStreamDestroy_v2 cuStreamWaitEvent
     cuEventRecord cuEventQuery cuEventDestroy_v2
 );
 
@@ -33,8 +44,22 @@ returning!(NOT_SUPPORTED =>
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuDeviceGet(out: *mut i32, ordinal: i32) -> Status {
     // SAFETY: the caller gives room for the result.
-    unsafe { out.write(0) };
-    if ordinal == 0 { SUCCESS } else { INVALID_DEVICE }
+    unsafe { out.write(ordinal) };
+    if (ordinal as usize) < CARDS.len() { SUCCESS } else { INVALID_DEVICE }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuDevicePrimaryCtxRetain(out: *mut *const Card, device: i32) -> Status {
+    let Some(card) = CARDS.get(device as usize) else { return INVALID_DEVICE };
+    // SAFETY: the caller gives room for the result.
+    unsafe { out.write(card) };
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxSetCurrent(context: Option<&'static Card>) -> Status {
+    CONTEXT.set(context.unwrap_or(&CARDS[0]));
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]
@@ -48,18 +73,18 @@ pub unsafe extern "C" fn cuStreamIsCapturing(_stream: Handle, out: *mut u32) -> 
 pub unsafe extern "C" fn cuDeviceGetAttribute(
     out: *mut i32,
     attribute: u32,
-    _device: i32,
+    device: i32,
 ) -> Status {
+    let Some(card) = CARDS.get(device as usize) else { return INVALID_DEVICE };
     let value = match attribute {
-        1 => 1024,                        // MAX_THREADS_PER_BLOCK
-        8 => DEFAULT_SHARED_BYTES as i32, // MAX_SHARED_MEMORY_PER_BLOCK
-        10 => 32,                         // WARP_SIZE
-        16 => 108,                        // MULTIPROCESSOR_COUNT
-        39 => 2048,                       // MAX_THREADS_PER_MULTIPROCESSOR
-        75 => 8,                          // COMPUTE_CAPABILITY_MAJOR
-        76 => 0,                          // COMPUTE_CAPABILITY_MINOR
-        97 => MAX_SHARED_BYTES as i32,    // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-        115 => 1,                         // MEMORY_POOLS_SUPPORTED
+        1 => 1024,                          // MAX_THREADS_PER_BLOCK
+        8 => DEFAULT_SHARED_BYTES as i32,   // MAX_SHARED_MEMORY_PER_BLOCK
+        10 => 32,                           // WARP_SIZE
+        16 => card.multiprocessors as i32,  // MULTIPROCESSOR_COUNT
+        75 => card.capability as i32 / 10,  // COMPUTE_CAPABILITY_MAJOR
+        76 => card.capability as i32 % 10,  // COMPUTE_CAPABILITY_MINOR
+        97 => card.max_shared_bytes as i32, // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        115 => 1,                           // MEMORY_POOLS_SUPPORTED
         _ => return NOT_SUPPORTED,
     };
     // SAFETY: the caller gives room for the result.

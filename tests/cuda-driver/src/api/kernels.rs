@@ -2,21 +2,65 @@
 
 use super::*;
 use crate::Module;
-use crate::exec::{Launch, MAX_SHARED_BYTES};
+use crate::card::Card;
+use crate::exec::Launch;
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
 use std::sync::{Arc, Mutex};
 
 pub struct LoadedModule {
+    card: &'static Card,
+    target: u32,
     module: Arc<Module>,
     /// Asking again for a function gives the same handle, with the attributes that were set on it.
     functions: Mutex<HashMap<String, Arc<Function>>>,
 }
 
 pub struct Function {
+    card: &'static Card,
+    /// The compute capability that it was built for.
+    target: u32,
     module: Arc<Module>,
     name: String,
     max_dynamic_shared: Mutex<Option<usize>>,
+}
+
+thread_local! {
+    static LAUNCH_LOG: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// Starts a log of the calling thread's launches.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_start_log() {
+    LAUNCH_LOG.set(Some(String::new()));
+}
+
+/// Ends that log, and copies it to `out` as far as it has room. Returns the log's length.
+///
+/// Each launch is a line with the kernel and the target of its module, as in `gated_F32 sm_75`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stand_in_take_log(out: *mut u8, room: usize) -> usize {
+    let log = LAUNCH_LOG.take().unwrap_or_default();
+    // SAFETY: the caller gives this much room.
+    unsafe { out.copy_from_nonoverlapping(log.as_ptr(), log.len().min(room)) };
+    log.len()
+}
+
+fn log_launch(Function { name, target, .. }: &Function) {
+    LAUNCH_LOG.with_borrow_mut(|log| {
+        if let Some(log) = log {
+            *log += &format!("{name} sm_{target}\n");
+        }
+    });
+}
+
+/// The PTX file that `STAND_IN_SUBSTITUTE` names, if it has the first kernel of `text`. This is how
+/// a fault is planted in a kernel without building its program again.
+fn substitute(text: &str) -> Option<String> {
+    let path = std::env::var_os("STAND_IN_SUBSTITUTE")?;
+    let other = std::fs::read_to_string(path).expect("STAND_IN_SUBSTITUTE should name a file");
+    let entry = text.lines().find(|line| line.contains(".entry "))?;
+    other.contains(entry).then_some(other)
 }
 
 #[unsafe(no_mangle)]
@@ -28,8 +72,13 @@ pub unsafe extern "C" fn cuModuleLoadData(
     // SAFETY: PTX ends with a zero byte, and a binary image has one in its header.
     let text = unsafe { CStr::from_ptr(image) }.to_str();
     let Some(text) = text.ok().filter(|text| text.contains(".version")) else { return INVALID_PTX };
-    let module = Arc::new(Module::new(text.to_owned()));
-    let loaded = Box::new(LoadedModule { module, functions: Mutex::default() });
+    let module = Arc::new(Module::new(substitute(text).unwrap_or_else(|| text.to_owned())));
+    let card = current_card();
+    let Some(target) = module.target().filter(|&target| target <= card.capability) else {
+        eprintln!("CUDA stand-in: a module's target is past sm_{}", card.capability);
+        return INVALID_PTX;
+    };
+    let loaded = Box::new(LoadedModule { card, target, module, functions: Mutex::default() });
     // SAFETY: the caller gives room for the result.
     unsafe { out.write(Box::into_raw(loaded)) };
     SUCCESS
@@ -55,7 +104,8 @@ pub unsafe extern "C" fn cuModuleGetFunction(
     }
     let mut functions = loaded.functions.lock().unwrap();
     let function = functions.entry(name.clone()).or_insert_with(|| {
-        Arc::new(Function { module: loaded.module.clone(), name, max_dynamic_shared: None.into() })
+        let (card, target, module) = (loaded.card, loaded.target, loaded.module.clone());
+        Arc::new(Function { card, target, module, name, max_dynamic_shared: None.into() })
     });
     // SAFETY: the caller gives room for the result.
     unsafe { out.write(Arc::as_ptr(function)) };
@@ -72,11 +122,12 @@ pub unsafe extern "C" fn cuFuncSetAttribute(
     if attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES {
         return NOT_SUPPORTED;
     }
-    if value as usize > MAX_SHARED_BYTES {
+    // SAFETY: the caller gives a function of a live module.
+    let function = unsafe { &*function };
+    if value as usize > function.card.max_shared_bytes {
         return INVALID_VALUE;
     }
-    // SAFETY: the caller gives a function of a live module.
-    *unsafe { &*function }.max_dynamic_shared.lock().unwrap() = Some(value as usize);
+    *function.max_dynamic_shared.lock().unwrap() = Some(value as usize);
     SUCCESS
 }
 
@@ -100,6 +151,10 @@ pub unsafe extern "C" fn cuLaunchKernel(
     }
     // SAFETY: the caller gives a function of a live module.
     let function = unsafe { &*function };
+    if !std::ptr::eq(function.card, current_card()) {
+        eprintln!("CUDA stand-in: {} belongs to another context", function.name);
+        return INVALID_HANDLE;
+    }
     let kernel = match function.module.kernel(&function.name) {
         Some(Ok(kernel)) => kernel,
         Some(Err(fault)) => return report(Err(fault.clone())),
@@ -112,6 +167,7 @@ pub unsafe extern "C" fn cuLaunchKernel(
         unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(*arguments.add(index), bytes.len()) };
     }
     let launch = Launch {
+        card: function.card,
         kernel,
         grid: [grid_x, grid_y, grid_z],
         block: [block_x, block_y, block_z],
@@ -119,5 +175,6 @@ pub unsafe extern "C" fn cuLaunchKernel(
         max_dynamic_shared: *function.max_dynamic_shared.lock().unwrap(),
         parameters,
     };
+    log_launch(function);
     report(launch.run().map(|loaded| count(Counter::LoadedBytes, loaded)))
 }

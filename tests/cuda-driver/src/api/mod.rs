@@ -23,6 +23,7 @@ pub const INVALID_VALUE: Status = 1;
 pub const OUT_OF_MEMORY: Status = 2;
 const INVALID_DEVICE: Status = 101;
 const INVALID_PTX: Status = 218;
+const INVALID_HANDLE: Status = 400;
 const NOT_FOUND: Status = 500;
 const ILLEGAL_ADDRESS: Status = 700;
 const MISALIGNED_ADDRESS: Status = 716;

@@ -1,7 +1,7 @@
 //! Loads, stores and atomics in every space.
 
 use super::Launch;
-use super::shared::Shared;
+use super::shared::{Shared, Threads};
 use super::warp::Warp;
 use crate::alu::Update;
 use crate::fault::{Result, fail};
@@ -80,6 +80,20 @@ impl Memory {
         Ok(())
     }
 
+    /// Checks an access of up to 16 bytes, and returns where they are.
+    #[inline(always)]
+    pub fn locate_global(&mut self, address: u64, len: usize, mode: Mode) -> Result<*mut u8> {
+        if self.global.first().is_none_or(|latest| latest.0 != address >> OFFSET_BITS) {
+            self.bring_to_front(address)?;
+        }
+        let (span, offset) = (&self.global[0].1, (address & OFFSET_MASK) as usize);
+        self.bytes_loaded += if mode == Mode::Read { len as u64 } else { 0 };
+        match mode {
+            Mode::Write => span.writable(offset, len),
+            Mode::Read | Mode::Atomic => span.readable(offset, len),
+        }
+    }
+
     /// Checks one lane's access, and returns its bytes.
     #[inline(always)]
     fn locate(
@@ -107,7 +121,9 @@ impl Memory {
             fail!(Misaligned, "{} bytes at {:#x} in {:?} memory", { len }, { address }, { space });
         }
         let start = match space {
-            Space::Shared => self.shared.locate(address as u32, len, thread, mode)?,
+            Space::Shared => {
+                self.shared.locate(address as u32, len, Threads::one(warp.index, lane), mode)?
+            }
             Space::Local | Space::Param => {
                 let all = match space {
                     Space::Local => {
@@ -126,17 +142,7 @@ impl Memory {
                     }
                 }
             }
-            Space::Global | Space::Generic => {
-                if self.global.first().is_none_or(|latest| latest.0 != address >> OFFSET_BITS) {
-                    self.bring_to_front(address)?;
-                }
-                let (span, offset) = (&self.global[0].1, (address & OFFSET_MASK) as usize);
-                self.bytes_loaded += if mode == Mode::Read { len as u64 } else { 0 };
-                match mode {
-                    Mode::Write => span.writable(offset, len)?,
-                    Mode::Read | Mode::Atomic => span.readable(offset, len)?,
-                }
-            }
+            Space::Global | Space::Generic => self.locate_global(address, len, mode)?,
         };
         // SAFETY: the range has been checked, and lies in memory that `self` keeps alive.
         Ok(unsafe { std::slice::from_raw_parts_mut(start, len) })

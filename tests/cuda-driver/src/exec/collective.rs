@@ -1,9 +1,10 @@
 //! Instructions that exchange values among the lanes of a warp.
 
-use super::shared::Shared;
+use super::access::Memory;
 use super::warp::Warp;
+use crate::fault::Result;
 use crate::lanes_of;
-use crate::ptx::{Collective, Instruction, Shuffle};
+use crate::ptx::{Collective, Exchange, Instruction, Shuffle};
 
 /// What a shuffle reads from a lane outside its mask. That is undefined, but harmless if unused,
 /// so it is a NaN and a wild index rather than a fault.
@@ -29,35 +30,52 @@ impl Warp {
         collective: &Collective,
         instruction: &Instruction,
         on: u32,
-        shared: &mut Shared,
+        memory: &mut Memory,
+    ) -> Result<()> {
+        match *collective {
+            Collective::MultiplyMatrices(ty) => self.multiply_matrices(instruction, ty),
+            Collective::LoadMatrices { offset, count, transposed } => {
+                memory.load_matrices(self, instruction, offset, count, transposed)?;
+            }
+            Collective::Exchange(ref exchange) => self.exchange(exchange, instruction, on, memory),
+        }
+        Ok(())
+    }
+
+    fn exchange(
+        &mut self,
+        exchange: &Exchange,
+        instruction: &Instruction,
+        on: u32,
+        memory: &mut Memory,
     ) {
         let Instruction { inputs, outputs, .. } = instruction;
         let (masks, values) = (self.file[inputs[0]], self.file[inputs[1]]);
         let votes = self.predicate(inputs[1]);
         for lane in lanes_of(on) {
             let mask = masks[lane] as u32;
-            self.file[outputs[0]][lane] = match collective {
-                Collective::Sync => {
+            self.file[outputs[0]][lane] = match exchange {
+                Exchange::Sync => {
                     if lane == mask.trailing_zeros() as usize {
-                        shared.warp_barrier(self.index, mask);
+                        memory.shared.warp_barrier(self.index, mask);
                     }
                     continue;
                 }
-                Collective::Shuffle(mode) => {
+                Exchange::Shuffle(mode) => {
                     let source =
                         source(*mode, lane, self.file[inputs[2]][lane], self.file[inputs[3]][lane]);
                     self.file[outputs[1]][lane] = source.is_some().into();
                     let source = source.unwrap_or(lane);
                     if mask & (1 << source) == 0 { UNDEFINED } else { values[source] }
                 }
-                Collective::Vote(result) => result(votes & mask, mask).into(),
-                Collective::MatchAny(ty) => {
+                Exchange::Vote(result) => result(votes & mask, mask).into(),
+                Exchange::MatchAny(ty) => {
                     let int = ty.extender();
                     let same =
                         lanes_of(mask).filter(|&other| int(values[other]) == int(values[lane]));
                     same.map(|other| 1 << other).sum()
                 }
-                Collective::Reduce(update) => {
+                Exchange::Reduce(update) => {
                     let members = lanes_of(mask).map(|other| values[other]);
                     members.reduce(|a, b| update(a, b, 0)).unwrap_or_default()
                 }

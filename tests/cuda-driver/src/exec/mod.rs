@@ -2,24 +2,26 @@
 
 mod access;
 mod collective;
+mod copies;
+mod matrix;
 mod shared;
 mod warp;
 
+use crate::card::{Card, DEFAULT_SHARED_BYTES};
 use crate::fault::{Result, fail};
 use crate::lanes_of;
 use crate::ptx::{Kernel, Op, Special};
 use access::Memory;
 use warp::Warp;
 
-/// The limits of sm_80.
+/// The limits that all cards share.
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 const MAX_THREADS: u64 = 1024;
 const MAX_PARAMETER_BYTES: usize = 32_764;
-pub const DEFAULT_SHARED_BYTES: usize = 48 << 10;
-pub const MAX_SHARED_BYTES: usize = 163 << 10;
 
 pub struct Launch<'a> {
+    pub card: &'a Card,
     pub kernel: &'a Kernel,
     pub grid: [u32; 3],
     pub block: [u32; 3],
@@ -76,7 +78,9 @@ impl Launch<'_> {
         }
         let fixed: usize = kernel.shared.iter().map(|layout| layout.size).sum();
         let max = self.max_dynamic_shared.map_or(DEFAULT_SHARED_BYTES, |max| fixed + max);
-        if fixed > DEFAULT_SHARED_BYTES || fixed + dynamic_shared > max.min(MAX_SHARED_BYTES) {
+        if fixed > DEFAULT_SHARED_BYTES
+            || fixed + dynamic_shared > max.min(self.card.max_shared_bytes)
+        {
             fail!(
                 LaunchLimit,
                 "{fixed} static and {dynamic_shared} dynamic bytes of shared memory"
@@ -132,7 +136,11 @@ impl Launch<'_> {
             for warp in warps.iter_mut().rev() {
                 warp.run(code, start, memory).map_err(|fault| (warp.index, fault))?;
             }
-            let Some(barrier) = warps.iter().find_map(Warp::first_barrier) else { return Ok(()) };
+            let Some(barrier) = warps.iter().find_map(Warp::first_barrier) else {
+                return warps.iter_mut().try_for_each(|warp| {
+                    warp.check_copies_finished().map_err(|fault| (warp.index, fault))
+                });
+            };
             for warp in warps.iter_mut() {
                 warp.check_arrival(barrier).map_err(|fault| (warp.index, fault))?;
             }

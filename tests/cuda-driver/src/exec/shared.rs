@@ -16,6 +16,29 @@ struct Stamp {
 }
 
 const MANY_WARPS: u32 = u32::MAX;
+/// The time of a write by a copy that its thread has not yet waited for.
+const UNFINISHED: u32 = u32::MAX;
+
+/// Lanes of one warp that make an access together.
+#[derive(Clone, Copy)]
+pub struct Threads {
+    pub warp: usize,
+    pub lanes: u32,
+}
+
+impl Threads {
+    pub fn one(warp: usize, lane: usize) -> Self {
+        Self { warp, lanes: 1 << lane }
+    }
+}
+
+/// Why an access is refused.
+enum Hazard {
+    Uninitialised,
+    UnfinishedCopy,
+    /// With another thread's access of this kind.
+    Race(Mode),
+}
 
 /// A stamp for each `Mode`.
 type History = [Stamp; 3];
@@ -48,16 +71,19 @@ impl Clock {
         history: &mut History,
         mode: Mode,
         now: Stamp,
-    ) -> std::result::Result<(), Option<Mode>> {
+    ) -> std::result::Result<(), Hazard> {
+        if history[Mode::Write as usize].time == UNFINISHED {
+            return Err(Hazard::UnfinishedCopy);
+        }
         for other in [Mode::Write, Mode::Read, Mode::Atomic] {
             if (other != mode || mode == Mode::Write)
                 && !self.is_ordered(history[other as usize], now)
             {
-                return Err(Some(other));
+                return Err(Hazard::Race(other));
             }
         }
         if mode != Mode::Write && history[Mode::Write as usize].time < self.block_start {
-            return Err(None);
+            return Err(Hazard::Uninitialised);
         }
         let stamp = &mut history[mode as usize];
         *stamp = if self.is_ordered(*stamp, now) {
@@ -124,15 +150,9 @@ impl Shared {
         self.unit_bits -= 1;
     }
 
-    /// Checks and records an aligned access, and returns where its bytes are.
+    /// Where an access lies in `data`.
     #[inline(always)]
-    pub fn locate(
-        &mut self,
-        address: u32,
-        len: usize,
-        thread: usize,
-        mode: Mode,
-    ) -> Result<*mut u8> {
+    fn find(&mut self, address: u32, len: usize) -> Result<usize> {
         let Some(&Variable { bias, start, size }) =
             self.variables.get((address >> SHARED_OFFSET_BITS) as usize)
         else {
@@ -145,20 +165,47 @@ impl Shared {
         while len < 1 << self.unit_bits {
             self.split_units();
         }
-        let at = start + offset as usize;
-        let now =
-            Stamp { time: self.clock.now, warp: thread as u32 / 32, lanes: 1 << (thread % 32) };
+        Ok(start + offset as usize)
+    }
+
+    /// Checks and records an aligned access, and returns where its bytes are.
+    #[inline(always)]
+    pub fn locate(&mut self, address: u32, len: usize, by: Threads, mode: Mode) -> Result<*mut u8> {
+        let at = self.find(address, len)?;
+        let now = Stamp { time: self.clock.now, warp: by.warp as u32, lanes: by.lanes };
         for history in &mut self.histories[at >> self.unit_bits..(at + len) >> self.unit_bits] {
             match self.clock.record(history, mode, now) {
                 Ok(()) => {}
-                Err(None) => fail!(Uninitialised, "offset {offset} of {size} in shared memory"),
-                Err(Some(other)) => fail!(
+                Err(Hazard::Uninitialised) => fail!(Uninitialised, "byte {at} of shared memory"),
+                Err(Hazard::UnfinishedCopy) => fail!(
+                    UnfinishedCopy,
+                    "a {mode:?} at byte {at} of shared memory, before the wait for its copy"
+                ),
+                Err(Hazard::Race(other)) => fail!(
                     Race,
                     "no barrier between this {mode:?} and another thread's {other:?} \
-                     at offset {offset} of {size} in shared memory"
+                     at byte {at} of shared memory"
                 ),
             }
         }
         Ok(self.data[at..at + len].as_mut_ptr())
+    }
+
+    /// [`Self::locate`] for a write, after which the bytes are closed until [`Self::finish_copy`].
+    pub fn start_copy(&mut self, address: u32, len: usize, by: Threads) -> Result<*mut u8> {
+        let bytes = self.locate(address, len, by, Mode::Write)?;
+        self.stamp_write(address, len, by, UNFINISHED).map(|()| bytes)
+    }
+
+    pub fn finish_copy(&mut self, address: u32, len: usize, by: Threads) -> Result<()> {
+        self.stamp_write(address, len, by, self.clock.now)
+    }
+
+    fn stamp_write(&mut self, address: u32, len: usize, by: Threads, time: u32) -> Result<()> {
+        let at = self.find(address, len)?;
+        for history in &mut self.histories[at >> self.unit_bits..(at + len) >> self.unit_bits] {
+            history[Mode::Write as usize] = Stamp { time, warp: by.warp as u32, lanes: by.lanes };
+        }
+        Ok(())
     }
 }

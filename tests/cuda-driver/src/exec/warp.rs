@@ -1,6 +1,7 @@
 //! Runs a warp, one instruction for all its active lanes at a time.
 
 use super::access::Memory;
+use super::copies::Copies;
 use crate::fault::{Result, fail};
 use crate::ptx::{Instruction, Op, Reg};
 use crate::{Lanes, lanes_of};
@@ -32,6 +33,8 @@ pub struct Warp {
     pub file: Vec<Lanes>,
     /// The instruction and lane to blame for a fault.
     pub position: (usize, usize),
+    /// Of each lane.
+    pub copies: [Copies; 32],
     ready: Groups,
     at_collective: Groups,
     at_barrier: Groups,
@@ -39,9 +42,9 @@ pub struct Warp {
 
 impl Warp {
     pub fn new(index: usize, present: u32, registers: usize) -> Self {
-        let (ready, at_collective, at_barrier) = Default::default();
+        let (copies, ready, at_collective, at_barrier) = Default::default();
         let file = vec![[0; 32]; registers];
-        Self { index, present, file, position: (0, 0), ready, at_collective, at_barrier }
+        Self { index, present, file, position: (0, 0), copies, ready, at_collective, at_barrier }
     }
 
     /// The lanes in which a predicate is true.
@@ -92,6 +95,9 @@ impl Warp {
                 Op::Atomic(access, update) => {
                     memory.atomic(self, instruction, access, update, on)?
                 }
+                Op::StartCopy(copy) => memory.start_copies(self, instruction, copy, on)?,
+                Op::CommitCopies => self.commit_copies(on),
+                Op::WaitForCopies(pending) => memory.wait_for_copies(self, *pending, on)?,
                 Op::ActiveMask => {
                     lanes_of(on).for_each(|lane| self.file[outputs[0]][lane] = on.into())
                 }
@@ -108,7 +114,7 @@ impl Warp {
                         Op::Collective(collective) => {
                             let on = on | self.at_collective.take(pc - 1);
                             if self.members(inputs[0], on)? == on {
-                                self.collective(collective, instruction, on, &mut memory.shared);
+                                self.collective(collective, instruction, on, memory)?;
                                 self.ready.add(pc, on);
                             } else {
                                 self.at_collective.add(pc - 1, on);

@@ -1,6 +1,6 @@
 //! One instruction, from its opcode and operands. `None` means that it is unknown.
 
-use super::parse::Parser;
+use super::parse::{Parser, integer};
 use super::*;
 use crate::alu;
 
@@ -57,6 +57,8 @@ impl<'a> Parser<'a> {
             ("ld" | "ldu" | "st" | "atom" | "red", _) => self.memory(opcode, operands),
             ("bar" | "barrier", _) => self.barrier(opcode, operands),
             ("shfl" | "vote" | "match" | "redux", _) => self.collective(opcode, operands),
+            ("cp", _) => self.async_copy(opcode, operands),
+            ("mma" | "ldmatrix", _) => self.matrix(opcode, operands),
             ("activemask", [output]) => {
                 let output = self.operand(output)?;
                 self.emit(Op::ActiveMask, &[output], &[])
@@ -126,6 +128,68 @@ impl<'a> Parser<'a> {
         self.emit(op, &outputs, &inputs)
     }
 
+    /// A copy with a `src-size` is unknown.
+    fn async_copy(&mut self, opcode: &mut Opcode, operands: &[&'a str]) -> Option<()> {
+        opcode.take("async").then_some(())?;
+        let kind = opcode.take_any(&["commit_group", "wait_group", "wait_all", "ca", "cg"])?;
+        match (kind, operands) {
+            ("commit_group", []) => self.emit(Op::CommitCopies, &[], &[]),
+            ("wait_group", [pending]) => {
+                self.emit(Op::WaitForCopies(integer(pending)? as u32), &[], &[])
+            }
+            ("wait_all", []) => {
+                self.emit(Op::CommitCopies, &[], &[])?;
+                self.emit(Op::WaitForCopies(0), &[], &[])
+            }
+            ("ca" | "cg", [to, from, len, zero_fill @ ..]) => {
+                opcode.ignore(&["L2::64B", "L2::128B", "L2::256B"]);
+                (opcode.take("shared") && opcode.take("global")).then_some(())?;
+                let len = integer(len)? as usize;
+                matches!((kind, len), ("ca", 4 | 8) | (_, 16)).then_some(())?;
+                let zero_fill = match zero_fill {
+                    [] => ZERO,
+                    [predicate] if predicate.trim_start_matches('%').starts_with('p') => {
+                        self.operand(predicate)?
+                    }
+                    _ => return None,
+                };
+                let (to, to_offset) = self.address(to)?;
+                let (from, from_offset) = self.address(from)?;
+                let copy = AsyncCopy { to_offset, from_offset, len };
+                self.emit(Op::StartCopy(copy), &[], &[to, from, zero_fill])
+            }
+            _ => None,
+        }
+    }
+
+    /// These have no mask of their own: every lane of the warp must take part.
+    fn matrix(&mut self, opcode: &mut Opcode, operands: &[&'a str]) -> Option<()> {
+        use Type::{Bf16, F16, F32, Unsigned};
+        (opcode.take("sync") && opcode.take("aligned")).then_some(())?;
+        let outputs = self.vector(operands.first()?)?;
+        let mut inputs = vec![self.constant(u32::MAX.into())];
+        let collective = match (opcode.name, &opcode.types[..], &operands[1..]) {
+            ("mma", &[F32, ty @ (F16 | Bf16), other, F32], [a, b, c]) if other == ty => {
+                opcode.take_in_order(&["m16n8k16", "row", "col"]).then_some(())?;
+                let [a, b, c] = [self.vector(a)?, self.vector(b)?, self.vector(c)?];
+                ([outputs.len(), a.len(), b.len(), c.len()] == [4, 4, 2, 4]).then_some(())?;
+                inputs.extend([a, b, c].concat());
+                Collective::MultiplyMatrices(ty)
+            }
+            ("ldmatrix", [Unsigned(16)], [address]) => {
+                let count = opcode.take_any(&["x1", "x2", "x4"])?[1..].parse().ok()?;
+                let transposed = opcode.take("trans");
+                (opcode.take_in_order(&["m8n8", "shared"]) && outputs.len() == count)
+                    .then_some(())?;
+                let (base, offset) = self.address(address)?;
+                inputs.push(base);
+                Collective::LoadMatrices { offset, count, transposed }
+            }
+            _ => return None,
+        };
+        self.emit(Op::Collective(collective), &outputs, &inputs)
+    }
+
     /// Named barriers, and those for part of a block, are unknown.
     fn barrier(&mut self, opcode: &mut Opcode, operands: &[&'a str]) -> Option<()> {
         opcode.ignore(&["cta", "aligned"]);
@@ -133,7 +197,7 @@ impl<'a> Parser<'a> {
         match (opcode.take_any(&["sync", "red"])?, operands) {
             ("sync", [mask]) if warp => {
                 let mask = self.operand(mask)?;
-                self.emit(Op::Collective(Collective::Sync), &[], &[mask])
+                self.emit(Op::Collective(Collective::Exchange(Exchange::Sync)), &[], &[mask])
             }
             ("sync", ["0"]) => self.emit(Op::Barrier(None), &[], &[]),
             ("red", [output, "0", predicate]) => {
@@ -151,29 +215,27 @@ impl<'a> Parser<'a> {
 
     fn collective(&mut self, opcode: &mut Opcode, operands: &[&'a str]) -> Option<()> {
         opcode.take("sync").then_some(())?;
-        let collective = match opcode.name {
-            "shfl" => {
-                Collective::Shuffle(match opcode.take_any(&["up", "down", "bfly", "idx"])? {
-                    "up" => Shuffle::Up,
-                    "down" => Shuffle::Down,
-                    "bfly" => Shuffle::Butterfly,
-                    _ => Shuffle::Index,
-                })
-            }
-            "vote" => Collective::Vote(match opcode.take_any(&["ballot", "any", "all"])? {
+        let exchange = match opcode.name {
+            "shfl" => Exchange::Shuffle(match opcode.take_any(&["up", "down", "bfly", "idx"])? {
+                "up" => Shuffle::Up,
+                "down" => Shuffle::Down,
+                "bfly" => Shuffle::Butterfly,
+                _ => Shuffle::Index,
+            }),
+            "vote" => Exchange::Vote(match opcode.take_any(&["ballot", "any", "all"])? {
                 "ballot" => |yes, _| yes,
                 "any" => |yes, _| (yes != 0).into(),
                 _ => |yes, all| (yes == all).into(),
             }),
             "match" => {
-                Collective::MatchAny(opcode.take_any(&["any"]).and(opcode.types.first().copied())?)
+                Exchange::MatchAny(opcode.take_any(&["any"]).and(opcode.types.first().copied())?)
             }
-            "redux" => Collective::Reduce(alu::update(opcode)?),
+            "redux" => Exchange::Reduce(alu::update(opcode)?),
             _ => return None,
         };
         let [output, inputs @ .., mask] = operands else { return None };
         let outputs = self.vector(output)?;
         let inputs = self.operands(&[&[*mask], inputs].concat())?;
-        self.emit(Op::Collective(collective), &outputs, &inputs)
+        self.emit(Op::Collective(Collective::Exchange(exchange)), &outputs, &inputs)
     }
 }

@@ -20,6 +20,10 @@ pub const ZERO: Reg = 0;
 /// Takes results that are thrown away.
 pub const SINK: Reg = 1;
 
+/// `mma` has the most: its mask and ten registers.
+const MAX_INPUTS: usize = 11;
+pub type Inputs = [Reg; MAX_INPUTS];
+
 /// A shared address is a variable's number above an offset, so that overrunning one array does not
 /// reach the next.
 pub const SHARED_OFFSET_BITS: u32 = 20;
@@ -60,7 +64,7 @@ pub struct Instruction {
     /// A predicate, and the value that it must have.
     pub guard: Option<(Reg, bool)>,
     pub outputs: [Reg; 4],
-    pub inputs: [Reg; 5],
+    pub inputs: Inputs,
     pub text: Box<str>,
 }
 
@@ -70,6 +74,10 @@ pub enum Op {
     Load(Access),
     Store(Access),
     Atomic(Access, Update),
+    StartCopy(AsyncCopy),
+    CommitCopies,
+    /// Leaves this many of the latest groups unfinished.
+    WaitForCopies(u32),
     Branch(usize),
     Exit,
     Trap,
@@ -81,12 +89,30 @@ pub enum Op {
 }
 
 pub enum Collective {
+    Exchange(Exchange),
+    /// `mma` for `m16n8k16`, with factors of this type and sums in f32.
+    MultiplyMatrices(Type),
+    LoadMatrices {
+        offset: u64,
+        count: usize,
+        transposed: bool,
+    },
+}
+
+/// A collective that gives each lane at most one value.
+pub enum Exchange {
     Sync,
     Shuffle(Shuffle),
     /// From the members whose predicate is true, and all members, to the result.
     Vote(fn(u32, u32) -> u32),
     MatchAny(Type),
     Reduce(Update),
+}
+
+pub struct AsyncCopy {
+    pub to_offset: u64,
+    pub from_offset: u64,
+    pub len: usize,
 }
 
 #[derive(Clone, Copy)]

@@ -40,6 +40,11 @@ impl Module {
         Self { text, kernels, variables }
     }
 
+    /// The compute capability that the module was built for.
+    pub(crate) fn target(&self) -> Option<u32> {
+        self.text.lines().find_map(|line| line.strip_prefix(".target sm_"))?.trim().parse().ok()
+    }
+
     pub(crate) fn kernel(&self, name: &str) -> Option<&Result<Kernel>> {
         let (start, kernel) = self.kernels.get(name)?;
         Some(kernel.get_or_init(|| {

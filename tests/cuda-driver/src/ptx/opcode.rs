@@ -95,6 +95,11 @@ impl<'a> Opcode<'a> {
         self.take_any(&[modifier]).is_some()
     }
 
+    /// Takes all that are left, if they are exactly these.
+    pub fn take_in_order(&mut self, modifiers: &[&str]) -> bool {
+        std::mem::take(&mut self.modifiers) == modifiers
+    }
+
     pub fn ignore(&mut self, modifiers: &[&str]) {
         self.modifiers.retain(|modifier| !modifiers.contains(modifier));
     }

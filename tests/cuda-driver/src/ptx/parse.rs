@@ -283,7 +283,7 @@ impl<'a> Parser<'a> {
     }
 
     pub fn emit(&mut self, op: Op, written: &[Reg], read: &[Reg]) -> Option<()> {
-        let (mut outputs, mut inputs) = ([SINK; 4], [ZERO; 5]);
+        let (mut outputs, mut inputs) = ([SINK; 4], [ZERO; MAX_INPUTS]);
         outputs.get_mut(..written.len())?.copy_from_slice(written);
         inputs.get_mut(..read.len())?.copy_from_slice(read);
         let text = squeeze(self.statement).into();

@@ -4,7 +4,7 @@ use super::*;
 use cuda_stand_in::Kind::{self, *};
 use std::sync::LazyLock;
 
-pub static PTX: LazyLock<CString> = LazyLock::new(|| compile("faults.cu"));
+pub static PTX: LazyLock<CString> = LazyLock::new(|| compile("faults.cu", "compute_75"));
 pub const SHAPE: Shape = Shape { grid: [2, 1, 1], block: [64, 1, 1], shared: 256 };
 
 pub fn input() -> Vec<i32> {
@@ -12,24 +12,29 @@ pub fn input() -> Vec<i32> {
 }
 
 fn run(name: &str, shape: Shape, wrong: i32) -> Result<Vec<i32>, Fault> {
+    run_in(&PTX, name, shape, wrong)
+}
+
+fn run_in(ptx: &CString, name: &str, shape: Shape, wrong: i32) -> Result<Vec<i32>, Fault> {
     let output = allocate(512);
-    launch(&PTX, name, shape, (upload(&input()), output, wrong))?;
+    launch(ptx, name, shape, (upload(&input()), output, wrong))?;
     Ok(download(output, 128))
 }
 
-fn check_twins(name: &str, kind: Kind) {
-    assert_eq!(run(name, SHAPE, 1).unwrap_err().kind, kind);
-    assert_eq!(run(name, SHAPE, 0).unwrap(), input());
+pub fn check_twins(ptx: &CString, name: &str, kind: Kind) {
+    assert_eq!(run_in(ptx, name, SHAPE, 1).unwrap_err().kind, kind);
+    assert_eq!(run_in(ptx, name, SHAPE, 0).unwrap(), input());
 }
 
 macro_rules! twins {
     ($($kind:ident: $($name:ident)*;)*) => {$($(
         #[test]
         fn $name() {
-            check_twins(stringify!($name), $kind);
+            super::faults::check_twins(&PTX, stringify!($name), $kind);
         }
     )*)*};
 }
+pub(crate) use twins;
 
 twins! {
     OutOfBounds: read_past_end write_before_start shared_past_end local_past_end parameter_past_end;

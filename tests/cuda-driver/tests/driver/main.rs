@@ -1,6 +1,7 @@
 //! Tests of the stand-in through its C interface. They need nvcc: see `.ci/cuda-env`.
 
 mod faults;
+mod sm80;
 mod transfers;
 mod values;
 
@@ -9,13 +10,13 @@ use std::ffi::CString;
 use std::process::Command;
 use std::ptr::{null, null_mut};
 
-fn compile(file: &str) -> CString {
+fn compile(file: &str, architecture: &str) -> CString {
     let source = format!("{}/tests/driver/{file}", env!("CARGO_MANIFEST_DIR"));
     let ptx = format!("{}/{file}.ptx", env!("CARGO_TARGET_TMPDIR"));
     let mut nvcc = Command::new(std::env::var_os("NVCC").unwrap_or("nvcc".into()));
     nvcc.args([
         "--ptx",
-        "-arch=compute_75",
+        &format!("-arch={architecture}"),
         "-O3",
         "-Wno-deprecated-gpu-targets",
         &source,

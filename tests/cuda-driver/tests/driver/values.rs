@@ -3,7 +3,7 @@
 use super::*;
 use std::sync::LazyLock;
 
-static PTX: LazyLock<CString> = LazyLock::new(|| compile("values.cu"));
+static PTX: LazyLock<CString> = LazyLock::new(|| compile("values.cu", "compute_75"));
 
 fn map(name: &str, input: &[u64]) -> Vec<u64> {
     let block = input.len().min(256) as u32;

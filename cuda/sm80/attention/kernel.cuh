@@ -1,0 +1,34 @@
+// Paged attention on tensor cores. docs/gpu-attention.md has the design and the measurements behind it.
+//
+// A row is one query head of one token. The host lists items of work, each a few tokens of one sequence over one
+// split of its keys. A block takes a piece of an item: rows that share a key head. It walks the keys in tiles,
+// which start at multiples of their size, and copies later tiles while it multiplies the current one.
+//
+//   instructions.cuh   the inline PTX
+//   tiling.cuh         the division of a piece among warps, and the layout of shared memory
+//   loads.cuh          from the cache to shared memory, and on to registers
+//   softmax.cuh        the arithmetic of one tile
+//   partials.cuh       merging the sums of several warps or splits
+//   block.cuh          the main loop, and what comes before and after it
+//
+// The wide tilings use every register, and small edits change what the compiler makes of the main loop.
+// tests/sass compares it with the code that was timed.
+
+#include "../../../kernels/scoring.h"
+
+#include "instructions.cuh"
+#include "tiling.cuh"
+#include "loads.cuh"
+#include "softmax.cuh"
+#include "partials.cuh"
+#include "block.cuh"
+
+// The host's table of tilings calls this for each of its rows.
+#define ATTENTION_KERNEL(T, form, HEAD_DIM, RESIDENT_BLOCKS, HOST_SHARED_BYTES, ...)                    \
+    KERNEL_WITHIN(ATTENTION_THREADS, RESIDENT_BLOCKS, tensor_attention_##form##_##T##_##HEAD_DIM,       \
+                  TensorAttentionParams) {                                                              \
+        typedef Tiling<T, HEAD_DIM, __VA_ARGS__> S;                                                     \
+        static_assert(S::THREADS == ATTENTION_THREADS, "the host launches other blocks");               \
+        static_assert(S::SHARED_BYTES == HOST_SHARED_BYTES, "the host asks for other shared memory");   \
+        attend<S>(p, Operands{out, queries, cache, table, partials, arrivals});                         \
+    }

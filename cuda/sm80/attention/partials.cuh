@@ -1,0 +1,89 @@
+// A partial result is a row's sums over some of its keys: those of one warp, in shared memory, or those of
+// one split, in global memory. Both have the layout that `Tiling::PARTIAL_PITCH` draws.
+
+// Writes a warp's fragments out as partial results. `partials` starts at the lane's row 0.
+template <typename S> INLINE void write_warp_partials(float *partials, Sums<S> &sums) {
+    const u32 lane_in_row = threadIdx.x % 4;
+    EACH_ROW(r) {
+        float *partial = partials + 8 * r * S::PARTIAL_PITCH;
+        UNROLL for (int block = 0; block < S::HEAD_DIM / 8; block++) {
+            const float2 pair = make_float2(sums.value(r, 2 * block), sums.value(r, 2 * block + 1));
+            *(float2 *)(partial + (8 * block + 2 * lane_in_row)) = pair;
+        }
+        if (lane_in_row == 0) {
+            *(float2 *)(partial + S::HEAD_DIM) = make_float2(sums.weight(r), sums.max[r]);
+        }
+    }
+}
+
+// A thread's columns of a partial result. They make 16 bytes of the output.
+constexpr int STRIP = 8;
+
+struct Strip {
+    float values[STRIP];
+    float weight;
+    float max;
+};
+
+template <typename S> INLINE Strip read_strip(const float *partial, u32 column) {
+    const float4 a = *(const float4 *)(partial + column), b = *(const float4 *)(partial + column + 4);
+    const float2 tail = *(const float2 *)(partial + S::HEAD_DIM);
+    return Strip{{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, tail.x, tail.y};
+}
+
+template <typename S> INLINE void write_strip(float *partial, u32 column, const Strip &strip) {
+    *(float4 *)(partial + column) = make_float4(strip.values[0], strip.values[1], strip.values[2], strip.values[3]);
+    *(float4 *)(partial + column + 4) = make_float4(strip.values[4], strip.values[5], strip.values[6], strip.values[7]);
+    if (column == 0) {
+        *(float2 *)(partial + S::HEAD_DIM) = make_float2(strip.weight, strip.max);
+    }
+}
+
+// Merges `count` partial results from first to last. It loads BATCH at a time, to wait for memory once for them.
+template <typename S, int BATCH> INLINE Strip merge_strips(const float *partial, u64 stride, u32 count, u32 column) {
+    Strip total = {{}, 0.0f, -INFINITE};
+    NO_UNROLL for (u32 first = 0; first < count; first += BATCH) {
+        Strip strips[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            strips[i] = read_strip<S>(partial + min(first + i, count - 1) * stride, column);
+        }
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            // Past the end, the last strip repeats and weighs nothing.
+            const float strip_max = first + i < count ? strips[i].max : -INFINITE;
+            const float max = fmaxf(total.max, strip_max);
+            const float total_factor = hardware_exp2(total.max - shift_for(max));
+            const float strip_factor = hardware_exp2(strip_max - shift_for(max));
+            total.max = max;
+            total.weight = fmaf(strips[i].weight, strip_factor, total.weight * total_factor);
+            UNROLL for (int j = 0; j < STRIP; j++) {
+                total.values[j] = fmaf(strips[i].values[j], strip_factor, total.values[j] * total_factor);
+            }
+        }
+    }
+    return total;
+}
+
+// Divides by the weight, and rounds. A row that saw only scores of `-inf` gives zeros.
+template <typename S> INLINE void write_output(char *out, u32 output_row, u32 column, const Strip &strip) {
+    const float factor = strip.weight == 0.0f ? 0.0f : approximate_reciprocal(strip.weight);
+    u32 pairs[STRIP / 2];
+    UNROLL for (int i = 0; i < STRIP / 2; i++) {
+        pairs[i] = S::Core::round_pair(strip.values[2 * i] * factor, strip.values[2 * i + 1] * factor);
+    }
+    *(uint4 *)(out + (u64(output_row) * S::HEAD_DIM + column) * 2) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+}
+
+// Whether this block is the last of `count` to get here. If so, it sees the others' writes to global memory,
+// and the counter has wrapped to zero for the next launch.
+INLINE bool arrives_last(u32 *counter, u32 count) {
+    bool is_last = false;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        is_last = atomicInc(counter, count - 1) == count - 1;
+        if (is_last) {
+            __threadfence();
+        }
+    }
+    return __syncthreads_or(is_last);
+}

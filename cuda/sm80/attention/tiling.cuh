@@ -1,0 +1,78 @@
+// How a block divides its work, and how it lays out its shared memory.
+//
+// A warp takes ROW_TILES × 16 of the block's rows, and KEYS keys of each tile. The warps form a grid of
+// ROW_WARPS × KEY_WARPS: for decode they divide the keys, and for prefill the rows.
+//
+// While the block walks the keys, shared memory holds the queries and a ring of STAGES tiles:
+//
+//   [ queries: ROWS | stage 0: TILE keys, TILE values | stage 1: ... | ... | BlockRow × ROWS ]
+//
+// Afterwards the warps' partial results take the place of both:
+//
+//   [ key warp 0: ROWS partials | key warp 1: ... | ...                    | BlockRow × ROWS ]
+
+// What a block keeps about each of its rows.
+struct alignas(16) BlockRow {
+    // Where the row's token stands in its sequence.
+    u32 slot;
+    // The first position that the row's window lets it see.
+    u32 window_start;
+    // The token's number in a depth-first walk of its draft tree.
+    u32 tree_number;
+    // The row's index in the output: `token * heads + head`.
+    u32 output_row;
+};
+
+// A row is copied and swizzled in chunks of this many bytes, which is also a row of an 8 × 8 block.
+constexpr int CHUNK = 16;
+
+template <typename T, int HEAD_DIM_, int ROW_WARPS_, int KEY_WARPS_, int ROW_TILES_, int KEYS_, int STAGES_>
+struct Tiling {
+    typedef TensorCore<T> Core;
+    static constexpr int HEAD_DIM = HEAD_DIM_, ROW_WARPS = ROW_WARPS_, KEY_WARPS = KEY_WARPS_;
+    static constexpr int ROW_TILES = ROW_TILES_, KEYS = KEYS_, STAGES = STAGES_;
+
+    static constexpr int WARPS = ROW_WARPS * KEY_WARPS, THREADS = WARP * WARPS;
+    static constexpr int ROWS = 16 * ROW_TILES * ROW_WARPS;
+    static constexpr int TILE_KEYS = KEYS * KEY_WARPS;
+    static constexpr int ROW_BYTES = 2 * HEAD_DIM;
+
+    // Each warp copies an equal share of a tile, in runs of keys that are short enough to lie in one page.
+    static constexpr int COPIED_KEYS = TILE_KEYS / WARPS;
+    static constexpr int RUN = COPIED_KEYS < PAGE_MULTIPLE ? COPIED_KEYS : PAGE_MULTIPLE;
+    static constexpr int RUNS = COPIED_KEYS / RUN;
+
+    // The eight rows of a block must fall in different banks. Rows of whole 128-byte lines are swizzled
+    // for that. The others are padded, which works for any width but costs 7% of the bandwidth.
+    static constexpr bool PADDED = ROW_BYTES % 128 != 0;
+    static constexpr int PITCH = ROW_BYTES + (PADDED ? CHUNK : 0);
+    // A partial result, in floats: [ sums: HEAD_DIM | weight | max | padding ].
+    static constexpr int PARTIAL_PITCH = HEAD_DIM + PARTIAL_TAIL;
+
+    static constexpr int RING_AT = ROWS * PITCH;
+    static constexpr int STAGE_BYTES = 2 * TILE_KEYS * PITCH;
+    static constexpr int RING_END = RING_AT + STAGES * STAGE_BYTES;
+    static constexpr int PARTIALS_END = KEY_WARPS * ROWS * PARTIAL_PITCH * sizeof(float);
+    static constexpr int BLOCK_ROWS_AT = RING_END > PARTIALS_END ? RING_END : PARTIALS_END;
+    static constexpr int SHARED_BYTES = BLOCK_ROWS_AT + ROWS * sizeof(BlockRow);
+
+    static_assert(RUN * ROW_BYTES % (WARP * CHUNK) == 0, "a run is whole copies of a warp");
+    static_assert(PADDED || WARP * CHUNK % ROW_BYTES == 0, "no swizzled row straddles two copies of a warp");
+    static_assert(ROWS <= THREADS, "one thread describes each row");
+    static_assert(SPLIT_MULTIPLE % TILE_KEYS == 0, "no tile straddles two splits");
+};
+
+extern __shared__ __align__(128) char shared[];
+
+INLINE u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
+
+// The byte offset of a chunk within a tile. A swizzled row's chunks trade places within their line.
+template <typename S> INLINE u32 chunk_offset(u32 row, u32 chunk) {
+    return row * S::PITCH + (S::PADDED ? chunk : chunk ^ (row & 7)) * CHUNK;
+}
+
+// A lane's own chunk offset, moved by a constant one. Splitting the constant leaves the compiler a few
+// addresses in registers, each used with many immediate offsets.
+template <typename S> INLINE u32 moved_by(u32 own, u32 constant) {
+    return S::PADDED ? own + constant : (own ^ (constant & 127)) + (constant & ~127);
+}

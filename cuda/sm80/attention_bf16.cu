@@ -1,0 +1,3 @@
+#include "attention/kernel.cuh"
+
+FOR_EACH_TILING(ATTENTION_KERNEL, BF16)

@@ -1,0 +1,3 @@
+#include "../keep_accepted.h"
+
+KERNEL(keep_accepted_moves, KeepAcceptedParams) { keep_accepted(THIS_THREAD, p, memory, table); }

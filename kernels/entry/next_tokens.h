@@ -1,0 +1,18 @@
+#include "../weights.h"
+#include "../ranking.h"
+#include "../random_sample.h"
+#include "../processing.h"
+#include "../logprobs.h"
+#include "../rejection.h"
+
+#define STAGE(name) KERNEL(next_tokens_##name, NextTokensParams)
+
+#define NEXT_TOKENS(T)                                                                            \
+    STAGE(process_##T) { process_tile<T>(THIS_THREAD, p, input, table, scratch); }                \
+    STAGE(report_##T) { report_row<T>(THIS_THREAD, p, input, table, scratch, result); }           \
+    STAGE(reject_##T) {                                                                           \
+        SHARED_VARIABLE Workspace space;                                                          \
+        reject_drafts<T>(THIS_THREAD, p, input, table, scratch, result, space);                   \
+    }
+
+NEXT_TOKENS(F32) NEXT_TOKENS(F16) NEXT_TOKENS(BF16)

@@ -1,0 +1,15 @@
+#include "../weights.h"
+#include "../ranking.h"
+#include "../random_sample.h"
+
+#define STAGE(name) KERNEL(random_sample_##name, RandomSampleParams)
+
+#define RANDOM_SAMPLE(T)                                                                          \
+    STAGE(maxima_##T) { find_maxima<T>(THIS_THREAD, p, logits, selections, tiles); }              \
+    STAGE(masses_##T) { find_masses<T>(THIS_THREAD, p, logits, selections, tiles); }              \
+    STAGE(draw_##T) {                                                                             \
+        SHARED_VARIABLE Workspace space;                                                          \
+        draw_token<T>(THIS_THREAD, p, logits, selections, tiles, tokens, space);                  \
+    }
+
+RANDOM_SAMPLE(F32) RANDOM_SAMPLE(F16) RANDOM_SAMPLE(BF16)

@@ -1,0 +1,13 @@
+#include "../rows.h"
+#include "../rope.h"
+#include "../rotate_and_append.h"
+
+#define FORM(name, T, R, DENSE)                                                                   \
+    KERNEL(rotate_and_append_##name, RotateAndAppendParams) {                                     \
+        const NewHeadBuffers buffers = {rotated, cache, q, k, v};                                 \
+        rotate_and_append<T, R, DENSE>(THIS_THREAD, p, buffers, cos_table, sin_table, table);     \
+    }
+
+#define BOTH_FORMS(T) FORM(dense_##T, T, DenseRow, true) FORM(strided_##T, T, Row, false)
+
+BOTH_FORMS(F32) BOTH_FORMS(F16) BOTH_FORMS(BF16)

@@ -1,0 +1,70 @@
+// All that comes between a layer's projections and its attention: queries are rotated into a new tensor, keys
+// are rotated into the cache, and values are copied there. The results have the bits of rope.h and scatter.h.
+//
+// A token has its query heads, then its key heads, then its value heads. A thread takes one piece of one head's
+// row, as in rope.h. A value's piece is two packs.
+
+struct NewHeadBuffers {
+    GLOBAL char *rotated;
+    GLOBAL char *cache;
+    GLOBAL const char *q;
+    GLOBAL const char *k;
+    GLOBAL const char *v;
+};
+
+template <typename R> INLINE R head_row(UNIFORM HeadStrides &strides, u64 token, u64 head, u64 head_dim) {
+    return R::of(strides.start + token * strides.outer + head * strides.head, strides.element, head_dim);
+}
+
+// `T` is the cache's type. With `DenseRow`s, it is also the type of the queries, keys and values.
+template <typename T, typename R, bool DENSE>
+INLINE void rotate_and_append(Thread self, UNIFORM RotateAndAppendParams &p, NewHeadBuffers buffers,
+                              GLOBAL const char *cos_table, GLOBAL const char *sin_table, GLOBAL const u32 *table) {
+    u64 token = u64(self.block) * self.count + self.index;
+    const u64 piece = take_digit(token, p.rotation.pieces);
+    const u64 head = take_digit(token, p.heads + 2 * p.kv_heads);
+    if (token >= p.tokens) {
+        return;
+    }
+    const u64 head_dim = p.rotation.head_dim;
+    const Angles angles = {cos_table, sin_table, table[p.rotation.positions_at + token]};
+
+    if (head < p.heads) {
+        const R from = head_row<R>(p.q, token, head, head_dim);
+        const R to = R::of((token * p.heads + head) * head_dim, 1, head_dim);
+        if (DENSE) {
+            rotate_piece<T, T>(p.rotation, angles, piece, buffers.rotated, to, buffers.q, from);
+        } else {
+            WITH_FORMAT(p.q_format, Q, rotate_piece<Q, Q>(p.rotation, angles, piece, buffers.rotated, to, buffers.q, from))
+        }
+        return;
+    }
+
+    // A page holds all key heads and then all value heads, in the order in which they are numbered here.
+    GLOBAL const CachePlace &place = ((GLOBAL const CachePlace *)(table + p.places_at))[token];
+    const u64 cache_head = head - p.heads;
+    const u64 cache_row = (place.page * 2 * p.kv_heads + cache_head) * p.page_size + place.slot;
+    const R to = R::of(p.cache_start + cache_row * head_dim, 1, head_dim);
+    if (cache_head < p.kv_heads) {
+        const R from = head_row<R>(p.k, token, cache_head, head_dim);
+        if (DENSE) {
+            rotate_piece<T, T>(p.rotation, angles, piece, buffers.cache, to, buffers.k, from);
+        } else {
+            WITH_FORMAT(p.k_format, K, rotate_piece<K, T>(p.rotation, angles, piece, buffers.cache, to, buffers.k, from))
+        }
+        return;
+    }
+
+    const R from = head_row<R>(p.v, token, cache_head - p.kv_heads, head_dim);
+    UNROLL for (int i = 0; i < 2; i++) {
+        const u64 at = (i * p.rotation.pieces + piece) * PACK;
+        if (at >= head_dim) {
+            return;
+        }
+        if (DENSE || p.converts == 0) {
+            store_packed(buffers.cache, to, at, load_packed<T, PACK>(buffers.v, from, at, 0.0f));
+        } else {
+            WITH_FORMAT(p.v_format, V, store_pack<T>(buffers.cache, to, at, load_pack<V, PACK>(buffers.v, from, at, 0.0f)))
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Hands a plan to candle's CUDA stream. Nothing here waits for the GPU.
+
+mod card;
+pub(super) mod ptx;
+
+use std::ffi::c_void;
+
+use candle_core::backend::BackendStorage;
+use candle_core::cuda::cudarc::driver::{DevicePtr, DevicePtrMut, result};
+use candle_core::cuda::{CudaStorageSlice, WrapErr};
+use candle_core::{CudaDevice, CudaStorage, Device, Error, Result};
+
+use self::card::Card;
+use super::Operator;
+use super::gpu::plan::Bindings;
+use super::gpu::{self, Grid, Target};
+use super::storage::{Memory, Operand, Operands, Storage};
+
+pub(super) fn target(device: &CudaDevice) -> Result<Target> {
+    Ok(Card::of(device)?.target)
+}
+
+/// Waits for the work of all threads, if each has a stream of its own, as under `Device::new_cuda`.
+pub(super) fn wait_for_other_threads(device: &CudaDevice) -> Result<()> {
+    const CU_STREAM_PER_THREAD: usize = 2;
+    let stream = device.cuda_stream();
+    match stream.cu_stream().addr() {
+        CU_STREAM_PER_THREAD => stream.context().synchronize().w(),
+        _ => Ok(()),
+    }
+}
+
+/// Lends a slice's address. The guard makes the stream wait for the slice's earlier uses on other
+/// streams, and records this use when it drops, after the launches.
+macro_rules! lend {
+    ($storage:ident, $slice:expr, $address:ident, $then:ident) => {
+        lend!($storage, $slice, $address, $then; U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3 F6E2M3 F6E3M2 F4 F8E8M0)
+    };
+    ($storage:ident, $slice:expr, $address:ident, $then:ident; $($variant:ident)*) => {{
+        let (stream, dtype) = ($storage.device.cuda_stream(), $storage.dtype());
+        let (len, (address, _guard)) = match $slice {
+            $(CudaStorageSlice::$variant(slice) => (slice.len(), slice.$address(&stream)),)*
+        };
+        $then(Memory { base: std::ptr::without_provenance_mut(address as usize), len, dtype })
+    }};
+}
+
+impl Storage for CudaStorage {
+    fn tensor_device(&self) -> Device {
+        Device::Cuda(self.device.clone())
+    }
+
+    fn read<R>(&self, then: impl FnOnce(Memory) -> R) -> R {
+        lend!(self, &self.slice, device_ptr, then)
+    }
+
+    fn write<R>(&mut self, then: impl FnOnce(Memory) -> R) -> R {
+        lend!(self, &mut self.slice, device_ptr_mut, then)
+    }
+
+    unsafe fn run(device: &Device, operator: &dyn Operator, operands: Operands<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { execute(device.as_cuda_device()?, operator, operands) }
+    }
+}
+
+fn address(memory: Memory) -> u64 {
+    memory.base.addr() as u64
+}
+
+/// # Safety
+/// As [`Storage::run`].
+unsafe fn execute(
+    device: &CudaDevice,
+    operator: &dyn Operator,
+    operands: Operands<'_>,
+) -> Result<()> {
+    let card = Card::of(device)?;
+    let plan = gpu::plan(operator, card.target, operands, |memory| match address(memory) {
+        // The driver's own allocations always are, but a slice can wrap any pointer.
+        aligned if aligned.is_multiple_of(16) => Ok(Some(aligned)),
+        other => Err(Error::Msg(format!(
+            "{}: a storage starts at {other:#x}, expected a multiple of 16",
+            operator.name()
+        ))),
+    })?;
+    // These two are allocated and freed in stream order, so they outlive the launches.
+    let mut table = (!plan.table.is_empty()).then(|| device.clone_htod(&plan.table)).transpose()?;
+    // SAFETY: a plan's kernels write scratch before they read it.
+    let mut scratch = (plan.scratch_bytes > 0)
+        .then(|| unsafe { device.alloc::<u8>(plan.scratch_bytes) })
+        .transpose()?;
+    let stream = device.cuda_stream();
+    let table = table.as_mut().map(|table| table.device_ptr_mut(&stream));
+    let scratch = scratch.as_mut().map(|scratch| scratch.device_ptr_mut(&stream));
+    let addresses = |operands: &[Operand<'_>]| operands.iter().map(|o| address(o.0)).collect();
+    let bindings = Bindings {
+        outputs: addresses(operands.outputs),
+        inputs: addresses(operands.inputs),
+        table: table.as_ref().map(|table| table.0),
+        scratch: scratch.as_ref().map(|scratch| scratch.0),
+    };
+
+    stream.context().bind_to_thread().w()?;
+    for launch in &plan.launches {
+        let function = card.function(device, launch)?;
+        let pointers = bindings.of(launch)?;
+        let arguments = std::iter::once(launch.params.as_ptr());
+        let arguments = arguments.chain(pointers.iter().map(std::ptr::from_ref));
+        let mut arguments: Vec<*mut c_void> = arguments.map(|at| at.cast_mut().cast()).collect();
+        let Grid { blocks, threads } = launch.grid;
+        // SAFETY: `device` keeps the function loaded. The kernel's arguments were written from the
+        // declaration that the plan was checked against, and the driver only reads them. The plan keeps
+        // the kernel inside the views, which lie inside their buffers.
+        unsafe {
+            result::launch_kernel(
+                function,
+                (blocks as u32, 1, 1),
+                (threads as u32, 1, 1),
+                launch.kernel.shared_bytes as u32,
+                stream.cu_stream(),
+                &mut arguments,
+            )
+        }
+        .w()?;
+    }
+    Ok(())
+}

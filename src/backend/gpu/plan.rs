@@ -1,0 +1,228 @@
+//! The launches of one call, and the buffers that they take.
+
+use candle_core::{Error, Result};
+
+use super::interface::{Access, Params, Shared};
+use super::kernel::{Build, Entry};
+use super::{Kernel, Target};
+
+/// A pointer argument of a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Buffer {
+    Input(usize),
+    /// An output that was allocated for this call, so no other operand reaches its memory.
+    NewOutput(usize),
+    /// An output that the caller gave, which may share its memory with any other operand.
+    AliasedOutput(usize),
+    /// What [`Plan::upload`] collects. Kernels may also write it.
+    Table,
+    /// What [`Plan::reserve_scratch`] sets aside. It starts uninitialised.
+    Scratch,
+}
+
+/// The size of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grid {
+    pub(crate) blocks: usize,
+    pub(crate) threads: usize,
+}
+
+impl Grid {
+    /// The most blocks that CUDA takes.
+    pub(crate) const MAX_BLOCKS: usize = i32::MAX as usize;
+
+    /// Enough blocks of `threads` to give each of `items` a thread.
+    pub(crate) fn covering(items: usize, threads: usize) -> Self {
+        Self { blocks: items.div_ceil(threads), threads }
+    }
+}
+
+/// Room for any kernel's parameters, far below what CUDA and Metal take inline.
+const PARAM_WORDS: usize = 40;
+
+#[derive(Debug)]
+pub(crate) struct Launch {
+    pub(crate) kernel: &'static Entry,
+    #[allow(dead_code, reason = "Metal has only one")]
+    pub(crate) build: Build,
+    pub(crate) grid: Grid,
+    /// The parameter struct, then zeros.
+    pub(crate) params: [u64; PARAM_WORDS],
+    pub(crate) buffers: Vec<Buffer>,
+}
+
+/// Launches that run in order, and the temporary buffers that they share.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub(crate) target: Target,
+    /// It is uploaded before the first launch, unless it is empty.
+    pub(in crate::backend) table: Vec<u64>,
+    pub(in crate::backend) scratch_bytes: usize,
+    pub(in crate::backend) launches: Vec<Launch>,
+}
+
+impl Plan {
+    pub(crate) fn new(target: Target) -> Self {
+        Self { target, table: Vec::new(), scratch_bytes: 0, launches: Vec::new() }
+    }
+
+    /// Appends to the table, and returns the 64-bit word at which the items start.
+    pub(crate) fn upload<T: Shared>(&mut self, items: impl IntoIterator<Item = T>) -> u64 {
+        let start = self.table.len();
+        items.into_iter().for_each(|item| self.table.extend(item.words()));
+        start as u64
+    }
+
+    /// [`Plan::upload`] for values that go two to a word.
+    pub(crate) fn upload_pairs(&mut self, values: &[u32]) -> u64 {
+        let word = |pair: &[u32]| u64::from(pair[0]) | u64::from(pair[pair.len() - 1]) << 32;
+        self.upload(values.chunks(2).map(word))
+    }
+
+    /// Adds to the scratch, and returns the byte at which the new part starts. A part is never empty, so
+    /// a kernel can be given one that this call leaves unused.
+    pub(crate) fn reserve_scratch(&mut self, bytes: usize) -> u64 {
+        let start = self.scratch_bytes;
+        self.scratch_bytes += bytes.max(1).next_multiple_of(16);
+        start as u64
+    }
+
+    /// Adds a launch, if the target can run it and each buffer is what the kernel takes it for.
+    pub(crate) fn launch<P: Params, const BUFFERS: usize>(
+        &mut self,
+        kernel: &'static Kernel<P>,
+        grid: Grid,
+        params: P,
+        buffers: [Buffer; BUFFERS],
+    ) -> Result<()> {
+        const { assert!(BUFFERS == P::BUFFERS.len() && size_of::<P>() <= 8 * PARAM_WORDS) };
+        let (module, name) = (P::MODULE, kernel.entry.name);
+        check_blocks(module, grid.blocks)?;
+        let build = kernel.entry.build_for(&self.target).ok_or_else(|| {
+            Error::Msg(format!("{module}: {:?} cannot run the kernel {name}", self.target))
+        })?;
+        for (&access, &buffer) in P::BUFFERS.iter().zip(&buffers) {
+            let is_unique = || buffers.iter().filter(|&&other| other == buffer).count() == 1;
+            let fits = match (access, buffer) {
+                (Access::Read, _) => true,
+                (Access::Aliased | Access::New, Buffer::Input(_)) => false,
+                (Access::Aliased, _) => true,
+                (Access::New, Buffer::AliasedOutput(_)) => false,
+                (Access::New, Buffer::NewOutput(_) | Buffer::Table | Buffer::Scratch) => {
+                    is_unique()
+                }
+            };
+            if !fits {
+                return Err(Error::Msg(format!(
+                    "{module}: {name} is given {buffers:?}, expected {:?}",
+                    P::BUFFERS
+                )));
+            }
+        }
+        let mut words = [0; PARAM_WORDS];
+        words.iter_mut().zip(params.words()).for_each(|(word, value)| *word = value);
+        let kernel = &kernel.entry;
+        self.launches.push(Launch { kernel, build, grid, params: words, buffers: buffers.into() });
+        Ok(())
+    }
+
+    #[cfg(test)]
+    pub(crate) fn launches(&self) -> &[Launch] {
+        &self.launches
+    }
+}
+
+/// Refuses more blocks than a grid holds.
+pub(crate) fn check_blocks(operator: &str, blocks: usize) -> Result<()> {
+    if blocks <= Grid::MAX_BLOCKS {
+        return Ok(());
+    }
+    let max = Grid::MAX_BLOCKS;
+    Err(Error::Msg(format!("{operator}: the call takes {blocks} blocks, expected at most {max}")))
+}
+
+/// What a back end passes for each [`Buffer`] of a call.
+pub(in crate::backend) struct Bindings<T> {
+    pub(in crate::backend) outputs: Vec<T>,
+    pub(in crate::backend) inputs: Vec<T>,
+    pub(in crate::backend) table: Option<T>,
+    pub(in crate::backend) scratch: Option<T>,
+}
+
+impl<T: Copy> Bindings<T> {
+    /// The launch's arguments, in order.
+    pub(in crate::backend) fn of(&self, launch: &Launch) -> Result<Vec<T>> {
+        let find = |&buffer: &Buffer| {
+            let found = match buffer {
+                Buffer::Input(index) => self.inputs.get(index),
+                Buffer::NewOutput(index) | Buffer::AliasedOutput(index) => self.outputs.get(index),
+                Buffer::Table => self.table.as_ref(),
+                Buffer::Scratch => self.scratch.as_ref(),
+            };
+            let name = launch.kernel.name;
+            found.copied().ok_or_else(|| Error::Msg(format!("{name}: the call has no {buffer:?}")))
+        };
+        launch.buffers.iter().map(find).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Buffer::{AliasedOutput, Input, NewOutput, Scratch, Table};
+    use super::*;
+    use crate::backend::gpu::interface::{CausalSoftmaxParams, GatedParams, TensorAttentionParams};
+    use crate::backend::gpu::kernel;
+
+    const ONE_WARP: Grid = Grid { blocks: 1, threads: 32 };
+
+    #[test]
+    fn a_grid_that_no_card_takes_is_refused() {
+        let params = CausalSoftmaxParams::default();
+        let launch = |blocks| {
+            let grid = Grid { blocks, threads: 32 };
+            Plan::new(Target::SM_80).launch(kernel!("causal_softmax_F32"), grid, params, [Table; 2])
+        };
+        assert!(launch(i32::MAX as usize).is_ok());
+        assert!(
+            launch(1 << 31).is_err_and(|error| error.to_string().contains("2147483648 blocks"))
+        );
+    }
+
+    #[test]
+    fn only_a_new_buffer_that_is_bound_once_may_be_restricted() {
+        let launch = |buffers| {
+            let params = GatedParams::default();
+            Plan::new(Target::SM_80).launch(kernel!("gated_F32"), ONE_WARP, params, buffers).is_ok()
+        };
+        assert!(launch([NewOutput(0), Input(0), Input(0)]));
+        assert!(!launch([AliasedOutput(0), Input(0), Input(1)]));
+        assert!(!launch([NewOutput(0), NewOutput(0), Input(1)]));
+        assert!(!launch([Input(2), Input(0), Input(1)]));
+    }
+
+    #[test]
+    fn a_kernel_for_compute_80_is_refused_elsewhere() {
+        for (target, runs_sm80) in Target::ALL {
+            let buffers = [NewOutput(0), Input(0), Input(1), Input(2), Scratch, AliasedOutput(1)];
+            let kernel = kernel!("tensor_attention_narrow_F16_64");
+            let params = TensorAttentionParams::default();
+            assert_eq!(
+                Plan::new(target).launch(kernel, ONE_WARP, params, buffers).is_ok(),
+                runs_sm80
+            );
+        }
+    }
+
+    #[test]
+    fn a_missing_buffer_is_an_error() -> Result<()> {
+        let mut plan = Plan::new(Target::METAL);
+        let params = CausalSoftmaxParams::default();
+        plan.launch(kernel!("causal_softmax_F32"), ONE_WARP, params, [Scratch, Input(0)])?;
+        let mut bindings =
+            Bindings { outputs: vec![], inputs: vec![7], table: None, scratch: None };
+        assert!(bindings.of(&plan.launches[0]).is_err());
+        bindings.scratch = Some(8);
+        assert_eq!(bindings.of(&plan.launches[0])?, [8, 7]);
+        Ok(())
+    }
+}

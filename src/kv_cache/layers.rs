@@ -1,0 +1,155 @@
+//! What a step does in one layer: rotating, appending and attending.
+
+use std::sync::MutexGuard;
+
+use candle_core::{Result, Tensor};
+
+use super::Step;
+use super::workspace::Workspace;
+use crate::Rope;
+use crate::backend;
+use crate::error::Check;
+use crate::ops::attention::{self, Scoring};
+use crate::ops::rotate_and_append::rotate_and_append;
+use crate::ops::scatter::write_runs;
+use crate::ops::step_table::StepTable;
+
+/// A cache's workspace that holds the step's table, or `None` if no GPU has anything to do.
+type OnGpu<'a> = Option<MutexGuard<'a, Workspace>>;
+
+fn table_of<'a>(gpu: &'a OnGpu<'_>) -> Option<&'a StepTable> {
+    gpu.as_ref()?.table.as_ref()
+}
+
+impl Step<'_> {
+    /// Enters the workspace, and uploads the table if this is its first use.
+    fn on_gpu(&self) -> Result<OnGpu<'_>> {
+        let storage = &self.cache.storage;
+        let Some(target) = backend::target(storage.device())?.filter(|_| self.packing.tokens() > 0)
+        else {
+            return Ok(None);
+        };
+        let mut workspace = storage.workspace.enter()?;
+        if workspace.table.is_none() {
+            workspace.table = Some(StepTable::upload(&self.packing, target, storage.device())?);
+        }
+        Ok(Some(workspace))
+    }
+
+    pub(crate) fn rotate_as(
+        &self,
+        check: Check,
+        rope: &Rope,
+        x: (&str, &Tensor),
+    ) -> Result<Tensor> {
+        let gpu = self.on_gpu()?;
+        // SAFETY: the table was made from this packing.
+        unsafe { rope.rotate(check, x, &self.packing.positions, table_of(&gpu)) }
+    }
+
+    fn check_keys_and_values(
+        &self,
+        check: Check,
+        layer: usize,
+        [k, v]: [&Tensor; 2],
+    ) -> Result<()> {
+        let [keys, _] = self.cache.storage.halves(check, layer)?;
+        let (_, heads, _, head_dim) = keys.dims4()?;
+        for (name, new) in [("k", k), ("v", v)] {
+            check.shape(name, new, &[self.packing.tokens(), heads, head_dim])?;
+            check.float(name, new.dtype())?;
+            check.same_device(name, new, keys)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn append_as(
+        &mut self,
+        check: Check,
+        layer: usize,
+        new: [&Tensor; 2],
+    ) -> Result<()> {
+        self.check_keys_and_values(check, layer, new)?;
+        let halves = self.cache.storage.halves(check, layer)?.each_ref();
+        let gpu = self.on_gpu()?;
+        let uploaded =
+            table_of(&gpu).map(|table| (&table.words, table.layout.page_list().places_at));
+        // SAFETY: the checks have passed. The reservation gave each token a place of its own in these
+        // halves, and the table was made from this packing.
+        unsafe { write_runs(halves, new, &self.packing.places, uploaded) }?;
+        drop(gpu);
+        self.appended[layer] = true;
+        Ok(())
+    }
+
+    fn check_queries(
+        &self,
+        check: Check,
+        layer: usize,
+        q: &Tensor,
+        scoring: Scoring,
+    ) -> Result<()> {
+        self.cache.storage.halves(check, layer)?;
+        scoring.check(check, q, &self.cache.storage.layers[layer], self.packing.tokens())
+    }
+
+    /// Rotates `q` and `k` if there is a `rope`, appends `k` and `v`, and attends.
+    pub(crate) fn append_and_attend(
+        &mut self,
+        check: Check,
+        layer: usize,
+        rope: Option<&Rope>,
+        [q, k, v]: [&Tensor; 3],
+        scoring: Scoring,
+    ) -> Result<Tensor> {
+        self.check_queries(check, layer, q, scoring)?;
+        let Some(rope) = rope else {
+            self.append_as(check, layer, [k, v])?;
+            return self.attend(check, layer, q, scoring);
+        };
+        let gpu = self.on_gpu()?;
+        let rotated = match table_of(&gpu) {
+            Some(table) => {
+                rope.check(check, ("q", q), &self.packing.positions)?;
+                self.check_keys_and_values(check, layer, [k, v])?;
+                let pages = &self.cache.storage.layers[layer];
+                // SAFETY: the checks have passed, and `k` is like `q` in all that `Rope::check` looks at.
+                // The table was made from this packing.
+                let rotated = unsafe { rotate_and_append(rope, [q, k, v], pages, table) }?;
+                drop(gpu);
+                self.appended[layer] = true;
+                rotated
+            }
+            None => {
+                drop(gpu);
+                let rotated = self.rotate_as(check, rope, ("q", q))?;
+                self.append_as(check, layer, [&self.rotate_as(check, rope, ("k", k))?, v])?;
+                rotated
+            }
+        };
+        self.attend(check, layer, &rotated, scoring)
+    }
+
+    pub(crate) fn attend(
+        &self,
+        check: Check,
+        layer: usize,
+        q: &Tensor,
+        scoring: Scoring,
+    ) -> Result<Tensor> {
+        self.check_queries(check, layer, q, scoring)?;
+        self.check_appended(check, layer)?;
+        let mut gpu = self.on_gpu()?;
+        let workspace = gpu.as_deref_mut();
+        let uploaded = workspace.and_then(|own| Some((own.table.as_ref()?, &mut own.arrivals)));
+        let pages = &self.cache.storage.layers[layer];
+        // SAFETY: the queries have passed their check, and the packing has this cache's pages. The table
+        // was made from it, and the workspace orders the launches.
+        unsafe { attention::attend(q, pages, &self.packing, scoring, uploaded) }
+    }
+
+    pub(super) fn check_appended(&self, check: Check, layer: usize) -> Result<()> {
+        let appended = self.appended.get(layer) == Some(&true);
+        check.value(appended, "layer", layer, "a layer that this step has appended to")
+    }
+}

@@ -1,0 +1,214 @@
+//! Attention on a GPU: which kernel serves a layer, and the lists of work that a step's table holds for each.
+
+mod plain;
+mod tensor_cores;
+
+use candle_core::{DType, Result};
+
+pub(crate) use self::tensor_cores::Arrivals;
+pub(super) use self::tensor_cores::takes_view;
+use super::Scoring;
+use crate::backend::gpu::{Plan, Target, View};
+use crate::ops::packing::Packing;
+use crate::ops::step_table::{TableLayout, Words};
+
+/// A sequence with more new tokens is a prefill. This limit has not been tuned.
+const MAX_DECODE_TOKENS: usize = 8;
+
+/// All that decides a layer's kernel beside the target. The step plays no part, so a request's bits do
+/// not depend on its batch.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Problem {
+    pub(super) query_dtype: DType,
+    pub(super) cache_dtype: DType,
+    pub(super) kv_heads: usize,
+    pub(super) page_size: usize,
+    pub(super) head_dim: usize,
+    pub(super) allows_tensor_cores: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Choice {
+    /// `kernels/attention.h`, which serves every target, dtype and shape.
+    Plain,
+    TensorCores(&'static tensor_cores::Kernels),
+}
+
+pub(super) fn choose(target: &Target, problem: &Problem) -> Choice {
+    match tensor_cores::supporting(target, problem) {
+        Some(kernels) if problem.allows_tensor_cores => Choice::TensorCores(kernels),
+        _ => Choice::Plain,
+    }
+}
+
+/// Where a step's table has the lists of work. They serve every layer, so the table has them for each
+/// kernel that the target can run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Work {
+    plain: plain::Work,
+    /// These are empty on a target without tensor cores.
+    tensor_cores: tensor_cores::Work,
+}
+
+impl Work {
+    pub(in crate::ops) fn push(words: &mut Words, packing: &Packing, target: &Target) -> Self {
+        let plain = plain::Work::push(words, packing);
+        let tensor_cores = match target.runs_sm80() {
+            true => tensor_cores::Work::push(words, packing),
+            false => tensor_cores::Work::default(),
+        };
+        Self { plain, tensor_cores }
+    }
+
+    /// The most partial results that either kernel numbers.
+    pub(in crate::ops) fn partial_room(&self) -> usize {
+        self.plain.partial_room.max(self.tensor_cores.partial_room)
+    }
+}
+
+/// What both kernels are given.
+pub(super) struct Call<'a> {
+    pub(super) scoring: Scoring,
+    pub(super) layout: &'a TableLayout,
+    pub(super) out: View<'a>,
+    pub(super) q: View<'a>,
+    pub(super) layer: View<'a>,
+    pub(super) table: View<'a>,
+}
+
+impl Call<'_> {
+    fn window(&self) -> u32 {
+        self.scoring.window().try_into().unwrap_or(u32::MAX)
+    }
+}
+
+/// Tensor cores take [`Arrivals`] as the only one of `other_outputs`.
+pub(super) fn plan(
+    plan: &mut Plan,
+    choice: Choice,
+    call: &Call<'_>,
+    other_outputs: &[View<'_>],
+) -> Result<()> {
+    match choice {
+        Choice::Plain => plain::plan(plan, call),
+        Choice::TensorCores(kernels) => tensor_cores::plan(plan, kernels, call, other_outputs[0]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Layout;
+
+    use super::*;
+    use crate::backend::gpu::Buffer::{AliasedOutput, Input, NewOutput};
+    use crate::backend::gpu::testing::view;
+
+    const LLAMA_8B: Problem = Problem {
+        query_dtype: DType::BF16,
+        cache_dtype: DType::BF16,
+        kv_heads: 8,
+        page_size: 32,
+        head_dim: 128,
+        allows_tensor_cores: true,
+    };
+
+    /// The plan for sequences of these pasts and new tokens, with four query heads to a key head.
+    fn planned(target: Target, problem: Problem, sequences: &[(usize, usize)]) -> Plan {
+        let Problem { kv_heads, page_size, head_dim, .. } = problem;
+        let packing = Packing::of_sequences(sequences);
+        let (layout, _) =
+            TableLayout::new(&packing, &[packing.pages_of_layers()], &target).unwrap();
+        let queries = Layout::contiguous((packing.tokens(), 4 * kv_heads, head_dim));
+        let layer = Layout::contiguous((1 << 14, 2, kv_heads, page_size, head_dim));
+        let call = Call {
+            scoring: Scoring::default(),
+            layout: &layout,
+            out: view(NewOutput(0), problem.query_dtype, &queries),
+            q: view(Input(0), problem.query_dtype, &queries),
+            layer: view(Input(1), problem.cache_dtype, &layer),
+            table: view(Input(2), DType::U32, &queries),
+        };
+        let arrivals = view(AliasedOutput(1), DType::U32, &queries);
+        let mut made = Plan::new(target);
+        plan(&mut made, choose(&target, &problem), &call, &[arrivals]).unwrap();
+        made
+    }
+
+    fn kernels(
+        target: Target,
+        problem: Problem,
+        sequences: &[(usize, usize)],
+    ) -> Vec<&'static str> {
+        let plan = planned(target, problem, sequences);
+        plan.launches().iter().map(|launch| launch.kernel.name).collect()
+    }
+
+    #[test]
+    fn tensor_cores_serve_every_listed_shape_from_sm_80_on() {
+        for (target, runs_sm80) in Target::ALL {
+            for (dtype, head_dim) in [DType::BF16, DType::F16]
+                .into_iter()
+                .flat_map(|t| [64, 80, 96, 128, 256].map(|d| (t, d)))
+            {
+                let problem =
+                    Problem { query_dtype: dtype, cache_dtype: dtype, head_dim, ..LLAMA_8B };
+                let expected = match runs_sm80 {
+                    true => ["wide", "narrow"]
+                        .map(|form| format!("tensor_attention_{form}_{dtype:?}_{head_dim}")),
+                    false => [
+                        format!("attention_{dtype:?}_{}", head_dim.next_power_of_two()),
+                        "attention_merge".into(),
+                    ],
+                };
+                assert_eq!(kernels(target, problem, &[(900, 8), (0, 9)]), expected, "{target:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn everything_else_falls_back() {
+        let is_plain = |target, problem| matches!(choose(&target, &problem), Choice::Plain);
+        for problem in [
+            Problem { query_dtype: DType::F32, cache_dtype: DType::F32, ..LLAMA_8B },
+            Problem { query_dtype: DType::F32, ..LLAMA_8B },
+            Problem { query_dtype: DType::F16, ..LLAMA_8B },
+            Problem { head_dim: 32, ..LLAMA_8B },
+            Problem { head_dim: 112, ..LLAMA_8B },
+            Problem { head_dim: 512, ..LLAMA_8B },
+            Problem { page_size: 24, ..LLAMA_8B },
+            Problem { page_size: 1 << 28, ..LLAMA_8B },
+            Problem { allows_tensor_cores: false, ..LLAMA_8B },
+        ] {
+            assert!(is_plain(Target::SM_90, problem), "{problem:?}");
+        }
+        // The narrow kernel would fit, but a layer's kernels come as a pair.
+        let small = Target { shared_bytes: 100_351, ..Target::SM_86 };
+        assert!(is_plain(small, LLAMA_8B));
+        assert!(!is_plain(small, Problem { head_dim: 96, ..LLAMA_8B }));
+    }
+
+    #[test]
+    fn a_decode_steps_launches_follow_from_its_number_of_sequences() {
+        for (target, _) in Target::ALL {
+            for allows_tensor_cores in [true, false] {
+                let problem = Problem { allows_tensor_cores, ..LLAMA_8B };
+                let plan = |sequences| format!("{:?}", planned(target, problem, sequences));
+                assert_eq!(plan(&[(0, 1), (3, 1)]), plan(&[(200_000, 1), (512, 1)]));
+            }
+        }
+    }
+
+    #[test]
+    fn grids_are_those_that_were_measured() {
+        let blocks = |target, sequences: &[_]| {
+            planned(target, LLAMA_8B, sequences).launches()[0].grid.blocks
+        };
+        assert_eq!(blocks(Target::SM_90, &[(1023, 1)]), 16 * 8);
+        // Three blocks fit an H200's multiprocessor, and one an A10's.
+        assert_eq!(blocks(Target::SM_90, &[(1023, 1); 64]), 4 * 3 * 132);
+        assert_eq!(blocks(Target::SM_86, &[(1023, 1); 64]), 4 * 72);
+        assert_eq!(blocks(Target::SM_90, &[(0, 2048)]), 16 * 8 * 4);
+        assert_eq!(blocks(Target::SM_90, &[(7680, 512)]), 2 * 4 * 8 * 4);
+        assert_eq!(blocks(Target::SM_90, &[(8128, 64)]), 4 * 8 * 2);
+    }
+}

@@ -1,0 +1,142 @@
+//! The work and the launches of `kernels/attention.h`: one to attend, and one to merge splits.
+
+use candle_core::Result;
+
+use super::{Call, MAX_DECODE_TOKENS};
+use crate::backend::gpu::interface::{
+    AttentionParams, PlainLists, ROWS_PER_WARP, TokenWork, WARP, WIDEST_ROWS_PER_WARP, WorkCounts,
+};
+use crate::backend::gpu::{Buffer, Grid, Plan, check_blocks, kernel};
+use crate::layout::Heads;
+use crate::ops::packing::{PackedSequence, Packing};
+use crate::ops::step_table::Words;
+
+const MIN_SPLIT_KEYS: usize = 128;
+/// A decode step has room for this many splits of every sequence.
+const MAX_SPLITS: usize = 64;
+/// Four times the blocks whose registers fit a multiprocessor.
+const DECODE_BLOCKS_PER_MULTIPROCESSOR: usize = 4 * 16;
+const MERGE_THREADS: usize = 64;
+
+/// The keys of each of a sequence's splits, and their number. Neither depends on another sequence.
+fn splits_of(sequence: &PackedSequence) -> (usize, usize) {
+    let length = sequence.length();
+    let keys = match sequence.tokens.len() {
+        ..=MAX_DECODE_TOKENS => length.div_ceil(MAX_SPLITS).next_power_of_two().max(MIN_SPLIT_KEYS),
+        // A prefill fills a GPU without splits.
+        _ => length,
+    };
+    (keys, length.div_ceil(keys))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Work {
+    lists: PlainLists,
+    /// Each of these is exact, except in a decode step, where it is the most that any could need.
+    item_room: usize,
+    split_token_room: usize,
+    pub(super) partial_room: usize,
+    is_decode: bool,
+}
+
+impl Work {
+    pub(super) fn push(words: &mut Words, packing: &Packing) -> Self {
+        let mut token_work = vec![TokenWork::default(); packing.tokens()];
+        let (mut items, mut split_tokens, mut partials) = (Vec::new(), Vec::new(), 0);
+        // Split tokens come first, so that an item's number is also that of its partial result.
+        for wants_split in [true, false] {
+            for sequence in &packing.sequences {
+                let (split_keys, splits) = splits_of(sequence);
+                if (splits > 1) != wants_split {
+                    continue;
+                }
+                for token in sequence.tokens.clone() {
+                    token_work[token] = TokenWork {
+                        first_token: sequence.tokens.start as u32,
+                        end_token: sequence.tokens.end as u32,
+                        first_page: sequence.first_page() as u32,
+                        first_item: items.len() as u32,
+                        splits: splits as u32,
+                        split_keys: split_keys as u32,
+                    };
+                    items.extend(std::iter::repeat_n(token as u32, splits));
+                    if wants_split {
+                        split_tokens.push(token as u32);
+                        partials = items.len();
+                    }
+                }
+            }
+        }
+        let counts =
+            WorkCounts { items: items.len() as u32, split_tokens: split_tokens.len() as u32 };
+        let is_decode = packing.is_decode();
+        if is_decode {
+            partials = MAX_SPLITS * packing.tokens();
+            items.resize(partials, 0);
+            split_tokens.resize(packing.tokens(), 0);
+        }
+        let (item_room, split_token_room) = (items.len(), split_tokens.len());
+        let lists = PlainLists {
+            counts_at: words.push_structs([counts]),
+            token_work_at: words.push_structs(token_work),
+            items_at: words.push(items),
+            split_tokens_at: words.push(split_tokens),
+        };
+        Self { lists, item_room, split_token_room, partial_room: partials, is_decode }
+    }
+}
+
+pub(super) fn plan(plan: &mut Plan, call: &Call<'_>) -> Result<()> {
+    let work = call.layout.work.plain;
+    let [keys, values] = Heads::halves(call.layer.layout);
+    let queries = Heads::new(call.q.layout);
+    let [_, kv_heads, page_size, head_dim] = keys.dims;
+    let heads = queries.dims[1];
+    let group = heads / kv_heads;
+    let format = call.layer.format()?;
+    let (attend, rows) = match head_dim {
+        ..=64 => (kernel!("attention_" {format} "_64"), ROWS_PER_WARP),
+        65..=128 => (kernel!("attention_" {format} "_128"), ROWS_PER_WARP),
+        129..=256 => (kernel!("attention_" {format} "_256"), ROWS_PER_WARP),
+        257.. => (kernel!("attention_" {format} "_512"), WIDEST_ROWS_PER_WARP),
+    };
+
+    let pieces = work.item_room * kv_heads * group.div_ceil(rows);
+    check_blocks("attention", pieces)?;
+    // Most of a decode step's room is empty, so its blocks each take several pieces.
+    let blocks = match work.is_decode {
+        true => pieces.min(DECODE_BLOCKS_PER_MULTIPROCESSOR * plan.target.multiprocessors),
+        false => pieces,
+    };
+    let (query_factor, cap_factor) = call.scoring.factors(head_dim);
+    let params = AttentionParams {
+        lists: work.lists,
+        queries: (&queries).into(),
+        keys: (&keys).into(),
+        to_values: (values.start - keys.start) as u64,
+        format: call.q.format()?.code(),
+        page_list_at: call.layout.page_list().start_at,
+        page_size: page_size as u32,
+        head_dim: head_dim as u32,
+        kv_heads: kv_heads as u32,
+        group: group as u32,
+        tokens_per_block: (rows / group).max(1) as u32,
+        blocks_per_group: group.div_ceil(rows) as u32,
+        blocks: blocks as u32,
+        window: call.window(),
+        query_factor,
+        cap_factor: cap_factor.unwrap_or(0.0),
+        unused: 0,
+    };
+
+    // A partial result is a row of sums, their weight, and the highest score.
+    plan.reserve_scratch(work.partial_room * heads * (head_dim + 2) * size_of::<f32>());
+    let [out, q, layer, table] = [call.out, call.q, call.layer, call.table].map(|view| view.buffer);
+    let buffers = [out, q, layer, table, Buffer::Scratch];
+    plan.launch(attend, Grid { blocks, threads: WARP }, params, buffers)?;
+    if work.split_token_room > 0 {
+        let grid = Grid::covering(work.split_token_room * heads * head_dim, MERGE_THREADS);
+        plan.launch(kernel!("attention_merge"), grid, params, buffers)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,232 @@
+//! The work and the launches of `cuda/sm80/attention/`: a wide kernel for the sequences that prefill, and a
+//! narrow one for those that decode. The numbers here were tuned on an H200.
+
+use std::cmp::Reverse;
+
+use candle_core::{DType, Device, Layout, Result, Tensor};
+
+use super::{Call, MAX_DECODE_TOKENS, Problem};
+use crate::backend::gpu::interface::{
+    ATTENTION_THREADS, HeadTilings, PAGE_MULTIPLE, PARTIAL_TAIL, SPLIT_MULTIPLE, TILINGS,
+    TensorAttentionParams, WorkItem,
+};
+use crate::backend::gpu::{Buffer, Grid, Kernel, Plan, Target, Unit, View, check_blocks};
+use crate::layout::Heads;
+use crate::ops::packing::{PackedSequence, Packing};
+use crate::ops::step_table::Words;
+
+const MIN_DECODE_SPLIT_KEYS: usize = 512;
+/// A decode step has room for this many splits of every sequence.
+const MAX_DECODE_SPLITS: usize = 16;
+/// From this past on, a short prefill is split, since its few rows would leave most of a card idle.
+const LONG_PAST: usize = 2048;
+const TOKENS_PER_ITEM: usize = 128;
+/// The narrow grid has this many times the blocks that fit the card at once.
+const NARROW_WAVES: usize = 4;
+/// The kernel multiplies `-inf` by its factor, so this stands in for 0.
+const MIN_QUERY_FACTOR: f32 = 1e-37;
+
+/// The kernels for one dtype and size of head.
+#[derive(Debug)]
+pub(in crate::ops::attention) struct Kernels {
+    tilings: HeadTilings,
+    narrow: Kernel<TensorAttentionParams>,
+    wide: Kernel<TensorAttentionParams>,
+}
+
+macro_rules! kernels_in {
+    ($dtype:literal) => {
+        kernels_in!($dtype: 0 64, 1 80, 2 96, 3 128, 4 256)
+    };
+    ($dtype:literal: $($index:literal $head_dim:literal),*) => {
+        [$({
+            let tilings = TILINGS[$index];
+            assert!(tilings.head_dim == $head_dim);
+            let narrow = concat!("tensor_attention_narrow_", $dtype, "_", $head_dim);
+            let wide = concat!("tensor_attention_wide_", $dtype, "_", $head_dim);
+            Kernels {
+                tilings,
+                narrow: Kernel::new(narrow, tilings.narrow.shared_bytes),
+                wide: Kernel::new(wide, tilings.wide.shared_bytes),
+            }
+        }),*]
+    };
+}
+
+static KERNELS: [(DType, [Kernels; TILINGS.len()]); 2] =
+    [(DType::BF16, kernels_in!("BF16")), (DType::F16, kernels_in!("F16"))];
+
+/// The kernels that can serve `problem` on `target`, if there are any.
+pub(super) fn supporting(target: &Target, problem: &Problem) -> Option<&'static Kernels> {
+    let &Problem { query_dtype, cache_dtype, kv_heads, page_size, head_dim, .. } = problem;
+    let (_, by_head_dim) = KERNELS.iter().find(|(dtype, _)| *dtype == cache_dtype)?;
+    let kernels = by_head_dim.iter().find(|kernels| kernels.tilings.head_dim == head_dim)?;
+    let runs = |kernel: &Kernel<_>| kernel.entry.build_for(target).is_some();
+    let supported = query_dtype == cache_dtype
+        && page_size.is_multiple_of(PAGE_MULTIPLE)
+        // The kernel counts a page's rows in 32 bits.
+        && u32::try_from(2 * kv_heads * page_size).is_ok()
+        && runs(&kernels.narrow)
+        && runs(&kernels.wide);
+    supported.then_some(kernels)
+}
+
+/// Whether the kernel can copy these queries 16 bytes at a time.
+pub(in crate::ops::attention) fn takes_view(q: &Layout, dtype: DType) -> bool {
+    Unit::widest(&Heads::new(q), dtype) == Unit::Bytes16
+}
+
+/// The keys of each of a sequence's splits. They depend on no other sequence.
+fn split_keys(sequence: &PackedSequence) -> usize {
+    let length = sequence.length();
+    let in_splits = |splits: usize| length.div_ceil(splits).next_multiple_of(SPLIT_MULTIPLE);
+    match sequence.tokens.len() {
+        ..=MAX_DECODE_TOKENS => {
+            length.div_ceil(MAX_DECODE_SPLITS).next_power_of_two().max(MIN_DECODE_SPLIT_KEYS)
+        }
+        ..=64 if sequence.past >= LONG_PAST => in_splits(4),
+        ..=512 if sequence.past >= LONG_PAST => in_splits(2),
+        _ => 1 << 31,
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct ItemList {
+    at: u32,
+    room: usize,
+    max_tokens: usize,
+}
+
+impl ItemList {
+    fn push(words: &mut Words, mut items: Vec<WorkItem>, room: Option<usize>) -> Self {
+        // Items with more keys start first, so that the last to finish are short.
+        items.sort_by_key(|item| {
+            let end = item.first_slot + item.tokens;
+            Reverse(item.split_keys.min(end - item.split * item.split_keys))
+        });
+        let max_tokens = items.iter().map(|item| item.tokens as usize).fold(0, usize::max);
+        let room = room.unwrap_or(items.len());
+        items.resize(room, WorkItem::default());
+        Self { at: words.push_structs(items), room, max_tokens }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Work {
+    narrow: ItemList,
+    wide: ItemList,
+    pub(super) partial_room: usize,
+}
+
+impl Work {
+    pub(super) fn push(words: &mut Words, packing: &Packing) -> Self {
+        let (mut narrow, mut wide, mut partials) = (Vec::new(), Vec::new(), 0);
+        for sequence in &packing.sequences {
+            let is_narrow = sequence.tokens.len() <= MAX_DECODE_TOKENS;
+            let list = if is_narrow { &mut narrow } else { &mut wide };
+            let split_keys = split_keys(sequence);
+            for first_token in sequence.tokens.clone().step_by(TOKENS_PER_ITEM) {
+                let tokens = TOKENS_PER_ITEM.min(sequence.tokens.end - first_token);
+                let first_slot = sequence.slot(first_token);
+                let splits = (first_slot + tokens).div_ceil(split_keys);
+                list.extend((0..splits).map(|split| WorkItem {
+                    first_token: first_token as u32,
+                    tokens: tokens as u32,
+                    first_slot: first_slot as u32,
+                    first_draft: sequence.first_draft() as u32,
+                    first_page: sequence.first_page() as u32,
+                    split: split as u32,
+                    split_keys: split_keys as u32,
+                    first_partial: partials as u32,
+                }));
+                if splits > 1 {
+                    partials += splits * tokens;
+                }
+            }
+        }
+        let decode_room = packing.is_decode().then_some(MAX_DECODE_SPLITS * packing.tokens());
+        Self {
+            narrow: ItemList::push(words, narrow, decode_room),
+            wide: ItemList::push(words, wide, None),
+            partial_room: decode_room.unwrap_or(partials),
+        }
+    }
+}
+
+/// The counters by which blocks learn that they are the last to finish some rows.
+///
+/// A launch needs them at zero and leaves them so. Keeping them from call to call therefore spares a
+/// launch, as long as those calls run in order.
+#[derive(Debug, Default)]
+pub(crate) struct Arrivals(Option<Tensor>);
+
+impl Arrivals {
+    pub(in crate::ops::attention) fn for_rows(
+        &mut self,
+        rows: usize,
+        device: &Device,
+    ) -> Result<&Tensor> {
+        let counters = match self.0.take() {
+            Some(counters) if counters.elem_count() >= rows => counters,
+            _ => Tensor::zeros(rows.next_power_of_two(), DType::U32, device)?,
+        };
+        Ok(self.0.insert(counters))
+    }
+}
+
+/// The queries pass [`takes_view`], the layer fills its buffer in order, and `arrivals` has a counter for
+/// every query.
+pub(super) fn plan(
+    plan: &mut Plan,
+    kernels: &'static Kernels,
+    call: &Call<'_>,
+    arrivals: View<'_>,
+) -> Result<()> {
+    let work = call.layout.work.tensor_cores;
+    let (_, _, kv_heads, page_size, head_dim) = call.layer.layout.shape().dims5()?;
+    let (tokens, heads, _) = call.q.layout.shape().dims3()?;
+    // The kernel numbers the queries in 32 bits.
+    check_blocks("attention", tokens * heads)?;
+    let queries = Unit::Bytes1.strides(&Heads::new(call.q.layout), call.q.dtype);
+    let (query_factor, cap_factor) = match call.scoring.factors(head_dim) {
+        (query_factor, Some(cap_factor)) => (query_factor, cap_factor),
+        (query_factor, None) => (query_factor.max(MIN_QUERY_FACTOR), 0.0),
+    };
+    plan.reserve_scratch(work.partial_room * heads * (head_dim + PARTIAL_TAIL) * size_of::<f32>());
+    let [out, q, layer, table] = [call.out, call.q, call.layer, call.table].map(|view| view.buffer);
+    let buffers = [out, q, layer, table, Buffer::Scratch, arrivals.buffer];
+
+    let HeadTilings { narrow, wide, .. } = kernels.tilings;
+    let resident = narrow.resident_blocks.min(plan.target.shared_bytes / narrow.shared_bytes);
+    let narrow_blocks = NARROW_WAVES * resident * plan.target.multiprocessors;
+    for (kernel, tiling, list, max_blocks) in [
+        (&kernels.wide, wide, work.wide, Grid::MAX_BLOCKS),
+        (&kernels.narrow, narrow, work.narrow, narrow_blocks),
+    ] {
+        let row_blocks = (list.max_tokens * heads / kv_heads).div_ceil(tiling.rows());
+        let pieces = list.room * kv_heads * row_blocks;
+        if pieces == 0 {
+            continue;
+        }
+        check_blocks("attention", pieces)?;
+        let params = TensorAttentionParams {
+            query_start: queries.start,
+            query_token_stride: queries.outer,
+            query_head_stride: queries.head,
+            page_reciprocal: u64::MAX / page_size as u64 + 1,
+            items_at: list.at,
+            item_room: list.room as u32,
+            row_blocks: row_blocks as u32,
+            page_list_at: call.layout.page_list().start_at,
+            kv_heads: kv_heads as u32,
+            group: (heads / kv_heads) as u32,
+            page_size: page_size as u32,
+            window: call.window(),
+            query_factor,
+            cap_factor,
+        };
+        let grid = Grid { blocks: pieces.min(max_blocks), threads: ATTENTION_THREADS };
+        plan.launch(kernel, grid, params, buffers)?;
+    }
+    Ok(())
+}

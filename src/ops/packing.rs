@@ -1,0 +1,174 @@
+//! A step as its kernels see it: whose tokens it packs, where they go, and what each may attend to.
+
+use std::ops::Range;
+
+use crate::DraftTree;
+use crate::backend::gpu::interface::StepToken;
+use crate::layout::Place;
+
+/// No user can reach this, so kernels may trust it.
+#[derive(Debug, Default)]
+pub(crate) struct Packing {
+    pub(crate) sequences: Vec<PackedSequence>,
+    /// The page numbers of all sequences, end to end, including pages reserved for this step.
+    pages: Vec<u32>,
+    pub(crate) positions: Vec<u32>,
+    pub(crate) places: Vec<Place>,
+    /// For each token, the numbers that a depth-first walk gives it and its descendants, its own first.
+    /// A token that is no draft has them all.
+    subtrees: Vec<Range<u32>>,
+}
+
+/// Where a group of layers keeps the step's sequences.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PagesOfLayers<'a> {
+    /// The place of each new token.
+    pub(crate) places: &'a [Place],
+    /// Each sequence's pages, from its [`PackedSequence::first_page`] on.
+    pub(crate) pages: &'a [u32],
+}
+
+#[derive(Debug)]
+pub(crate) struct PackedSequence {
+    pub(crate) past: usize,
+    pub(crate) tokens: Range<usize>,
+    /// How many of its tokens, at the end, form a tree.
+    drafts: usize,
+    pages: Range<usize>,
+}
+
+impl PackedSequence {
+    pub(crate) fn length(&self) -> usize {
+        self.past + self.tokens.len()
+    }
+
+    pub(crate) fn first_page(&self) -> usize {
+        self.pages.start
+    }
+
+    /// The slot of its first draft, or its length if it has none.
+    pub(crate) fn first_draft(&self) -> usize {
+        self.length() - self.drafts
+    }
+
+    /// Where one of its tokens stands in the sequence. For a draft, that may be past its position.
+    pub(crate) fn slot(&self, token: usize) -> usize {
+        self.past + (token - self.tokens.start)
+    }
+}
+
+impl Packing {
+    /// Adds the `new` slots of a sequence, the last of which hold `tree`. `fill` appends the sequence's
+    /// pages, which reach to the last slot. Every slot fits 32 bits.
+    pub(crate) fn push(
+        &mut self,
+        new: Range<usize>,
+        tree: &DraftTree,
+        page_size: usize,
+        fill: impl FnOnce(&mut Vec<u32>),
+    ) {
+        let (first_page, first_token) = (self.pages.len(), self.positions.len());
+        fill(&mut self.pages);
+        let pages = &self.pages[first_page..];
+        self.places.extend(new.clone().map(|slot| Place::in_pages(pages, page_size, slot)));
+        let undrafted = new.start as u32..(new.end - tree.len()) as u32;
+        self.positions.extend(undrafted.clone());
+        self.subtrees.resize(self.positions.len(), 0..u32::MAX);
+        self.push_drafts(tree.parents(), undrafted.end);
+        self.sequences.push(PackedSequence {
+            past: new.start,
+            tokens: first_token..self.positions.len(),
+            drafts: tree.len(),
+            pages: first_page..self.pages.len(),
+        });
+    }
+
+    fn push_drafts(&mut self, parents: &[Option<usize>], first_position: u32) {
+        let mut sizes = vec![1; parents.len()];
+        for (draft, parent) in parents.iter().enumerate().rev() {
+            parent.inspect(|&parent| sizes[parent] += sizes[draft]);
+        }
+        // Each subtree ends where its next child's will start, and so has grown whole by the end.
+        let (first, mut root_end) = (self.positions.len(), 0);
+        for (parent, size) in parents.iter().zip(sizes) {
+            let (position, end) = match parent.map(|parent| first + parent) {
+                Some(parent) => (self.positions[parent] + 1, &mut self.subtrees[parent].end),
+                None => (first_position, &mut root_end),
+            };
+            let number = std::mem::replace(end, *end + size);
+            self.positions.push(position);
+            self.subtrees.push(number..number + 1);
+        }
+    }
+
+    pub(crate) fn tokens(&self) -> usize {
+        self.positions.len()
+    }
+
+    /// Whether every sequence brings exactly one token.
+    pub(crate) fn is_decode(&self) -> bool {
+        self.sequences.iter().all(|sequence| sequence.tokens.len() == 1)
+    }
+
+    pub(crate) fn step_tokens(&self) -> impl Iterator<Item = StepToken> {
+        self.sequences.iter().flat_map(move |sequence| {
+            sequence.tokens.clone().map(move |token| StepToken {
+                position: self.positions[token],
+                subtree_start: self.subtrees[token].start,
+                subtree_end: self.subtrees[token].end,
+                slot: sequence.slot(token) as u32,
+            })
+        })
+    }
+
+    pub(crate) fn pages_of_layers(&self) -> PagesOfLayers<'_> {
+        PagesOfLayers { places: &self.places, pages: &self.pages }
+    }
+
+    pub(crate) fn pages_of(&self, sequence: &PackedSequence) -> &[u32] {
+        &self.pages[sequence.pages.clone()]
+    }
+
+    /// The first position that `token` sees through a window that counts the token itself.
+    pub(crate) fn window_start(&self, token: usize, window: usize) -> usize {
+        (self.positions[token] as usize + 1).saturating_sub(window)
+    }
+
+    /// Bit `i` says whether `token` attends to slot `first + i` of its sequence.
+    #[inline]
+    pub(crate) fn visible(
+        &self,
+        sequence: &PackedSequence,
+        token: usize,
+        window: usize,
+        first: usize,
+    ) -> u64 {
+        let before =
+            |slot: usize| !u64::MAX.unbounded_shl(slot.saturating_sub(first).min(64) as u32);
+        let (start, own) = (self.window_start(token, window), sequence.slot(token));
+        let mut visible = before(own + 1) & !before(start);
+        for slot in first.max(sequence.first_draft())..own.min(first + 64) {
+            let draft = token - (own - slot);
+            let is_ancestor = self.subtrees[draft].contains(&self.subtrees[token].start);
+            if !is_ancestor || (self.positions[draft] as usize) < start {
+                visible &= !(1 << (slot - first));
+            }
+        }
+        visible
+    }
+}
+
+#[cfg(test)]
+impl Packing {
+    /// Sequences with these pasts and numbers of new tokens, in consecutive pages of 32.
+    pub(crate) fn of_sequences(sequences: &[(usize, usize)]) -> Self {
+        let mut packing = Self::default();
+        for &(past, new) in sequences {
+            packing.push(past..past + new, &DraftTree::default(), 32, |pages| {
+                let first = pages.len() as u32;
+                pages.extend(first..first + (past + new).div_ceil(32) as u32);
+            });
+        }
+        packing
+    }
+}

@@ -1,0 +1,112 @@
+//! The launch of `kernels/rotate_and_append.h`.
+
+use candle_core::Result;
+
+use super::RotateAndAppend;
+use crate::backend::gpu::interface::{PACK, RotateAndAppendParams};
+use crate::backend::gpu::{Grid, Plan, Unit, View, is_dense_row, kernel};
+use crate::layout::{Heads, Rows};
+use crate::ops::rope::gpu::rotation;
+
+const THREADS: usize = 128;
+
+pub(super) struct Call<'a> {
+    pub(super) rotated: View<'a>,
+    pub(super) layer: View<'a>,
+    /// The queries, keys and values.
+    pub(super) heads: [View<'a>; 3],
+    /// The cosines and sines.
+    pub(super) angles: [View<'a>; 2],
+    pub(super) table: View<'a>,
+}
+
+enum Form {
+    /// There is one dtype, and every part of every row is made of aligned packs.
+    Dense,
+    Strided,
+}
+
+fn choose(call: &Call<'_>) -> Form {
+    let dtype = call.layer.dtype;
+    let has_dense_heads = |view: &View<'_>| {
+        view.dtype == dtype && Unit::widest(&Heads::new(view.layout), dtype) == Unit::Bytes16
+    };
+    let has_whole_packs = |view: &View<'_>| {
+        let rows = Rows::new(view.layout);
+        is_dense_row(&rows, view.dtype) && rows.len.is_multiple_of(PACK)
+    };
+    let is_dense = call.heads.iter().all(has_dense_heads)
+        && call.angles.iter().chain([&call.layer]).all(has_whole_packs);
+    if is_dense { Form::Dense } else { Form::Strided }
+}
+
+pub(super) fn plan(plan: &mut Plan, operator: &RotateAndAppend<'_>, call: &Call<'_>) -> Result<()> {
+    let &Call { rotated, layer, heads: [q, k, v], angles: [cos, sin], table } = call;
+    let (tokens, heads, head_dim) = q.layout.shape().dims3()?;
+    let (_, _, kv_heads, page_size, _) = layer.layout.shape().dims5()?;
+    let positions_at = operator.layout.positions_at.into();
+    let rotation = rotation(call.angles, operator.interleaved, head_dim, positions_at);
+    let params = RotateAndAppendParams {
+        rotation,
+        q: (&Heads::new(q.layout)).into(),
+        k: (&Heads::new(k.layout)).into(),
+        v: (&Heads::new(v.layout)).into(),
+        cache_start: layer.layout.start_offset() as u64,
+        tokens: tokens as u64,
+        heads: heads as u32,
+        kv_heads: kv_heads as u32,
+        page_size: page_size as u32,
+        places_at: operator.layout.page_list().places_at,
+        q_format: q.format()?.code() as u32,
+        k_format: k.format()?.code() as u32,
+        v_format: v.format()?.code() as u32,
+        converts: (k.dtype != layer.dtype || v.dtype != layer.dtype).into(),
+    };
+    let kernel = match choose(call) {
+        Form::Dense => kernel!("rotate_and_append_dense_" {layer.format()?}),
+        Form::Strided => kernel!("rotate_and_append_strided_" {layer.format()?}),
+    };
+    let grid = Grid::covering(tokens * (heads + 2 * kv_heads) * rotation.pieces as usize, THREADS);
+    let buffers = [rotated, layer, q, k, v, cos, sin, table].map(|view| view.buffer);
+    plan.launch(kernel, grid, params, buffers)
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{DType, Layout};
+
+    use super::*;
+    use crate::backend::gpu::Buffer::{AliasedOutput, Input, NewOutput};
+    use crate::backend::gpu::Target;
+    use crate::backend::gpu::testing::{assert_launches, view};
+    use crate::ops::packing::Packing;
+    use crate::ops::step_table::TableLayout;
+
+    #[test]
+    fn a_fused_projection_in_the_caches_dtype_is_dense() -> Result<()> {
+        let packing = Packing::of_sequences(&[(4, 3)]);
+        let (layout, _) = TableLayout::new(&packing, &[packing.pages_of_layers()], &Target::METAL)?;
+        let operator = RotateAndAppend { interleaved: false, layout: &layout };
+        for (dtype, start, pairs, name) in [
+            (DType::BF16, 0, 32, "rotate_and_append_dense_BF16"),
+            (DType::BF16, 8, 16, "rotate_and_append_dense_BF16"),
+            (DType::BF16, 4, 32, "rotate_and_append_strided_BF16"),
+            (DType::BF16, 0, 12, "rotate_and_append_strided_BF16"),
+            (DType::F32, 0, 32, "rotate_and_append_strided_BF16"),
+        ] {
+            let fused = Layout::contiguous_with_offset((3, 12, 64), start);
+            let heads = [fused.narrow(1, 0, 8)?, fused.narrow(1, 8, 2)?, fused.narrow(1, 10, 2)?];
+            let (layer, angles) =
+                (Layout::contiguous((4, 2, 2, 32, 64)), Layout::contiguous((9, pairs)));
+            let call = Call {
+                rotated: view(NewOutput(0), dtype, &heads[0]),
+                layer: view(AliasedOutput(1), DType::BF16, &layer),
+                heads: [0, 1, 2].map(|index| view(Input(index), dtype, &heads[index])),
+                angles: [3, 4].map(|index| view(Input(index), DType::F32, &angles)),
+                table: view(Input(5), DType::U32, &angles),
+            };
+            assert_launches(&[name], true, |made| plan(made, &operator, &call));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! On a GPU, one launch for all that comes between a layer's projections and its attention.
+
+mod gpu;
+
+use candle_core::{Error, Result, Tensor};
+
+use super::apart::apart_from;
+use super::rope::Rope;
+use super::step_table::{StepTable, TableLayout};
+use crate::backend::cpu::{Input, Output};
+use crate::backend::gpu::{Plan, View};
+use crate::backend::{self, Allocating, Operator};
+
+/// Returns the rotated queries, and writes the rotated keys and the values to the step's places.
+///
+/// The results have the bits of two rotations and a scatter.
+///
+/// # Safety
+/// `layer` is a contiguous `[pages, 2, heads, page_size, head_dim]` of floats, and `table` describes a step
+/// over its pages. `q` and `k` have passed [`Rope::check`] for that step's positions. All three are floats
+/// with the step's tokens and the layer's `head_dim`, and `k` and `v` with the layer's heads. `q` has at
+/// most 2¹⁶ heads. Everything is on one GPU.
+pub(crate) unsafe fn rotate_and_append(
+    rope: &Rope,
+    [q, k, v]: [&Tensor; 3],
+    layer: &Tensor,
+    table: &StepTable,
+) -> Result<Tensor> {
+    // No gradient flows into the cache, so only the other inputs can make the result track one.
+    let (k, v) = (k.detach(), v.detach());
+    let apart = |input| apart_from(input, &[layer]);
+    let [cos, sin] = rope.tables();
+    let (q, k, v, cos, sin) = (apart(q)?, apart(&k)?, apart(&v)?, apart(cos)?, apart(sin)?);
+    let operator = RotateAndAppend { interleaved: rope.is_interleaved(), layout: &table.layout };
+    // SAFETY: the caller's promise, and the inputs are now apart from the layer.
+    unsafe {
+        backend::allocate_and_write(&operator, &[layer], &[&q, &k, &v, &cos, &sin, &table.words])
+    }
+}
+
+/// Outputs: the rotated queries, and the layer. Inputs: the queries, keys and values, the two RoPE tables,
+/// and the step's table.
+struct RotateAndAppend<'a> {
+    interleaved: bool,
+    layout: &'a TableLayout,
+}
+
+// SAFETY: a thread reads one row of the inputs and of the tables, whose position has been checked. It writes
+// that row of the queries, or a place of the step, which no other token has.
+unsafe impl Operator for RotateAndAppend<'_> {
+    fn name(&self) -> &'static str {
+        "rope"
+    }
+
+    unsafe fn cpu(&self, _: &[Output<'_>], _: &[Input<'_>]) -> Result<()> {
+        Err(Error::msg("rotate_and_append: the tensors are on the CPU, expected a GPU"))
+    }
+
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
+        let call = gpu::Call {
+            rotated: outputs[0],
+            layer: outputs[1],
+            heads: [inputs[0], inputs[1], inputs[2]],
+            angles: [inputs[3], inputs[4]],
+            table: inputs[5],
+        };
+        gpu::plan(plan, self, &call)
+    }
+}
+
+// SAFETY: the kernel stores the pairs and the rest of every query, and loads only from its inputs.
+unsafe impl Allocating for RotateAndAppend<'_> {}

@@ -1,0 +1,145 @@
+"""Holds the machine code of the CUDA kernels to what was measured on a card.
+
+Usage: check.py PTX_FOLDER, with `ptxas` and `cuobjdump` under $CUDA_HOME/bin.
+
+No kernel may use local memory, apart from the spills that `attention.csv` lists. That table
+describes the tensor-core kernels that were timed on an H200, as `ptxas` 12.9 builds them. Each of
+today's must have the same matrix and copy instructions in its main loop, a loop of the same length
+within 2%, and no more spills. Its registers must allow as many blocks on a multiprocessor.
+"""
+
+import csv
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+TOOLS = Path(os.environ["CUDA_HOME"]) / "bin"
+CARDS = {"compute_75": ["sm_75", "sm_80", "sm_90"], "compute_80": ["sm_80", "sm_90"]}
+COUNTED = ["HMMA", "LDSM", "LDGSTS"]
+# A block of attention has 128 threads, and a multiprocessor 65,536 registers.
+REGISTERS_PER_THREAD_AND_BLOCK = 512
+# The dense row kernels were measured with two full blocks of 512 threads on a multiprocessor.
+DENSE_REGISTERS = 64
+DENSE_AS_MEASURED = re.compile(r"dense_(gated_BF16|causal_softmax_BF16|rms_norm_.*BF16_BF16_16)")
+
+
+@dataclass
+class Build:
+    kernel: str
+    card: str
+    registers: int
+    spilled_bytes: int
+    stack_bytes: int
+    # The opcodes of the innermost loop that holds every HMMA, if there is any.
+    loop: list[str]
+
+
+def run(*command: str | Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return done.stdout + done.stderr
+
+
+def number_in(pattern: str, text: str) -> int:
+    return int(re.findall(pattern, text)[0])
+
+
+def main_loop(listing: str) -> list[str]:
+    code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?(\w+)([^;]*);", listing)
+    products = [int(address, 16) for address, opcode, _ in code if opcode == "HMMA"]
+    if not products:
+        return []
+    jumps = [
+        (int(operands.split()[-1], 16), int(address, 16))
+        for address, opcode, operands in code
+        if opcode == "BRA"
+    ]
+    loops = [(start, end) for start, end in jumps if start <= products[0] and products[-1] <= end]
+    start, end = min(loops, key=lambda loop: loop[1] - loop[0])
+    return [opcode for address, opcode, _ in code if start <= int(address, 16) <= end]
+
+
+def build(ptx: Path, card: str) -> Build:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        report = run(TOOLS / "ptxas", "--verbose", f"-arch={card}", ptx, "-o", cubin.name)
+        has_products = "mma.sync" in ptx.read_text()
+        listing = run(TOOLS / "cuobjdump", "-sass", cubin.name) if has_products else ""
+    return Build(
+        kernel=ptx.stem,
+        card=card,
+        registers=number_in(r"Used (\d+) registers", report),
+        spilled_bytes=number_in(r"(\d+) bytes spill stores", report),
+        stack_bytes=number_in(r"(\d+) bytes stack frame", report),
+        loop=main_loop(listing),
+    )
+
+
+def resident_blocks(registers: int) -> int:
+    """Registers are handed out in eights."""
+    return REGISTERS_PER_THREAD_AND_BLOCK // (-(-registers // 8) * 8)
+
+
+def attention_faults(found: Build, measured: dict[str, str]) -> list[str]:
+    faults = [
+        f"{found.loop.count(opcode)} {opcode} in the loop, expected {measured[opcode]}"
+        for opcode in COUNTED
+        if found.loop.count(opcode) != int(measured[opcode])
+    ]
+    if abs(len(found.loop) / int(measured["length"]) - 1) > 0.02:
+        faults.append(f"a loop of {len(found.loop)}, expected {measured['length']} within 2%")
+    if resident_blocks(found.registers) < resident_blocks(int(measured["registers"])):
+        faults.append(f"{found.registers} registers, expected about {measured['registers']}")
+    if max(found.spilled_bytes, found.stack_bytes) > int(measured["spilled_bytes"]):
+        faults.append(f"{found.spilled_bytes} bytes spilled, expected {measured['spilled_bytes']}")
+    return faults
+
+
+def other_faults(found: Build) -> list[str]:
+    faults = []
+    if found.spilled_bytes or found.stack_bytes:
+        faults.append(f"{found.spilled_bytes} bytes spilled and {found.stack_bytes} on the stack")
+    if DENSE_AS_MEASURED.fullmatch(found.kernel) and found.registers > DENSE_REGISTERS:
+        faults.append(f"{found.registers} registers, expected at most {DENSE_REGISTERS}")
+    return faults
+
+
+def is_superseded(ptx: Path) -> bool:
+    """Whether cards from sm_80 on load another build of this kernel."""
+    later = ptx.parent.with_name("compute_80") / ptx.name
+    return later != ptx and later.exists()
+
+
+def main() -> int:
+    with Path(__file__).with_name("attention.csv").open() as table:
+        measured = {(row["kernel"], row["card"]): row for row in csv.DictReader(table)}
+    jobs = [
+        (ptx, card)
+        for folder, cards in CARDS.items()
+        for ptx in sorted((Path(sys.argv[1]) / folder).glob("*.ptx"))
+        for card in cards
+        if card == "sm_75" or not is_superseded(ptx)
+    ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        builds = list(pool.map(lambda job: build(*job), jobs))
+
+    faults = []
+    print("kernel,card,HMMA,LDSM,LDGSTS,length,registers,spilled_bytes")
+    for found in builds:
+        if found.loop:
+            counts = [found.loop.count(opcode) for opcode in COUNTED]
+            sizes = [len(found.loop), found.registers, found.spilled_bytes]
+            print(found.kernel, found.card, *counts, *sizes, sep=",")
+        row = measured.pop((found.kernel, found.card), None)
+        own = attention_faults(found, row) if row else other_faults(found)
+        faults += [f"{found.kernel} for {found.card}: {fault}" for fault in own]
+    faults += [f"{kernel} for {card}: not built" for kernel, card in measured]
+    print(f"{len(builds)} builds, {len(faults)} faults", *faults, sep="\n", file=sys.stderr)
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
