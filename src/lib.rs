@@ -8,6 +8,7 @@
 //! | Projections | [`nn::Linear`] |
 //! | Normalisation | [`nn::RmsNorm`], [`rms_norm`], [`add_rms_norm`] |
 //! | Gated activations | [`silu_mul`], [`gelu_mul`] |
+//! | A decode step as one CUDA graph | [`graph::GraphRunner`] |
 //! | The next token | [`sampler::Sampler`], [`sampler::random_sample`] |
 //! | Speculative decoding | [`DraftTree`], [`kv_cache::KvCache::begin_draft_step`], [`sampler::Sampler::verify`], [`kv_cache::KvCache::keep_accepted`] |
 //!
@@ -72,6 +73,7 @@
 //! already running on `candle_core::utils::barrier_pool`. The widest [`InstructionSet`] that the
 //! processor has is picked at run time: no compiler flags are needed.
 
+pub mod graph;
 pub mod kv_cache;
 pub mod nn;
 pub mod sampler;

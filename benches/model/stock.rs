@@ -62,7 +62,12 @@ pub fn compare_serving(files: &ModelFiles) -> Result<()> {
         (0..16).map(|index| (prompt(8 + 6 * index, index), 16 + 3 * (index * 7 % 16))).collect();
 
     let together = || -> Result<Vec<Vec<u32>>> {
-        let mut scheduler = Scheduler::new(&ours, ours.new_cache(Capacity::tokens(4096))?, &[]);
+        let mut scheduler = Scheduler::new(
+            ours.runner(),
+            ours.step_tokens(),
+            ours.new_cache(Capacity::tokens(4096))?,
+            &[],
+        );
         for (index, (prompt, max_tokens)) in requests.iter().enumerate() {
             scheduler.submit(Request::new(index, prompt.clone(), *max_tokens, greedy()?));
         }

@@ -60,14 +60,18 @@ impl std::fmt::Display for Summary {
             answered,
             failed,
             seconds,
-            totals: Totals { steps, fed_tokens, new_tokens, preemptions },
+            totals: Totals { steps, replayed_steps, fed_tokens, new_tokens, preemptions },
         } = self;
         let rate = per_second(*new_tokens, *seconds);
         write!(
             f,
             "{answered} answered, {failed} failed; {new_tokens} new tokens in {seconds:.2} s, {rate:.1} tokens/s; "
         )?;
-        write!(f, "{fed_tokens} tokens fed in {steps} steps, with {preemptions} preemptions")
+        write!(f, "{fed_tokens} tokens fed in {steps} steps, with {preemptions} preemptions")?;
+        if *replayed_steps > 0 {
+            write!(f, "; {replayed_steps} steps replayed")?;
+        }
+        Ok(())
     }
 }
 
@@ -163,7 +167,8 @@ fn serve(args: &Args, out: &mut impl Write) -> Result<Summary> {
         }
         cache => cache?,
     };
-    let mut scheduler = Scheduler::new(&model, cache, &opened.chat.end_tokens);
+    let mut scheduler =
+        Scheduler::new(opened.runner(&model), model.step_tokens(), cache, &opened.chat.end_tokens);
     let (progress, start) = (ProgressBar::new(requests.len() as u64), Instant::now());
     requests.into_iter().for_each(|request| scheduler.submit(request));
     while !scheduler.is_idle() {

@@ -7,10 +7,9 @@
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result};
+use candle_decode::graph::GraphRunner;
 use candle_decode::kv_cache::{KvCache, SequenceId};
 use candle_decode::sampler::{Sample, Sampler};
-
-use crate::common::llama::Llama;
 
 /// It fits the cache when it is alone, and asks for one token or more.
 pub struct Request<Tag> {
@@ -49,13 +48,17 @@ pub type Finished<Tag> = (Request<Tag>, Result<FinishReason>);
 #[derive(Default)]
 pub struct Totals {
     pub steps: usize,
+    /// The steps that a CUDA graph served.
+    pub replayed_steps: usize,
     pub fed_tokens: usize,
     pub new_tokens: usize,
     pub preemptions: usize,
 }
 
 pub struct Scheduler<'a, Tag> {
-    model: &'a Llama,
+    /// It gives a row of logits for each sequence of a step.
+    model: GraphRunner<'a>,
+    step_tokens: usize,
     cache: KvCache,
     end_tokens: &'a [u32],
     /// Oldest first, and older than all that wait.
@@ -65,9 +68,15 @@ pub struct Scheduler<'a, Tag> {
 }
 
 impl<'a, Tag> Scheduler<'a, Tag> {
-    pub fn new(model: &'a Llama, cache: KvCache, end_tokens: &'a [u32]) -> Self {
+    pub fn new(
+        model: GraphRunner<'a>,
+        step_tokens: usize,
+        cache: KvCache,
+        end_tokens: &'a [u32],
+    ) -> Self {
         Self {
             model,
+            step_tokens,
             cache,
             end_tokens,
             running: Vec::new(),
@@ -86,9 +95,8 @@ impl<'a, Tag> Scheduler<'a, Tag> {
 
     /// Runs one forward pass, and returns the requests that it ended.
     pub fn step(&mut self) -> Result<Vec<Finished<Tag>>> {
-        let (mut budget, mut shares, mut tokens, mut last_tokens) =
-            (self.model.step_tokens(), Vec::new(), Vec::new(), Vec::new());
-        let mut sampled = Vec::new();
+        let mut budget = self.step_tokens;
+        let (mut shares, mut tokens, mut sampled) = (Vec::new(), Vec::new(), Vec::new());
         for (index, (id, unfed)) in self.make_room()?.into_iter().enumerate() {
             // Only the youngest can still be prefilling, so no decode waits behind a long prompt.
             let new = unfed.min(budget.max(1));
@@ -96,17 +104,15 @@ impl<'a, Tag> Scheduler<'a, Tag> {
             tokens.extend(&known[known.len() - unfed..][..new]);
             shares.push((id, new));
             budget = budget.saturating_sub(new);
-            if new == unfed {
-                last_tokens.push(tokens.len() as u32 - 1);
-            }
             sampled.push(new == unfed);
         }
         let mut step = self.cache.begin_step(&shares)?;
-        let wanted = if last_tokens.is_empty() { &[0] } else { &last_tokens[..] };
-        let logits =
-            self.model.forward(&tokens, wanted, &mut step)?.narrow(0, 0, last_tokens.len())?;
+        // The row of a prompt that is not yet whole can only be the last.
+        let whole = sampled.iter().filter(|&&sampled| sampled).count();
+        let logits = self.model.forward(&tokens, &mut step)?.narrow(0, 0, whole)?;
         step.commit()?;
         self.totals.steps += 1;
+        self.totals.replayed_steps = self.model.replayed_passes();
         self.totals.fed_tokens += tokens.len();
 
         let samplers = self.running.iter_mut().zip(&sampled).filter(|(_, sampled)| **sampled);
@@ -143,7 +149,7 @@ impl<'a, Tag> Scheduler<'a, Tag> {
             self.waiting.push_front(youngest);
             self.totals.preemptions += 1;
         }
-        while unfed.iter().map(|share| share.1).sum::<usize>() < self.model.step_tokens()
+        while unfed.iter().map(|share| share.1).sum::<usize>() < self.step_tokens
             && let Some(request) = self.waiting.pop_front()
         {
             let id = self.cache.add_sequence()?;

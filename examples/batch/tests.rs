@@ -164,3 +164,23 @@ fn on_cuda_bf16_runs_on_tensor_cores_and_agrees_with_the_cpu() -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(feature = "cuda")]
+#[test]
+fn on_cuda_graphs_replay_most_steps_and_change_no_bit() -> Result<()> {
+    let lines = [(9, 80), (40, 25), (5, 50), (30, 60), (3, 30)].into_iter().enumerate();
+    let lines = lines.map(|(id, (length, max_tokens))| {
+        json!({"id": id, "prompt": "a".repeat(length), "max_tokens": max_tokens, "seed": id, "top_logprobs": 2})
+    });
+    let file = Vec::from_iter(lines.map(|line| line.to_string())).join("\n");
+    for (model, dtype) in [(tiny::folder()?, "f32"), (tiny::folder_with_heads_of_64()?, "bf16")] {
+        // In a cache this small, requests wait and are preempted.
+        let flags = format!("--device cuda --dtype {dtype} --cache-tokens 192");
+        let (summary, replayed) = run(model.path(), &file, &flags)?;
+        let (without, eager) = run(model.path(), &file, &format!("{flags} --no-graphs"))?;
+        assert_eq!((by_id(replayed), summary.answered), (by_id(eager), 5));
+        assert!(summary.totals.preemptions > 0 && without.totals.replayed_steps == 0);
+        assert!(summary.totals.replayed_steps > summary.totals.steps * 4 / 5, "{summary}");
+    }
+    Ok(())
+}

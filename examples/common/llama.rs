@@ -1,6 +1,7 @@
 //! Llama over packed tokens, on candle-decode's layers.
 
 use candle_core::{DType, Device, Result, Tensor};
+use candle_decode::graph::GraphRunner;
 use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape, SequenceId, Step};
 use candle_decode::nn::{Attention, Linear, RmsNorm, rms_norm};
 use candle_decode::{Rope, add_rms_norm, silu_mul};
@@ -72,8 +73,25 @@ impl Llama {
     /// The logits that follow those of the step's `tokens` whose indices are `wanted`: one or more.
     pub fn forward(&self, tokens: &[u32], wanted: &[u32], step: &mut Step<'_>) -> Result<Tensor> {
         let device = self.embedding.device();
-        let mut x = self.embedding.index_select(&Tensor::new(tokens, device)?, 0)?;
-        if device.is_cpu() {
+        self.logits(&Tensor::new(tokens, device)?, Some(&Tensor::new(wanted, device)?), step)
+    }
+
+    /// The pass that gives the logits after each sequence's last token. On CUDA, it replays decode steps.
+    pub fn runner(&self) -> GraphRunner<'_> {
+        let pass = |ids: &Tensor, step: &mut Step<'_>| {
+            let wants_all = step.sequences().iter().all(|sequence| sequence.tokens.len() == 1);
+            let wanted = if wants_all { None } else { Some(step.last_tokens()?) };
+            self.logits(ids, wanted.as_ref(), step)
+        };
+        // SAFETY: the pass borrows the weights, keeps nothing, and takes all that changes from its arguments.
+        // The programs use their device from one thread.
+        unsafe { GraphRunner::new(self.embedding.dims()[0], pass) }
+    }
+
+    /// Without `wanted`, there is a row for every token.
+    fn logits(&self, ids: &Tensor, wanted: Option<&Tensor>, step: &mut Step<'_>) -> Result<Tensor> {
+        let mut x = self.embedding.index_select(ids, 0)?;
+        if x.device().is_cpu() {
             // There, f32 activations cost nothing beside half weights.
             x = x.to_dtype(DType::F32)?;
         }
@@ -81,10 +99,9 @@ impl Llama {
         let mut normed = x.apply(norms.next().unwrap_or(&self.norm))?;
         for layer in &self.layers {
             let (mut attended, next_norm) = (layer.attend(&normed, step)?, norms.next());
-            if next_norm.is_none() {
+            if let (None, Some(wanted)) = (next_norm, wanted) {
                 // The cache has all that it needs of the other tokens.
-                let wanted = Tensor::new(wanted, device)?;
-                (x, attended) = (x.index_select(&wanted, 0)?, attended.index_select(&wanted, 0)?);
+                (x, attended) = (x.index_select(wanted, 0)?, attended.index_select(wanted, 0)?);
             }
             (x, normed) = add_and_norm(&attended.apply(&layer.output)?, &x, &layer.mlp_norm)?;
             (x, normed) = add_and_norm(&layer.mlp(&normed)?, &x, next_norm.unwrap_or(&self.norm))?;

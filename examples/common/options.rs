@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Error, Result, ensure};
 use candle_core::{DType, Device};
+use candle_decode::graph::GraphRunner;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::chat::Chat;
@@ -27,6 +28,9 @@ pub struct ModelOptions {
     /// Continue a prompt as it stands, without the chat template
     #[arg(long)]
     raw: bool,
+    /// On CUDA, launch each kernel of a decode step, and replay no graph
+    #[arg(long)]
+    no_graphs: bool,
 }
 
 /// All of a model but its weights, so that a request can be refused before they are fetched.
@@ -69,6 +73,10 @@ impl OpenModel<'_> {
     pub fn load(&self) -> Result<Llama> {
         let weights = self.files.weights(self.options.dtype, &self.device)?;
         Llama::load(&self.config, &weights).context("cannot load the weights")
+    }
+
+    pub fn runner<'m>(&self, model: &'m Llama) -> GraphRunner<'m> {
+        if self.options.no_graphs { model.runner().max_graphs(0) } else { model.runner() }
     }
 }
 

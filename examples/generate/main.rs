@@ -16,6 +16,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Error, Result};
+use candle_decode::graph::GraphRunner;
 use candle_decode::kv_cache::{Capacity, Draft, KvCache, SequenceId};
 use candle_decode::sampler::{Proposal, Sampler, Verdict};
 use clap::Parser;
@@ -61,6 +62,8 @@ struct Report {
     decode_seconds: f64,
     /// The prompt counts as one.
     forward_passes: usize,
+    /// Those of them that a CUDA graph served.
+    replayed_passes: usize,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     logprobs: Vec<serde_json::Value>,
     #[serde(skip)]
@@ -95,14 +98,15 @@ fn main() -> ExitCode {
     finish(generate(&Args::parse(), &mut std::io::stdout().lock()))
 }
 
-struct Decoder {
-    model: Llama,
+struct Decoder<'a> {
+    model: &'a Llama,
+    runner: GraphRunner<'a>,
     cache: KvCache,
     sequence: SequenceId,
     sampler: Sampler,
 }
 
-impl Decoder {
+impl Decoder<'_> {
     /// Feeds the last token of `text`, and drafts up to `depth` tokens beyond it. Returns how many it
     /// drafted, and the verdict on them.
     fn step(&mut self, text: &[u32], depth: usize) -> Result<(usize, Verdict)> {
@@ -110,8 +114,12 @@ impl Decoder {
             if depth > 0 { lookup::draft(text, depth)? } else { Default::default() };
         let tokens = [&text[text.len() - 1..], &drafts].concat();
         let mut step = self.cache.begin_draft_step(&[(self.sequence, tokens.len(), &tree)])?;
-        let logits =
-            self.model.forward(&tokens, &Vec::from_iter(0..tokens.len() as u32), &mut step)?;
+        let logits = match tree.is_empty() {
+            true => self.runner.forward(&tokens, &mut step)?,
+            false => {
+                self.model.forward(&tokens, &Vec::from_iter(0..tokens.len() as u32), &mut step)?
+            }
+        };
         step.commit()?;
         let verdict = self.sampler.verify(Proposal::new(&tree, &drafts), &logits)?;
         let draft = Draft {
@@ -132,7 +140,8 @@ fn generate(args: &Args, out: &mut impl Write) -> Result<Report> {
     let model = opened.load()?;
     let mut cache =
         model.new_cache(Capacity::tokens(text.len() + max_tokens + lookup::MOST_DRAFTS))?;
-    let mut decoder = Decoder { sequence: cache.add_sequence()?, model, cache, sampler };
+    let (sequence, runner) = (cache.add_sequence()?, opened.runner(&model));
+    let mut decoder = Decoder { model: &model, runner, cache, sequence, sampler };
 
     let mut report = Report { prompt_tokens: text.len(), ..Report::default() };
     // The stream holds back a token that ends inside a character.
@@ -176,6 +185,7 @@ fn generate(args: &Args, out: &mut impl Write) -> Result<Report> {
         }
     }
 
+    report.replayed_passes = decoder.runner.replayed_passes();
     report.text = chat.tokenizer.decode(&report.tokens, true).map_err(Error::msg)?;
     if args.json {
         writeln!(out, "{}", serde_json::to_string(&report)?)?;

@@ -8,20 +8,29 @@ pub(crate) mod cpu;
 mod cuda;
 mod custom_op;
 pub(crate) mod gpu;
+#[cfg(not(feature = "cuda"))]
+#[path = "no_graph.rs"]
+pub(crate) mod graph;
 #[cfg(feature = "metal")]
 pub(crate) mod metal;
 #[cfg(metal_stand_in)]
 #[path = "../../tests/metal/backend.rs"]
 mod metal_stand_in;
 mod sharing;
+mod spare;
 mod storage;
+mod thread_order;
 
 use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 
 use crate::simd::dispatch::InstructionSet;
+#[cfg(feature = "cuda")]
+pub(crate) use cuda::graph;
 pub(crate) use custom_op::{allocate, allocate_and_write, write};
 pub(crate) use sharing::{first_overlap, overlaps};
+pub(crate) use spare::Spare;
 pub(crate) use storage::check_host_storage;
+pub(crate) use thread_order::ThreadOrder;
 
 /// Whether the CPU kernels serve `device`.
 ///
@@ -43,15 +52,6 @@ pub(crate) fn target(device: &Device) -> Result<Option<gpu::Target>> {
         Device::Cuda(_) => Err(candle_core::Error::NotCompiledWithCudaSupport),
         // The CPU gets here only under the stand-in for Metal.
         Device::Metal(_) | Device::Cpu => Ok(Some(gpu::Target::METAL)),
-    }
-}
-
-/// Orders this thread's next work on `device` after all that other threads have started there.
-pub(crate) fn wait_for_other_threads(device: &Device) -> Result<()> {
-    match device {
-        #[cfg(feature = "cuda")]
-        Device::Cuda(device) => cuda::wait_for_other_threads(device),
-        _ => Ok(()),
     }
 }
 
@@ -87,6 +87,12 @@ pub(crate) unsafe trait Operator {
         outputs: &[gpu::View<'_>],
         inputs: &[gpu::View<'_>],
     ) -> Result<()>;
+
+    /// Where the call finds the temporary buffers of an earlier one, and leaves its own.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA keeps any"))]
+    fn spare(&self) -> Option<&Spare> {
+        None
+    }
 }
 
 /// An operator whose result is a new tensor.

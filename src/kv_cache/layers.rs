@@ -1,11 +1,9 @@
 //! What a step does in one layer: rotating, appending and attending.
 
-use std::sync::MutexGuard;
-
 use candle_core::{Result, Tensor};
 
 use super::Step;
-use super::workspace::Workspace;
+use super::workspace::Entered;
 use crate::Rope;
 use crate::backend;
 use crate::error::Check;
@@ -15,15 +13,15 @@ use crate::ops::scatter::write_runs;
 use crate::ops::step_table::StepTable;
 
 /// A cache's workspace that holds the step's table, or `None` if no GPU has anything to do.
-type OnGpu<'a> = Option<MutexGuard<'a, Workspace>>;
+pub(super) type OnGpu<'a> = Option<Entered<'a>>;
 
-fn table_of<'a>(gpu: &'a OnGpu<'_>) -> Option<&'a StepTable> {
+pub(super) fn table_of<'a>(gpu: &'a OnGpu<'_>) -> Option<&'a StepTable> {
     gpu.as_ref()?.table.as_ref()
 }
 
 impl Step<'_> {
     /// Enters the workspace, and uploads the table if this is its first use.
-    fn on_gpu(&self) -> Result<OnGpu<'_>> {
+    pub(super) fn on_gpu(&self) -> Result<OnGpu<'_>> {
         let storage = &self.cache.storage;
         let Some(target) = backend::target(storage.device())?.filter(|_| self.packing.tokens() > 0)
         else {
@@ -36,13 +34,23 @@ impl Step<'_> {
         Ok(Some(workspace))
     }
 
+    /// [`Self::on_gpu`] for a call that needs the step's positions to be in the tables of `rope`.
+    fn on_gpu_with(&self, rope: &Rope) -> Result<OnGpu<'_>> {
+        let mut gpu = self.on_gpu()?;
+        if let Some(workspace) = &mut gpu {
+            let shortest = workspace.trace.rope_positions.get_or_insert(usize::MAX);
+            *shortest = rope.positions().min(*shortest);
+        }
+        Ok(gpu)
+    }
+
     pub(crate) fn rotate_as(
         &self,
         check: Check,
         rope: &Rope,
         x: (&str, &Tensor),
     ) -> Result<Tensor> {
-        let gpu = self.on_gpu()?;
+        let gpu = self.on_gpu_with(rope)?;
         // SAFETY: the table was made from this packing.
         unsafe { rope.rotate(check, x, &self.packing.positions, table_of(&gpu)) }
     }
@@ -107,7 +115,7 @@ impl Step<'_> {
             self.append_as(check, layer, [k, v])?;
             return self.attend(check, layer, q, scoring);
         };
-        let gpu = self.on_gpu()?;
+        let gpu = self.on_gpu_with(rope)?;
         let rotated = match table_of(&gpu) {
             Some(table) => {
                 rope.check(check, ("q", q), &self.packing.positions)?;

@@ -16,7 +16,7 @@ use crate::{DraftTree, Rope};
 /// advances their lengths, so a step that is dropped leaves the cache as it was.
 ///
 /// A step may move to another thread, as may its cache. Under `Device::new_cuda`, where each thread has a
-/// stream of its own, that thread's first call then waits for the GPU.
+/// stream of its own, its calls are still ordered after those before.
 #[derive(Debug)]
 #[must_use = "a step changes nothing until it is committed"]
 pub struct Step<'a> {
@@ -170,6 +170,7 @@ impl<'a> Step<'a> {
     /// ```
     pub fn read(&self, layer: usize, sequence: SequenceId) -> Result<(Tensor, Tensor)> {
         const CHECK: Check = Check("Step::read");
+        self.cache.storage.workspace.note_host_call(CHECK.0);
         self.check_appended(CHECK, layer)?;
         let held = self.cache.sequences.get(CHECK, sequence)?;
         let mut shares = self.sequences.iter().zip(&self.packing.sequences);

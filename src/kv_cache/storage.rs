@@ -70,7 +70,7 @@ impl Storage {
         let half = |layer: &Tensor, index| layer.narrow(1, index, 1)?.squeeze(1);
         let halves = layers.iter().map(|layer| Ok([half(layer, 0)?, half(layer, 1)?]));
         let halves = halves.collect::<Result<_>>()?;
-        Ok(Self { workspace: SharedWorkspace::new(device), layers, halves })
+        Ok(Self { workspace: SharedWorkspace::new(device)?, layers, halves })
     }
 
     pub(super) fn device(&self) -> &Device {
@@ -79,7 +79,10 @@ impl Storage {
 
     /// Drops the table of the step before.
     pub(super) fn forget_table(&mut self) -> Result<()> {
-        self.workspace.enter()?.table = None;
+        let mut workspace = self.workspace.enter()?;
+        workspace.table = None;
+        // A pass that panicked in a capture has left them frozen.
+        workspace.arrivals.is_frozen = false;
         Ok(())
     }
 
@@ -88,6 +91,9 @@ impl Storage {
     /// # Safety
     /// The places are in this cache, and no sequence writes one that another uses.
     pub(super) unsafe fn make_moves(&mut self, moves: &Moves) -> Result<()> {
+        if moves.all().is_empty() {
+            return Ok(());
+        }
         let _in_order = self.workspace.enter()?;
         // SAFETY: the caller's promise, and each layer is a whole tensor of its own.
         unsafe { keep_accepted::apply(&self.layers, moves) }

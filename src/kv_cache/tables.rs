@@ -3,11 +3,14 @@
 use candle_core::{Result, Shape, Tensor};
 
 use super::Step;
+use super::layers::table_of;
 use crate::error::Check;
 use crate::ops::packing::PackedSequence;
+use crate::ops::step_table::TableLayout;
 
-/// The tables below are U32, on the cache's device. Each call makes a new one, which on a GPU is an
-/// upload: ask once per step, not in every layer.
+/// The tables below are U32, on the cache's device. Each call makes a new one, which on a GPU is a
+/// copy or an upload: ask once per step, not in every layer. A [graph](crate::graph) can replay a pass that
+/// asks for `positions`, `last_tokens` or `pages`. One that asks for another, or calls `read`, runs eagerly.
 impl Step<'_> {
     /// Each token's position in its own sequence, as `[tokens]`.
     ///
@@ -32,7 +35,8 @@ impl Step<'_> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn positions(&self) -> Result<Tensor> {
-        self.list(self.packing.positions.clone())
+        let positions = &self.packing.positions;
+        self.copy_of(|layout| layout.positions_at, positions.len(), || positions.clone())
     }
 
     /// The index of the last token of each sequence that brings any, to `index_select` the rows whose
@@ -59,12 +63,8 @@ impl Step<'_> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn last_tokens(&self) -> Result<Tensor> {
-        let last = self
-            .packing
-            .sequences
-            .iter()
-            .filter_map(|sequence| sequence.tokens.clone().next_back());
-        self.list(last.map(|token| token as u32).collect())
+        let last_tokens = Vec::from_iter(self.packing.last_tokens());
+        self.copy_of(|layout| layout.last_tokens_at, last_tokens.len(), || last_tokens)
     }
 
     /// Where each sequence's new tokens start, and where the last end: flash attention's `seqlens_q`.
@@ -142,16 +142,13 @@ impl Step<'_> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn page_table(&self) -> Result<Tensor> {
+        const CHECK: Check = Check("Step::page_table");
+        self.cache.storage.workspace.note_host_call(CHECK.0);
         let rows = self.packing.sequences.iter().map(|sequence| self.packing.pages_of(sequence));
         let (height, width) = (rows.len(), rows.clone().map(<[_]>::len).fold(0, usize::max));
         let mut table = Vec::new();
         let fits = table.try_reserve_exact(height.saturating_mul(width)).is_ok();
-        Check("Step::page_table").value(
-            fits,
-            "shape",
-            [height, width],
-            "a table that fits in memory",
-        )?;
+        CHECK.value(fits, "shape", [height, width], "a table that fits in memory")?;
         for (index, row) in rows.enumerate() {
             table.extend(row);
             table.resize((index + 1) * width, 0);
@@ -182,6 +179,7 @@ impl Step<'_> {
     }
 
     fn cumulative(&self, check: Check, count: fn(&PackedSequence) -> usize) -> Result<Tensor> {
+        self.cache.storage.workspace.note_host_call(check.0);
         let (mut sums, mut sum) = (vec![0], 0u64);
         for sequence in &self.packing.sequences {
             sum += count(sequence) as u64;
@@ -191,7 +189,22 @@ impl Step<'_> {
         self.list(sums)
     }
 
-    fn list(&self, values: Vec<u32>) -> Result<Tensor> {
+    /// A list that the step's table holds too. A GPU copies it from there, which a replay does anew.
+    pub(super) fn copy_of(
+        &self,
+        start: fn(&TableLayout) -> u32,
+        len: usize,
+        on_host: impl FnOnce() -> Vec<u32>,
+    ) -> Result<Tensor> {
+        match table_of(&self.on_gpu()?) {
+            Some(table) => {
+                table.words.narrow(0, start(&table.layout) as usize, len)?.force_contiguous()
+            }
+            None => self.list(on_host()),
+        }
+    }
+
+    pub(crate) fn list(&self, values: Vec<u32>) -> Result<Tensor> {
         let shape = values.len().into();
         self.tensor(values, shape)
     }

@@ -1,41 +1,53 @@
 //! What a cache keeps on its GPU beside the pages, and the order among the threads that use it.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::thread::{self, ThreadId};
 
 use candle_core::{Device, Result};
 
-use crate::backend;
+use crate::backend::ThreadOrder;
 use crate::ops::attention::Arrivals;
 use crate::ops::step_table::StepTable;
 
+/// What the calls of a step have depended on, beside its table.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Trace {
+    /// The first call whose result the host made from the step's lengths or pages.
+    pub(super) host_call: Option<&'static str>,
+    /// The positions of the shortest RoPE tables that were used.
+    pub(super) rope_positions: Option<usize>,
+}
+
 #[derive(Debug)]
 pub(super) struct Workspace {
-    device: Device,
-    last_thread: ThreadId,
+    /// A kernel that overtook the upload of its table would write to wild addresses.
+    threads: ThreadOrder,
     /// The table of the current step, once something has needed it.
     pub(super) table: Option<StepTable>,
+    pub(super) trace: Trace,
     pub(super) arrivals: Arrivals,
 }
 
-impl Workspace {
-    /// Under `Device::new_cuda` each thread has a stream of its own, and nothing orders them. A kernel that
-    /// overtook the upload of its table would write to wild addresses, so a thread that takes over waits.
-    fn take_over(&mut self) -> Result<()> {
-        let thread = thread::current().id();
-        if self.last_thread != thread {
-            backend::wait_for_other_threads(&self.device)?;
-            self.last_thread = thread;
-        }
-        Ok(())
+/// A workspace that one thread holds for its launches.
+pub(super) struct Entered<'a>(MutexGuard<'a, Workspace>);
+
+impl Deref for Entered<'_> {
+    type Target = Workspace;
+
+    fn deref(&self) -> &Workspace {
+        &self.0
     }
 }
 
-/// Memory is freed in the order of the freeing thread's stream, so that thread has to take over too.
-impl Drop for Workspace {
+impl DerefMut for Entered<'_> {
+    fn deref_mut(&mut self) -> &mut Workspace {
+        &mut self.0
+    }
+}
+
+impl Drop for Entered<'_> {
     fn drop(&mut self) {
-        // A device that has failed runs nothing more.
-        _ = self.take_over();
+        self.threads.mark();
     }
 }
 
@@ -44,19 +56,28 @@ impl Drop for Workspace {
 pub(super) struct SharedWorkspace(Mutex<Workspace>);
 
 impl SharedWorkspace {
-    pub(super) fn new(device: &Device) -> Self {
-        Self(Mutex::new(Workspace {
-            device: device.clone(),
-            last_thread: thread::current().id(),
+    pub(super) fn new(device: &Device) -> Result<Self> {
+        Ok(Self(Mutex::new(Workspace {
+            threads: ThreadOrder::new(device)?,
             table: None,
+            trace: Trace::default(),
             arrivals: Arrivals::default(),
-        }))
+        })))
     }
 
     /// Orders the calling thread's next launches after all earlier ones on this cache.
-    pub(super) fn enter(&self) -> Result<MutexGuard<'_, Workspace>> {
+    pub(super) fn enter(&self) -> Result<Entered<'_>> {
         let mut workspace = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        workspace.take_over()?;
-        Ok(workspace)
+        workspace.threads.take_over()?;
+        Ok(Entered(workspace))
+    }
+
+    /// For what launches nothing.
+    pub(super) fn get_mut(&mut self) -> &mut Workspace {
+        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn note_host_call(&self, call: &'static str) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).trace.host_call.get_or_insert(call);
     }
 }

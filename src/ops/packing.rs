@@ -110,6 +110,12 @@ impl Packing {
         self.sequences.iter().all(|sequence| sequence.tokens.len() == 1)
     }
 
+    /// The last token of each sequence that brings any.
+    pub(crate) fn last_tokens(&self) -> impl Iterator<Item = u32> {
+        let last = self.sequences.iter().filter_map(|sequence| sequence.tokens.clone().next_back());
+        last.map(|token| token as u32)
+    }
+
     pub(crate) fn step_tokens(&self) -> impl Iterator<Item = StepToken> {
         self.sequences.iter().flat_map(move |sequence| {
             sequence.tokens.clone().map(move |token| StepToken {

@@ -1,8 +1,8 @@
 //! A step's one upload, which serves every layer.
 //!
 //! ```text
-//! [ tokens | positions | attention's lists of work | places, for each list of pages |
-//!   where each list of pages starts | the lists of pages ]
+//! [ tokens | positions | token IDs | last tokens | attention's lists of work |
+//!   for each list of pages: the tokens' places, and where the list starts | the lists of pages ]
 //! ```
 //!
 //! In a decode step, all parts but the last have sizes that follow from the number of sequences. So do all
@@ -53,6 +53,9 @@ pub(crate) struct PageList {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct TableLayout {
     pub(crate) positions_at: u32,
+    /// These are zeros, unless a graph is to read them.
+    pub(crate) ids_at: u32,
+    pub(crate) last_tokens_at: u32,
     pub(crate) work: Work,
     page_lists: Vec<PageList>,
 }
@@ -67,6 +70,8 @@ impl TableLayout {
         let mut words = Words::default();
         words.push_structs(packing.step_tokens());
         let positions_at = words.push(packing.positions.iter().copied());
+        let ids_at = words.push(std::iter::repeat_n(0, packing.tokens()));
+        let last_tokens_at = words.push(packing.last_tokens());
         let work = Work::push(&mut words, packing, target);
         let mut lists = Vec::new();
         for list in page_lists {
@@ -82,7 +87,7 @@ impl TableLayout {
                 "KvCache: a step lists more pages or pieces of work than fit 32 bits",
             ));
         }
-        Ok((Self { positions_at, work, page_lists: lists }, words.0))
+        Ok((Self { positions_at, ids_at, last_tokens_at, work, page_lists: lists }, words.0))
     }
 
     /// The one list that all layers use today.

@@ -1,13 +1,14 @@
 //! The one path of every call: check each request, run them together, and advance those that succeed.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor, TensorId};
 
 use super::request::{placeholder, request};
 use super::{NO_TOKEN, Proposal, Sample, Sampler, Verdict};
-use crate::backend::check_host_storage;
 use crate::backend::cpu::fits_in_memory;
+use crate::backend::{Spare, check_host_storage};
 use crate::error::Check;
 use crate::ops::next_tokens::{BAD_PROBABILITIES, Outcome, Request, next_tokens};
 use crate::ops::random_sample::check_logits;
@@ -33,7 +34,7 @@ pub(super) fn verify(
 /// `logits` has a row per `item`.
 fn run(
     check: Check,
-    batch: Vec<(&mut Sampler, Proposal<'_>)>,
+    mut batch: Vec<(&mut Sampler, Proposal<'_>)>,
     logits: &Tensor,
     item: &str,
 ) -> Result<Vec<Result<Verdict>>> {
@@ -42,6 +43,7 @@ fn run(
     if batch.is_empty() {
         return Ok(Vec::new());
     }
+    let spare = logits.device().is_cuda().then(|| share_spare(&mut batch));
     let mut probabilities = Probabilities::default();
     let checked = batch.iter().map(|(sampler, proposal)| {
         let vocabulary = sampler.params.vocabulary_within(check, width)?;
@@ -62,7 +64,8 @@ fn run(
     let probabilities = probabilities.joined(check)?;
     // SAFETY: the logits and each proposal have passed their checks, and a request that failed its own
     // has become a placeholder.
-    let outcome = unsafe { next_tokens(&requests, logits, probabilities.as_ref()) }?;
+    let outcome =
+        unsafe { next_tokens(&requests, logits, probabilities.as_ref(), spare.as_deref()) }?;
     let verdicts = checks.into_iter().zip(&requests).enumerate();
     let verdicts: Vec<_> = verdicts
         .map(|(index, (checked, request))| {
@@ -75,6 +78,13 @@ fn run(
         }
     }
     Ok(verdicts)
+}
+
+/// Gives all samplers of a batch one store of device memory, which so lasts while requests come and go.
+fn share_spare(batch: &mut [(&mut Sampler, Proposal<'_>)]) -> Arc<Spare> {
+    let spare = batch.iter().find_map(|(sampler, _)| sampler.spare.clone()).unwrap_or_default();
+    batch.iter_mut().for_each(|(sampler, _)| sampler.spare = Some(spare.clone()));
+    spare
 }
 
 /// Follows the drafts that equal their parents' tokens.

@@ -27,12 +27,15 @@ mod proposal;
 mod request;
 mod results;
 
+use std::sync::Arc;
+
 use candle_core::{Result, Tensor};
 
 use self::history::History;
 pub use self::params::SamplingParams;
 pub use self::proposal::Proposal;
 pub use self::results::{Sample, Verdict};
+use crate::backend::Spare;
 use crate::error::Check;
 pub use crate::ops::random_sample::{Draw, NO_TOKEN, random_sample};
 
@@ -42,6 +45,8 @@ pub struct Sampler {
     params: SamplingParams,
     seed: u64,
     history: History,
+    /// The device memory of the last call on CUDA, which all samplers of that call share.
+    spare: Option<Arc<Spare>>,
 }
 
 impl Sampler {
@@ -58,7 +63,7 @@ impl Sampler {
     /// ```
     pub fn new(params: SamplingParams, seed: u64) -> Result<Self> {
         params.check(Check("Sampler::new"))?;
-        Ok(Self { history: History::new(&params), params, seed })
+        Ok(Self { history: History::new(&params), params, seed, spare: None })
     }
 
     /// Adds the request's prompt, which only the repetition penalty looks at. Tokens outside the

@@ -39,7 +39,7 @@ impl Numbers {
 /// The proposal has passed its checks. If its drafts go through rejection sampling, its probabilities
 /// start at `first_probability_row` of the call's.
 pub(super) fn request<'a>(
-    Sampler { params, seed, history }: &'a Sampler,
+    Sampler { params, seed, history, .. }: &'a Sampler,
     proposal: &Proposal<'a>,
     vocabulary: usize,
     first_probability_row: Option<usize>,

@@ -262,23 +262,23 @@ mod counted {
     #[test]
     #[ignore = "needs the stand-in driver"]
     fn a_thread_that_takes_a_step_over_waits_for_the_other_threads_stream() -> Result<()> {
-        for (device, waits) in [(Device::new_cuda(0)?, 1), (Device::new_cuda_with_stream(0)?, 0)] {
-            let mut cache = new_cache(2, &device)?;
-            let (id, new) = (cache.add_sequence()?, normal((3, 2, 16), DType::F16, 1, &device)?);
-            let mut step = cache.begin_step(&[(id, 3)])?;
-            step.append(0, &new, &new)?;
-            let elsewhere = || {
-                step.append(1, &new, &new)?;
-                step.append(1, &new, &new)?;
-                Result::Ok(driver::counts()[5])
-            };
-            assert_eq!(std::thread::scope(|scope| scope.spawn(elsewhere).join().unwrap())?, waits);
-            // Freeing the cache here is a use of it too.
-            let before = driver::counts()[5];
-            step.commit()?;
-            drop(cache);
-            assert_eq!(driver::counts()[5] - before, waits);
-        }
+        let device = Device::new_cuda(0)?;
+        let mut cache = new_cache(2, &device)?;
+        let (id, new) = (cache.add_sequence()?, normal((3, 2, 16), DType::F16, 1, &device)?);
+        let mut step = cache.begin_step(&[(id, 3)])?;
+        step.append(0, &new, &new)?;
+        let event_waits = || driver::graph_counts()[3];
+        let elsewhere = || {
+            step.append(1, &new, &new)?;
+            step.append(1, &new, &new)?;
+            Result::Ok(event_waits())
+        };
+        assert_eq!(std::thread::scope(|scope| scope.spawn(elsewhere).join().unwrap())?, 1);
+        // Freeing the cache here is a use of it too.
+        let before = event_waits();
+        step.commit()?;
+        drop(cache);
+        assert_eq!(event_waits() - before, 1);
         Ok(())
     }
 

@@ -9,6 +9,7 @@ mod forms;
 mod gated;
 #[cfg(any(feature = "cuda", feature = "metal", metal_stand_in))]
 mod gpu;
+mod graph;
 mod hardening;
 mod keep_accepted;
 mod kv_cache;

@@ -47,7 +47,8 @@ fn json_is_one_line_with_the_documented_fields() -> Result<()> {
     let (report, printed) = run(model.path(), "hello", "--json --max-tokens 3 --dtype bf16")?;
     assert_eq!(printed.lines().count(), 1);
     let line: HashMap<String, Value> = serde_json::from_str(&printed)?;
-    assert_eq!((line.len(), report.tokens.len(), &line["forward_passes"]), (6, 3, &json!(3)));
+    assert_eq!((line.len(), report.tokens.len(), &line["forward_passes"]), (7, 3, &json!(3)));
+    assert!(cfg!(feature = "cuda") || line["replayed_passes"] == 0);
     assert_eq!(
         [&line["prompt_tokens"], &line["tokens"], &line["text"]],
         [&json!(5), &json!(report.tokens), &json!(report.text)]
@@ -249,5 +250,24 @@ fn on_cuda_bf16_runs_on_tensor_cores_and_agrees_with_the_cpu() -> Result<()> {
         kernels,
         &["tensor_attention_narrow_BF16_64", "tensor_attention_wide_BF16_64"],
     );
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn on_cuda_graphs_replay_nearly_every_step_and_change_no_bit() -> Result<()> {
+    for (model, dtype) in [(tiny::folder()?, "f32"), (tiny::folder_with_heads_of_64()?, "bf16")] {
+        let answer = |more: &str| -> Result<Value> {
+            let flags = format!(
+                "--json --device cuda --dtype {dtype} --max-tokens 81 --top-logprobs 2 {more}"
+            );
+            Ok(serde_json::from_str(&run(model.path(), "hello", &flags)?.1)?)
+        };
+        let (replayed, eager) = (answer("")?, answer("--no-graphs")?);
+        assert_eq!(replayed["logprobs"].as_array().map(Vec::len), Some(81));
+        assert_eq!(replayed["logprobs"], eager["logprobs"]);
+        // Of 80 decode steps, one captures the graph and one checks it.
+        assert_eq!([&replayed["replayed_passes"], &eager["replayed_passes"]], [78, 0]);
+    }
     Ok(())
 }

@@ -1,7 +1,10 @@
 //! Hands a plan to candle's CUDA stream. Nothing here waits for the GPU.
 
 mod card;
+pub(crate) mod graph;
+mod handover;
 pub(super) mod ptx;
+mod temporaries;
 
 use std::ffi::c_void;
 
@@ -11,23 +14,15 @@ use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, Device, Error, Result};
 
 use self::card::Card;
+pub(super) use self::handover::Handover;
+pub(super) use self::temporaries::Temporaries;
 use super::Operator;
 use super::gpu::plan::Bindings;
-use super::gpu::{self, Grid, Target};
+use super::gpu::{self, Grid, Plan, Target};
 use super::storage::{Memory, Operand, Operands, Storage};
 
 pub(super) fn target(device: &CudaDevice) -> Result<Target> {
     Ok(Card::of(device)?.target)
-}
-
-/// Waits for the work of all threads, if each has a stream of its own, as under `Device::new_cuda`.
-pub(super) fn wait_for_other_threads(device: &CudaDevice) -> Result<()> {
-    const CU_STREAM_PER_THREAD: usize = 2;
-    let stream = device.cuda_stream();
-    match stream.cu_stream().addr() {
-        CU_STREAM_PER_THREAD => stream.context().synchronize().w(),
-        _ => Ok(()),
-    }
 }
 
 /// Lends a slice's address. The guard makes the stream wait for the slice's earlier uses on other
@@ -84,15 +79,29 @@ unsafe fn execute(
             operator.name()
         ))),
     })?;
-    // These two are allocated and freed in stream order, so they outlive the launches.
-    let mut table = (!plan.table.is_empty()).then(|| device.clone_htod(&plan.table)).transpose()?;
-    // SAFETY: a plan's kernels write scratch before they read it.
-    let mut scratch = (plan.scratch_bytes > 0)
-        .then(|| unsafe { device.alloc::<u8>(plan.scratch_bytes) })
-        .transpose()?;
+    let spare = operator.spare();
+    let earlier = spare.and_then(|spare| spare.replace(None));
+    let mut temporaries = Temporaries::for_plan(device, &plan, earlier)?;
+    // SAFETY: the caller's promise, and the plan was made for these operands.
+    unsafe { launch_all(device, &card, &plan, operands, &mut temporaries) }?;
+    if let Some(spare) = spare.filter(|_| temporaries.is_worth_keeping()) {
+        spare.replace(Some(temporaries));
+    }
+    Ok(())
+}
+
+/// # Safety
+/// As [`Storage::run`], for the operands that the plan and the temporaries were made for.
+unsafe fn launch_all(
+    device: &CudaDevice,
+    card: &Card,
+    plan: &Plan,
+    operands: Operands<'_>,
+    temporaries: &mut Temporaries,
+) -> Result<()> {
     let stream = device.cuda_stream();
-    let table = table.as_mut().map(|table| table.device_ptr_mut(&stream));
-    let scratch = scratch.as_mut().map(|scratch| scratch.device_ptr_mut(&stream));
+    let table = temporaries.table.as_mut().map(|table| table.device_ptr_mut(&stream));
+    let scratch = temporaries.scratch.as_mut().map(|scratch| scratch.device_ptr_mut(&stream));
     let addresses = |operands: &[Operand<'_>]| operands.iter().map(|o| address(o.0)).collect();
     let bindings = Bindings {
         outputs: addresses(operands.outputs),

@@ -126,7 +126,7 @@ pub(crate) unsafe fn attend(
     let arrivals = arrivals.for_rows(q.elem_count() / head_dim, q.device())?;
     let inputs = [&aligned, layer, &table.words, q];
     // SAFETY: the caller's promise. The queries are now aligned, and no user can reach the counters.
-    unsafe { backend::allocate_and_write(&operator, &[arrivals], &inputs) }
+    unsafe { backend::allocate_and_write(&operator, &[&arrivals], &inputs) }
 }
 
 /// Inputs: the queries, the layer, and on a GPU the step's table. Tensor cores also write the arrivals,

@@ -17,7 +17,7 @@ pub(crate) use self::request::{Node, Rejection, Request};
 use crate::backend::cpu::{Input, Output};
 pub(crate) use crate::backend::gpu::interface::{BAD_PROBABILITIES, Penalties, TokenEdit, Trial};
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, Operator, Spare};
 
 /// Runs `requests`, whose nodes are the rows of `logits` in order.
 ///
@@ -28,8 +28,11 @@ pub(crate) unsafe fn next_tokens<'a>(
     requests: &'a [Request<'a>],
     logits: &Tensor,
     probabilities: Option<&Tensor>,
+    spare: Option<&Spare>,
 ) -> Result<Outcome<'a>> {
     let operator = NextTokens::new(requests);
+    // The call has the memory to itself, and gives it back only once the read-back has waited for it.
+    spare.inspect(|spare| spare.move_to(&operator.spare));
     // SAFETY: the caller's promise.
     let words = unsafe {
         match probabilities {
@@ -37,7 +40,9 @@ pub(crate) unsafe fn next_tokens<'a>(
             None => backend::allocate(&operator, [logits]),
         }
     };
-    Ok(Outcome { words: backend::read_back(&words?)?, operator })
+    let words = backend::read_back(&words?)?;
+    spare.inspect(|spare| operator.spare.move_to(spare));
+    Ok(Outcome { words, operator })
 }
 
 /// The result on the host. It is sure to cover only the nodes on each request's accepted path.
@@ -77,6 +82,7 @@ struct NextTokens<'a> {
     requests: &'a [Request<'a>],
     starts: Vec<Start>,
     words: usize,
+    spare: Spare,
 }
 
 impl<'a> NextTokens<'a> {
@@ -88,7 +94,7 @@ impl<'a> NextTokens<'a> {
             next.row += request.nodes.len();
             next.report += request.nodes.len() * request.report_words();
         }
-        Self { requests, starts, words: next.report }
+        Self { requests, starts, words: next.report, spare: Spare::default() }
     }
 }
 
@@ -104,6 +110,10 @@ unsafe impl Operator for NextTokens<'_> {
 
     fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
         gpu::plan(plan, self, outputs[0].buffer, inputs[0], inputs.get(1).copied())
+    }
+
+    fn spare(&self) -> Option<&Spare> {
+        Some(&self.spare)
     }
 }
 

@@ -99,6 +99,11 @@ impl Rope {
         unsafe { self.rotate(Check("Rope::apply"), ("x", x), positions, None) }
     }
 
+    /// The rows of the tables.
+    pub(crate) fn positions(&self) -> usize {
+        self.cos.dims()[0]
+    }
+
     pub(super) fn tables(&self) -> [&Tensor; 2] {
         [&self.cos, &self.sin]
     }

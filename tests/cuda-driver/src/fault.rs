@@ -15,6 +15,8 @@ pub enum Kind {
     InactiveLane,
     LaunchLimit,
     UnknownInstruction,
+    /// A replay of a copy from or to the host.
+    CapturedHostCopy,
     /// `trap`, or a failed `assert`.
     Trap,
 }

@@ -4,7 +4,7 @@
 //! allocations lie far apart, so a stale or stray pointer cannot land in live memory.
 
 use crate::fault::{Result, fail};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, RwLock};
@@ -17,6 +17,9 @@ const FIRST_NUMBER: u64 = 16;
 
 static NEXT_NUMBER: AtomicU64 = AtomicU64::new(FIRST_NUMBER);
 static LIVE: RwLock<BTreeMap<u64, Arc<Allocation>>> = RwLock::new(BTreeMap::new());
+
+/// The numbers of the allocations that graphs make.
+static RESERVED: RwLock<BTreeSet<u64>> = RwLock::new(BTreeSet::new());
 
 /// Zeroed memory that costs nothing until it is touched.
 struct Pages {
@@ -61,14 +64,41 @@ struct Allocation {
     written: AtomicU8,
 }
 
-pub fn allocate(len: usize) -> Option<u64> {
+fn map(number: u64, len: usize) -> Option<()> {
     if len > CAPACITY {
         return None;
     }
     let (data, state) = (Pages::new(len)?, Pages::new(len)?);
-    let number = NEXT_NUMBER.fetch_add(1, Relaxed);
     LIVE.write().unwrap().insert(number, Arc::new(Allocation { data, state, written: 1.into() }));
-    Some(number << OFFSET_BITS)
+    Some(())
+}
+
+pub fn allocate(len: usize) -> Option<u64> {
+    let number = NEXT_NUMBER.fetch_add(1, Relaxed);
+    map(number, len).map(|()| number << OFFSET_BITS)
+}
+
+/// An address for a graph's allocation, without memory.
+pub fn reserve() -> u64 {
+    let number = NEXT_NUMBER.fetch_add(1, Relaxed);
+    RESERVED.write().unwrap().insert(number);
+    number << OFFSET_BITS
+}
+
+/// Puts fresh, uninitialised memory behind a reserved address.
+pub fn map_reserved(address: u64, len: usize) -> Result<()> {
+    if map(address >> OFFSET_BITS, len).is_none() {
+        fail!(LaunchLimit, "an allocation of {len} bytes");
+    }
+    Ok(())
+}
+
+pub fn is_live(address: u64) -> bool {
+    LIVE.read().unwrap().contains_key(&(address >> OFFSET_BITS))
+}
+
+pub fn is_reserved(address: u64) -> bool {
+    RESERVED.read().unwrap().contains(&(address >> OFFSET_BITS))
 }
 
 pub fn free(address: u64) -> Result<()> {

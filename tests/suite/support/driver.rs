@@ -35,6 +35,15 @@ pub fn counts() -> [u64; 8] {
     counts
 }
 
+/// The launches of graphs, the allocations, the gemms and the waits for events.
+pub fn graph_counts() -> [u64; 4] {
+    // SAFETY: the stand-in exports this signature.
+    let read = unsafe { function::<extern "C" fn(&mut [u64; 4])>(c"stand_in_graph_counts") };
+    let mut counts = [0; 4];
+    read.expect("the stand-in driver")(&mut counts);
+    counts
+}
+
 /// The result of `work` and, on the stand-in, its launches, as in `gated_F32 sm_75`.
 pub fn launched<R, E>(work: impl FnOnce() -> Result<R, E>) -> Result<(R, Option<Vec<String>>), E> {
     // SAFETY: the stand-in exports these signatures.

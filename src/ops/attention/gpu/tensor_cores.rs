@@ -3,7 +3,7 @@
 
 use std::cmp::Reverse;
 
-use candle_core::{DType, Device, Layout, Result, Tensor};
+use candle_core::{DType, Device, Error, Layout, Result, Tensor};
 
 use super::{Call, MAX_DECODE_TOKENS, Problem};
 use crate::backend::gpu::interface::{
@@ -157,20 +157,29 @@ impl Work {
 ///
 /// A launch needs them at zero and leaves them so. Keeping them from call to call therefore spares a
 /// launch, as long as those calls run in order.
-#[derive(Debug, Default)]
-pub(crate) struct Arrivals(Option<Tensor>);
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Arrivals {
+    counters: Option<Tensor>,
+    /// While this is set, a call that needs more counters fails.
+    pub(crate) is_frozen: bool,
+}
 
 impl Arrivals {
     pub(in crate::ops::attention) fn for_rows(
         &mut self,
         rows: usize,
         device: &Device,
-    ) -> Result<&Tensor> {
-        let counters = match self.0.take() {
-            Some(counters) if counters.elem_count() >= rows => counters,
-            _ => Tensor::zeros(rows.next_power_of_two(), DType::U32, device)?,
-        };
-        Ok(self.0.insert(counters))
+    ) -> Result<Tensor> {
+        match &self.counters {
+            Some(counters) if counters.elem_count() >= rows => Ok(counters.clone()),
+            _ if self.is_frozen => {
+                Err(Error::msg("attention: a capture has more queries than the pass before it"))
+            }
+            _ => Ok(self
+                .counters
+                .insert(Tensor::zeros(rows.next_power_of_two(), DType::U32, device)?)
+                .clone()),
+        }
     }
 }
 

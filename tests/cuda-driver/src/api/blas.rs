@@ -105,7 +105,8 @@ pub unsafe extern "C" fn cublasGemmStridedBatchedEx(
     // SAFETY: with this compute type, the caller gives an f32 for each.
     let (alpha, beta) = unsafe { (*alpha, *beta) };
     let [m, n, k, batches] = [m, n, k, batches].map(|size| size as usize);
-    let multiply = || {
+    count(Counter::Gemms, 1);
+    let multiply = move || {
         let a = Matrix::new(a, ty, lda, stride_a, transpose_a != 0)?;
         let b = Matrix::new(b, ty, ldb, stride_b, transpose_b != 0)?;
         let c = Matrix::new(c, ty, ldc, stride_c, false)?;
@@ -123,7 +124,7 @@ pub unsafe extern "C" fn cublasGemmStridedBatchedEx(
         }
         Ok(())
     };
-    match report(multiply().map_err(|fault: Fault| fault.within("gemm"))) {
+    match enqueue(move || multiply().map_err(|fault: Fault| fault.within("gemm"))) {
         SUCCESS => SUCCESS,
         _ => CUBLAS_EXECUTION_FAILED,
     }

@@ -20,25 +20,16 @@ giving!(usize = crate::memory::CAPACITY => cuDeviceTotalMem_v2);
 giving!(Handle = HANDLE => cuStreamCreate cuEventCreate);
 
 returning!(SUCCESS =>
-    cuInit cuDevicePrimaryCtxRelease_v2 cuStreamDestroy_v2 cuStreamWaitEvent
+    cuInit cuDevicePrimaryCtxRelease_v2 cuStreamDestroy_v2
     cuEventRecord cuEventQuery cuEventDestroy_v2
 );
-
-fn synchronise() -> Status {
-    count(Counter::Synchronisations, 1);
-    SUCCESS
-}
-
-returning!(synchronise() => cuCtxSynchronize cuStreamSynchronize cuEventSynchronize);
 
 // Rust binds symbols at load, so whatever cudarc might refer to has to exist.
 returning!(NOT_SUPPORTED =>
     cuCtxCreate_v3 cuCtxCreate_v4 cuCtxDestroy_v2 cuCtxSetFlags cuDeviceGetName cuEventElapsedTime
-    cuEventElapsedTime_v2 cuFuncGetAttribute cuGraphDestroy cuGraphExecDestroy
-    cuGraphInstantiateWithFlags cuGraphLaunch cuGraphUpload cuLaunchCooperativeKernel
-    cuMemFreeHost cuMemGetInfo_v2 cuMemHostAlloc cuMemcpyPeerAsync cuModuleGetGlobal_v2
-    cuModuleLoad cuOccupancyMaxActiveBlocksPerMultiprocessor cuStreamBeginCapture_v2
-    cuStreamCreateWithPriority cuStreamEndCapture
+    cuEventElapsedTime_v2 cuFuncGetAttribute cuGraphUpload cuLaunchCooperativeKernel cuMemFreeHost
+    cuMemGetInfo_v2 cuMemHostAlloc cuMemcpyPeerAsync cuModuleGetGlobal_v2 cuModuleLoad
+    cuOccupancyMaxActiveBlocksPerMultiprocessor cuStreamCreateWithPriority
 );
 
 #[unsafe(no_mangle)]
@@ -59,13 +50,6 @@ pub unsafe extern "C" fn cuDevicePrimaryCtxRetain(out: *mut *const Card, device:
 #[unsafe(no_mangle)]
 pub extern "C" fn cuCtxSetCurrent(context: Option<&'static Card>) -> Status {
     CONTEXT.set(context.unwrap_or(&CARDS[0]));
-    SUCCESS
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuStreamIsCapturing(_stream: Handle, out: *mut u32) -> Status {
-    // SAFETY: the caller gives room for the result.
-    unsafe { out.write(0) };
     SUCCESS
 }
 

@@ -29,7 +29,7 @@ thread_local! {
     static LAUNCH_LOG: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
-/// Starts a log of the calling thread's launches.
+/// Starts a log of the kernels that the calling thread runs, in replays too.
 #[unsafe(no_mangle)]
 pub extern "C" fn stand_in_start_log() {
     LAUNCH_LOG.set(Some(String::new()));
@@ -46,7 +46,7 @@ pub unsafe extern "C" fn stand_in_take_log(out: *mut u8, room: usize) -> usize {
     log.len()
 }
 
-fn log_launch(Function { name, target, .. }: &Function) {
+fn log_launch(name: &str, target: u32) {
     LAUNCH_LOG.with_borrow_mut(|log| {
         if let Some(log) = log {
             *log += &format!("{name} sm_{target}\n");
@@ -166,15 +166,21 @@ pub unsafe extern "C" fn cuLaunchKernel(
         // SAFETY: the caller gives a pointer to a value of the right size for each parameter.
         unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(*arguments.add(index), bytes.len()) };
     }
-    let launch = Launch {
-        card: function.card,
-        kernel,
-        grid: [grid_x, grid_y, grid_z],
-        block: [block_x, block_y, block_z],
-        dynamic_shared: dynamic_shared as usize,
-        max_dynamic_shared: *function.max_dynamic_shared.lock().unwrap(),
-        parameters,
-    };
-    log_launch(function);
-    report(launch.run().map(|loaded| count(Counter::LoadedBytes, loaded)))
+    let max_dynamic_shared = *function.max_dynamic_shared.lock().unwrap();
+    let Function { card, target, ref module, ref name, .. } = *function;
+    let (module, name) = (module.clone(), name.clone());
+    enqueue(move || {
+        let Some(Ok(kernel)) = module.kernel(&name) else { unreachable!("it was found above") };
+        let launch = Launch {
+            card,
+            kernel,
+            grid: [grid_x, grid_y, grid_z],
+            block: [block_x, block_y, block_z],
+            dynamic_shared: dynamic_shared as usize,
+            max_dynamic_shared,
+            parameters: parameters.clone(),
+        };
+        log_launch(&name, target);
+        launch.run().map(|loaded| count(Counter::LoadedBytes, loaded))
+    })
 }

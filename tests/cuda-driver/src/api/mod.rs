@@ -1,4 +1,4 @@
-//! The C interface. Everything happens before the call returns, so streams and events do nothing.
+//! The C interface. Outside a capture, everything happens before the call returns.
 //!
 //! # Safety
 //! Each function has the contract of NVIDIA's function of the same name.
@@ -6,10 +6,11 @@
 
 mod blas;
 mod device;
+mod graphs;
 mod kernels;
 mod transfers;
 
-pub use {blas::*, device::*, kernels::*, transfers::*};
+pub use {blas::*, device::*, graphs::*, kernels::*, transfers::*};
 
 use crate::{Fault, Kind};
 use std::cell::{Cell, RefCell};
@@ -33,7 +34,7 @@ const NOT_SUPPORTED: Status = 801;
 /// For objects that have no state.
 const HANDLE: Handle = std::ptr::dangling_mut();
 
-/// In the order that `stand_in_counts` gives them.
+/// In the order that `stand_in_counts` and then `stand_in_graph_counts` give them.
 enum Counter {
     Launches,
     Uploads,
@@ -43,10 +44,14 @@ enum Counter {
     Synchronisations,
     LoadedBytes,
     ModuleLoads,
+    GraphLaunches,
+    Allocations,
+    Gemms,
+    EventWaits,
 }
 
 thread_local! {
-    static COUNTS: [Cell<u64>; 8] = const { [const { Cell::new(0) }; 8] };
+    static COUNTS: [Cell<u64>; 12] = const { [const { Cell::new(0) }; 12] };
     static LAST_FAULT: RefCell<Option<Fault>> = const { RefCell::new(None) };
 }
 
@@ -60,7 +65,20 @@ fn count(counter: Counter, amount: u64) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stand_in_counts(out: *mut [u64; 8]) {
     // SAFETY: the caller gives room for the result.
-    unsafe { out.write(COUNTS.with(|counts| counts.each_ref().map(Cell::get))) }
+    unsafe { out.write(counts_from(Counter::Launches)) }
+}
+
+/// The calling thread's launches of graphs, and more that a graph saves: allocations, gemms and
+/// waits for events.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stand_in_graph_counts(out: *mut [u64; 4]) {
+    // SAFETY: the caller gives room for the result.
+    unsafe { out.write(counts_from(Counter::GraphLaunches)) }
+}
+
+fn counts_from<const N: usize>(first: Counter) -> [u64; N] {
+    let first = first as usize;
+    COUNTS.with(|counts| std::array::from_fn(|index| counts[first + index].get()))
 }
 
 /// The calling thread's latest fault, once.

@@ -9,32 +9,50 @@ fn with_span(
     address: u64,
     len: usize,
     f: impl FnOnce(Span) -> Result<(), Fault>,
-) -> Status {
+) -> Result<(), Fault> {
     if len == 0 {
-        return SUCCESS;
+        return Ok(());
     }
-    report(Span::new(address, len).and_then(f).map_err(|fault| fault.within(what)))
+    Span::new(address, len).and_then(f).map_err(|fault| fault.within(what))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuMemAllocAsync(out: *mut u64, len: usize, _stream: Handle) -> Status {
-    let address = if len == 0 { Some(0) } else { memory::allocate(len) };
-    let Some(address) = address else { return OUT_OF_MEMORY };
+    count(Counter::Allocations, 1);
+    let mut address = 0;
+    let status = match len {
+        0 => SUCCESS,
+        _ => capture_allocation(&mut address, len).unwrap_or_else(|| {
+            let allocated = memory::allocate(len).inspect(|&allocated| address = allocated);
+            allocated.map_or(OUT_OF_MEMORY, |_| SUCCESS)
+        }),
+    };
     // SAFETY: the caller gives room for the result.
     unsafe { out.write(address) };
-    SUCCESS
+    status
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemFreeAsync(address: u64, _stream: Handle) -> Status {
-    if address == 0 { SUCCESS } else { report(memory::free(address)) }
+    if address == 0 {
+        return SUCCESS;
+    }
+    capture_free(address).unwrap_or_else(|| {
+        // A graph's allocation does not exist before a replay has made it.
+        match memory::is_reserved(address) && !memory::is_live(address) {
+            true => INVALID_VALUE,
+            false => report(memory::free(address)),
+        }
+    })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemsetD8Async(to: u64, byte: u8, len: usize, _stream: Handle) -> Status {
-    with_span("memset", to, len, |to| {
-        to.fill(byte);
-        Ok(())
+    enqueue(move || {
+        with_span("memset", to, len, |to| {
+            to.fill(byte);
+            Ok(())
+        })
     })
 }
 
@@ -46,10 +64,12 @@ pub unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
     _stream: Handle,
 ) -> Status {
     count(Counter::Uploads, 1);
-    with_span("copy to the device", to, len, |to| {
-        // SAFETY: the caller gives `len` bytes.
-        to.upload(unsafe { std::slice::from_raw_parts(from, len) });
-        Ok(())
+    capture_host_copy().unwrap_or_else(|| {
+        report(with_span("copy to the device", to, len, |to| {
+            // SAFETY: the caller gives `len` bytes.
+            to.upload(unsafe { std::slice::from_raw_parts(from, len) });
+            Ok(())
+        }))
     })
 }
 
@@ -62,18 +82,22 @@ pub unsafe extern "C" fn cuMemcpyDtoHAsync_v2(
 ) -> Status {
     count(Counter::Downloads, 1);
     count(Counter::DownloadedBytes, len as u64);
-    with_span("copy to the host", from, len, |from| {
-        // SAFETY: the caller gives room for `len` bytes.
-        unsafe { from.download(to) };
-        Ok(())
+    capture_host_copy().unwrap_or_else(|| {
+        report(with_span("copy to the host", from, len, |from| {
+            // SAFETY: the caller gives room for `len` bytes.
+            unsafe { from.download(to) };
+            Ok(())
+        }))
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, _stream: Handle) -> Status {
     count(Counter::DeviceCopies, 1);
-    with_span("copy on the device", to, len, |to| {
-        Span::new(from, len).map(|from| to.copy_from(from))
+    enqueue(move || {
+        with_span("copy on the device", to, len, |to| {
+            Span::new(from, len).map(|from| to.copy_from(from))
+        })
     })
 }
 

@@ -1,6 +1,7 @@
 //! Tests of the stand-in through its C interface. They need nvcc: see `.ci/cuda-env`.
 
 mod faults;
+mod graphs;
 mod sm80;
 mod transfers;
 mod values;

@@ -1,0 +1,224 @@
+//! Replays a model's decode steps as CUDA graphs.
+//!
+//! A decode step is some hundreds of short kernels, and a fast card mostly waits for the host to launch
+//! them. [`GraphRunner`] owns the model's forward pass, records it once for each number of sequences, and
+//! then launches each step as a whole. Every other step and every other device runs the pass as it is, so
+//! a server has one code path.
+//!
+//! ```
+//! use candle_core::{DType, Device, Tensor};
+//! use candle_decode::graph::GraphRunner;
+//! use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape, Step};
+//! use candle_decode::nn::Attention;
+//!
+//! let device = Device::Cpu;
+//! let embedding = Tensor::randn(0f32, 1., (100, 64), &device)?;
+//! let model = |ids: &Tensor, step: &mut Step<'_>| {
+//!     let x = embedding.index_select(ids, 0)?.unsqueeze(1)?;
+//!     let y = Attention::new(0).forward(&x, &x, &x, step)?.squeeze(1)?;
+//!     y.index_select(&step.last_tokens()?, 0)?.matmul(&embedding.t()?)
+//! };
+//! // SAFETY: the pass uses only its arguments and the embedding, which it borrows and never replaces.
+//! let mut runner = unsafe { GraphRunner::new(100, model) };
+//!
+//! let config = CacheConfig::new([LayerShape::new(1, 64)], DType::F32, Capacity::tokens(256));
+//! let mut cache = KvCache::new(&config, &device)?;
+//! let sequence = cache.add_sequence()?;
+//! for tokens in [&[5, 6, 7][..], &[8], &[9]] {
+//!     let mut step = cache.begin_step(&[(sequence, tokens.len())])?;
+//!     assert_eq!(runner.forward(tokens, &mut step)?.dims(), [1, 100]);
+//!     step.commit()?;
+//! }
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+mod evidence;
+mod reason;
+mod recordings;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use candle_core::{Result, Tensor};
+
+pub use self::reason::EagerReason;
+use self::recordings::{Outcome, Recordings};
+use crate::error::Check;
+use crate::kv_cache::{KvCache, Step};
+
+const DEFAULT_MAX_GRAPHS: usize = 256;
+
+type Pass<'a> = dyn FnMut(&Tensor, &mut Step<'_>) -> Result<Tensor> + Send + 'a;
+
+/// A model's forward pass, whose decode steps on CUDA are replayed from graphs.
+///
+/// A decode step is one in which every sequence brings one token. The first with a given number of sequences
+/// runs the pass, and then captures it. A pass can bake a host value into its graph without any error. So
+/// the next step both replays the graph and runs the pass, and the graph is trusted only if the two agree in
+/// every bit. The same check runs again when a token, a position or the list of sequences first differs from
+/// the captured one. A size whose capture or check fails runs eagerly from then on:
+/// [`GraphRunner::why_eager`] says why.
+///
+/// Graphs belong to one cache and one thread. A step of another cache, or on another thread, drops them and
+/// captures anew. See the [module's page](self) for an example.
+pub struct GraphRunner<'a> {
+    /// These are dropped before the pass, whose memory they use.
+    recordings: Option<Recordings>,
+    pass: Box<Pass<'a>>,
+    vocabulary: usize,
+    max_graphs: usize,
+    /// The numbers of sequences that will never be replayed.
+    given_up: BTreeMap<usize, EagerReason>,
+    replayed_passes: usize,
+}
+
+impl<'a> GraphRunner<'a> {
+    /// Takes a pass from the token IDs, as U32 `[tokens]` on the cache's device, to the logits.
+    /// [`GraphRunner::forward`] refuses an ID of `vocabulary` or more.
+    ///
+    /// # Safety
+    /// A graph keeps the address of everything that the pass touched. On CUDA, the caller promises:
+    ///
+    /// - Every tensor that the pass uses and did not make, such as a weight, stays alive for as long as the
+    ///   runner does. It may be written in place, but not replaced.
+    /// - The pass keeps no tensor from one call for a later one, except what it makes once and never drops.
+    /// - It reaches the GPU only through candle and this crate, on the cache's device.
+    /// - Under `Device::new_cuda_with_stream`, no other thread uses that device, or drops one of its
+    ///   tensors, during a call of this runner. Its work would be captured too.
+    ///
+    /// A pass should also take all that changes between decode steps from its arguments' tensors. That is no
+    /// matter of safety, but the checks cannot find a host value that only changes late, such as a branch on
+    /// a sequence's length.
+    pub unsafe fn new(
+        vocabulary: usize,
+        pass: impl FnMut(&Tensor, &mut Step<'_>) -> Result<Tensor> + Send + 'a,
+    ) -> Self {
+        Self {
+            recordings: None,
+            pass: Box::new(pass),
+            vocabulary,
+            max_graphs: DEFAULT_MAX_GRAPHS,
+            given_up: BTreeMap::new(),
+            replayed_passes: 0,
+        }
+    }
+
+    /// Sets how many graphs there may be, in place of 256. Steps of further sizes run eagerly, and with 0
+    /// all do. A graph takes up to about 2 MB. If there are more already, all are dropped.
+    #[must_use]
+    pub fn max_graphs(mut self, graphs: usize) -> Self {
+        self.recordings.take_if(|recordings| recordings.len() > graphs);
+        self.max_graphs = graphs;
+        self
+    }
+
+    /// The pass's logits for a step, whose tokens have these IDs. Commit or drop the step as usual.
+    ///
+    /// The pass may run more than once in a call. Later calls never change the returned tensor.
+    ///
+    /// # Errors
+    /// If there is not one ID for each of the step's tokens, an ID is outside the vocabulary, or the pass
+    /// fails. A step that the pass would refuse is refused with the pass's error, replayed or not.
+    pub fn forward(&mut self, tokens: &[u32], step: &mut Step<'_>) -> Result<Tensor> {
+        const CHECK: Check = Check("GraphRunner::forward");
+        let (expected, vocabulary) = (step.host_positions().len(), self.vocabulary);
+        if tokens.len() != expected {
+            let found = format_args!("holds {} IDs", tokens.len());
+            return Err(CHECK.refusal("tokens", found, format_args!("the step's {expected}")));
+        }
+        if let Some(at) = tokens.iter().position(|&token| token as usize >= vocabulary) {
+            let (argument, found) =
+                (format_args!("tokens[{at}]"), format_args!("is {}", tokens[at]));
+            let expected = format_args!("less than the vocabulary's {vocabulary}");
+            return Err(CHECK.refusal(argument, found, expected));
+        }
+        self.run(tokens, step, true)
+    }
+
+    /// Captures the graph for this many sequences now, which takes a pass and some milliseconds, so that no
+    /// request waits for it. Real steps still check it. This does nothing if that size runs eagerly.
+    ///
+    /// It decodes a token of as many new sequences, and leaves the cache as it was.
+    ///
+    /// # Errors
+    /// If the cache has no room for those sequences, or the pass fails. A failed capture is no error:
+    /// [`GraphRunner::why_eager`] tells of it.
+    pub fn capture(&mut self, sequences: usize, cache: &mut KvCache) -> Result<()> {
+        let room = cache.free_tokens() / cache.page_size();
+        let expected = format_args!("1 to the cache's {room} free pages");
+        let check = Check("GraphRunner::capture");
+        check.value((1..=room).contains(&sequences), "sequences", sequences, expected)?;
+        let mut added = Vec::new();
+        let mut decode = || {
+            for _ in 0..sequences {
+                added.push((cache.add_sequence()?, 1));
+            }
+            let mut step = cache.begin_step(&added)?;
+            if self.may_replay(&step) && !self.has_graph(sequences) {
+                self.run(&vec![0; sequences], &mut step, false)?;
+            }
+            Ok(())
+        };
+        let decoded = decode();
+        added.into_iter().try_for_each(|(sequence, _)| cache.remove(sequence))?;
+        decoded
+    }
+
+    /// Why decode steps of this many sequences are not replayed on CUDA, if anything is known to keep them
+    /// from it.
+    pub fn why_eager(&self, sequences: usize) -> Option<EagerReason> {
+        let graphs = self.recordings.as_ref().map_or(0, Recordings::len);
+        let is_past_limit = graphs >= self.max_graphs && !self.has_graph(sequences);
+        self.given_up
+            .get(&sequences)
+            .cloned()
+            .or(is_past_limit.then_some(EagerReason::TooManyGraphs))
+    }
+
+    /// How many calls of [`GraphRunner::forward`] were served by a replay alone.
+    pub fn replayed_passes(&self) -> usize {
+        self.replayed_passes
+    }
+
+    fn has_graph(&self, sequences: usize) -> bool {
+        self.recordings.as_ref().is_some_and(|recordings| recordings.has(sequences))
+    }
+
+    /// Also drops the graphs if they are those of another cache or thread.
+    fn may_replay(&mut self, step: &Step<'_>) -> bool {
+        if !step.device().is_cuda() || !step.is_fresh_decode() {
+            return false;
+        }
+        self.recordings.take_if(|recordings| !recordings.serve(step));
+        self.why_eager(step.sequences().len()).is_none()
+    }
+
+    /// `is_real` is false for a made-up step.
+    fn run(&mut self, tokens: &[u32], step: &mut Step<'_>, is_real: bool) -> Result<Tensor> {
+        if !self.may_replay(step) {
+            return (self.pass)(&step.list(tokens.to_vec())?, step);
+        }
+        let recordings = match &mut self.recordings {
+            Some(recordings) => recordings,
+            none => none.insert(Recordings::new(step)?),
+        };
+        // SAFETY: the promises of `new`. The recordings serve this step, and only ever saw this pass.
+        let (logits, outcome) = unsafe { recordings.run(&mut self.pass, tokens, step, is_real) }?;
+        match outcome {
+            Outcome::Replayed => self.replayed_passes += 1,
+            Outcome::RanThePass => {}
+            Outcome::GaveUp(reason) => _ = self.given_up.insert(tokens.len(), reason),
+        }
+        Ok(logits)
+    }
+}
+
+impl fmt::Debug for GraphRunner<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphRunner")
+            .field("graphs", &self.recordings.as_ref().map_or(0, Recordings::len))
+            .field("given_up", &self.given_up)
+            .field("replayed_passes", &self.replayed_passes)
+            .finish_non_exhaustive()
+    }
+}
