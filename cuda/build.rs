@@ -59,12 +59,17 @@ fn compile_to_ptx(nvcc: &Path, out: &Path, source: &Path, architecture: u32) -> 
 }
 
 /// The name of each kernel, and a module that has only that one. Every function is inlined, so the
-/// kernels share nothing but what comes before the first.
+/// kernels share nothing but what comes before the first and, with `-lineinfo`, after the last.
 fn split_kernels(ptx: &str) -> impl Iterator<Item = (&str, String)> {
     const ENTRY: &str = ".visible .entry ";
-    let mut parts = ptx.split(ENTRY);
+    let last_entry = ptx.rfind(ENTRY).unwrap_or(0);
+    let end = ptx[last_entry..].find("\n\t.file").map_or(ptx.len(), |at| last_entry + at);
+    let (code, source_files) = ptx.split_at(end);
+    let mut parts = code.split(ENTRY);
     let preamble = parts.next().unwrap_or_default();
-    parts.filter_map(move |part| Some((part.split_once('(')?.0, [preamble, ENTRY, part].concat())))
+    parts.filter_map(move |part| {
+        Some((part.split_once('(')?.0, [preamble, ENTRY, part, source_files].concat()))
+    })
 }
 
 /// Runs `work` on every job, on as many threads as cargo allows jobs.
@@ -82,7 +87,9 @@ pub fn compile() -> Result<()> {
     for folder in ["cuda", "kernels"] {
         println!("cargo::rerun-if-changed={folder}");
     }
-    for name in HOMES.iter().chain(&["NVCC", "NVCC_CCBIN"]) {
+    for name in
+        HOMES.iter().chain(&["NVCC", "NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"])
+    {
         println!("cargo::rerun-if-env-changed={name}");
     }
     let nvcc = find_nvcc()?;

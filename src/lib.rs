@@ -61,10 +61,10 @@
 //!
 //! # GPUs
 //!
-//! The `cuda` and `metal` features run every operator as a kernel, in order with candle's own. Both
-//! have run only under emulation. `Device::new_cuda` gives each thread its own stream, so a cache
-//! that moves between threads needs `Device::new_cuda_with_stream`. `docs/gpu.md` has the costs and
-//! limits.
+//! The `cuda` and `metal` features run every operator as a kernel, in order with candle's own. Two layers
+//! keep fewer of the promises there, and say which: [`nn::Linear`], which is candle's matrix product, and
+//! [`nn::Attention`] on [tensor cores](nn::Attention::tensor_cores). `docs/gpu.md` has the costs and limits,
+//! and says what has run on hardware.
 //!
 //! # Threads and instruction sets
 //!

@@ -10,6 +10,11 @@ impl KeptUploads {
     }
 }
 
+/// The real type keeps uploads until it is dropped, so callers drop it by name.
+impl Drop for KeptUploads {
+    fn drop(&mut self) {}
+}
+
 pub(crate) enum Graph {}
 
 impl Graph {

@@ -69,6 +69,8 @@ pub struct GraphRunner<'a> {
     max_graphs: usize,
     /// The numbers of sequences that will never be replayed.
     given_up: BTreeMap<usize, EagerReason>,
+    /// Whether the last decode step dropped graphs that had never been replayed.
+    is_moving: bool,
     replayed_passes: usize,
 }
 
@@ -82,13 +84,16 @@ impl<'a> GraphRunner<'a> {
     /// - Every tensor that the pass uses and did not make, such as a weight, stays alive for as long as the
     ///   runner does. It may be written in place, but not replaced.
     /// - The pass keeps no tensor from one call for a later one, except what it makes once and never drops.
-    /// - It reaches the GPU only through candle and this crate, on the cache's device.
+    /// - It reaches the GPU only through candle and this crate, on the cache's device, which has no second stream.
+    /// - It does not use candle's `QMatMul`, whose hidden scratch moves when it grows, unless
+    ///   `quantized::cuda::set_force_dmmv(true)` is in force.
     /// - Under `Device::new_cuda_with_stream`, no other thread uses that device, or drops one of its
     ///   tensors, during a call of this runner. Its work would be captured too.
     ///
-    /// A pass should also take all that changes between decode steps from its arguments' tensors. That is no
-    /// matter of safety, but the checks cannot find a host value that only changes late, such as a branch on
-    /// a sequence's length.
+    /// Two more conditions are no matter of safety, but of right results. The pass may run several times for
+    /// one step, and for made-up steps, so it must have no state of its own to advance. And it should take all
+    /// that changes between decode steps from tensors: the checks cannot find a host value that only changes
+    /// late, such as a branch on a sequence's length.
     pub unsafe fn new(
         vocabulary: usize,
         pass: impl FnMut(&Tensor, &mut Step<'_>) -> Result<Tensor> + Send + 'a,
@@ -99,6 +104,7 @@ impl<'a> GraphRunner<'a> {
             vocabulary,
             max_graphs: DEFAULT_MAX_GRAPHS,
             given_up: BTreeMap::new(),
+            is_moving: false,
             replayed_passes: 0,
         }
     }
@@ -114,7 +120,7 @@ impl<'a> GraphRunner<'a> {
 
     /// The pass's logits for a step, whose tokens have these IDs. Commit or drop the step as usual.
     ///
-    /// The pass may run more than once in a call. Later calls never change the returned tensor.
+    /// The returned tensor is the pass's own result, or a copy of a replay's. No later replay changes it.
     ///
     /// # Errors
     /// If there is not one ID for each of the step's tokens, an ID is outside the vocabulary, or the pass
@@ -136,7 +142,7 @@ impl<'a> GraphRunner<'a> {
     }
 
     /// Captures the graph for this many sequences now, which takes a pass and some milliseconds, so that no
-    /// request waits for it. Real steps still check it. This does nothing if that size runs eagerly.
+    /// request waits for it. Real steps still check it. Off CUDA, this does nothing.
     ///
     /// It decodes a token of as many new sequences, and leaves the cache as it was.
     ///
@@ -154,7 +160,8 @@ impl<'a> GraphRunner<'a> {
                 added.push((cache.add_sequence()?, 1));
             }
             let mut step = cache.begin_step(&added)?;
-            if self.may_replay(&step) && !self.has_graph(sequences) {
+            let recordings = self.recordings.as_ref().filter(|recordings| recordings.serve(&step));
+            if step.device().is_cuda() && !recordings.is_some_and(|own| own.has(sequences)) {
                 self.run(&vec![0; sequences], &mut step, false)?;
             }
             Ok(())
@@ -168,11 +175,13 @@ impl<'a> GraphRunner<'a> {
     /// from it.
     pub fn why_eager(&self, sequences: usize) -> Option<EagerReason> {
         let graphs = self.recordings.as_ref().map_or(0, Recordings::len);
-        let is_past_limit = graphs >= self.max_graphs && !self.has_graph(sequences);
-        self.given_up
-            .get(&sequences)
-            .cloned()
-            .or(is_past_limit.then_some(EagerReason::TooManyGraphs))
+        let has_graph =
+            self.recordings.as_ref().is_some_and(|recordings| recordings.has(sequences));
+        match self.given_up.get(&sequences) {
+            Some(reason) => Some(reason.clone()),
+            None if graphs >= self.max_graphs && !has_graph => Some(EagerReason::TooManyGraphs),
+            None => self.is_moving.then_some(EagerReason::KeepsMoving),
+        }
     }
 
     /// How many calls of [`GraphRunner::forward`] were served by a replay alone.
@@ -180,27 +189,20 @@ impl<'a> GraphRunner<'a> {
         self.replayed_passes
     }
 
-    fn has_graph(&self, sequences: usize) -> bool {
-        self.recordings.as_ref().is_some_and(|recordings| recordings.has(sequences))
-    }
-
-    /// Also drops the graphs if they are those of another cache or thread.
-    fn may_replay(&mut self, step: &Step<'_>) -> bool {
-        if !step.device().is_cuda() || !step.is_fresh_decode() {
-            return false;
-        }
-        self.recordings.take_if(|recordings| !recordings.serve(step));
-        self.why_eager(step.sequences().len()).is_none()
-    }
-
     /// `is_real` is false for a made-up step.
     fn run(&mut self, tokens: &[u32], step: &mut Step<'_>, is_real: bool) -> Result<Tensor> {
-        if !self.may_replay(step) {
-            return (self.pass)(&step.list(tokens.to_vec())?, step);
+        let is_cuda_decode = step.device().is_cuda() && step.is_fresh_decode();
+        if is_cuda_decode {
+            // A runner that moves at every step would only ever capture.
+            let left_behind = self.recordings.take_if(|recordings| !recordings.serve(step));
+            self.is_moving = is_real && left_behind.is_some_and(|graphs| !graphs.have_replayed());
+            if self.recordings.is_none() {
+                self.recordings = Some(Recordings::new(step)?);
+            }
         }
-        let recordings = match &mut self.recordings {
-            Some(recordings) => recordings,
-            none => none.insert(Recordings::new(step)?),
+        let may_replay = is_cuda_decode && self.why_eager(tokens.len()).is_none();
+        let Some(recordings) = self.recordings.as_mut().filter(|_| may_replay) else {
+            return (self.pass)(&step.list(tokens.to_vec())?, step);
         };
         // SAFETY: the promises of `new`. The recordings serve this step, and only ever saw this pass.
         let (logits, outcome) = unsafe { recordings.run(&mut self.pass, tokens, step, is_real) }?;

@@ -24,6 +24,9 @@ pub enum EagerReason {
     /// A replay gave other logits than the pass. Most likely the pass makes a tensor from host values that
     /// change from step to step.
     ReplayDiffered,
+    /// Decode steps change their cache or thread before any graph is replayed. This ends when two in a row
+    /// have the same. Give each cache a runner, and keep it on one thread.
+    KeepsMoving,
 }
 
 impl EagerReason {
@@ -38,6 +41,7 @@ impl EagerReason {
 impl fmt::Display for EagerReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::KeepsMoving => write!(f, "the steps keep changing their cache or thread"),
             Self::TooManyGraphs => write!(f, "the limit on the number of graphs is reached"),
             Self::HostCall { call } => {
                 write!(f, "the pass calls `{call}`, which a graph cannot follow")

@@ -40,6 +40,7 @@ pub(super) struct Recordings {
     table: Option<Tensor>,
     /// New graphs write their logits to the start of this. Earlier ones may keep a smaller one.
     logits: Option<Tensor>,
+    have_replayed: bool,
 }
 
 /// The pass, with the IDs that the step's table holds.
@@ -75,11 +76,16 @@ impl Recordings {
             by_sequences: BTreeMap::new(),
             table: None,
             logits: None,
+            have_replayed: false,
         })
     }
 
     pub(super) fn serve(&self, step: &Step<'_>) -> bool {
         self.cache == step.cache_id() && self.thread.is_on_its_thread()
+    }
+
+    pub(super) fn have_replayed(&self) -> bool {
+        self.have_replayed
     }
 
     pub(super) fn len(&self) -> usize {
@@ -134,6 +140,7 @@ impl Recordings {
         if recording.evidence.as_ref().is_some_and(|known| known.covers(Inputs::of(tokens, step))) {
             let logits = replayed?;
             step.note_replay(&recording.effects)?;
+            self.have_replayed = true;
             return Ok((logits, Outcome::Replayed));
         }
 

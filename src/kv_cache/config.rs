@@ -71,7 +71,7 @@ impl Capacity {
     }
 
     /// Sets how many tokens a page holds. A sequence wastes less than one page, and attention is
-    /// fastest with multiples of 32.
+    /// fastest with multiples of 32. CUDA's tensor cores need a multiple of 16.
     ///
     /// ```
     /// let small_pages = candle_decode::kv_cache::Capacity::tokens(4096).page_size(16);

@@ -50,7 +50,7 @@ impl Step<'_> {
         self.packing.tokens() > 0 && self.packing.is_decode() && !self.appended.contains(&true)
     }
 
-    /// Makes the step's table, with an ID for each token, and has `upload` put it on the device.
+    /// Makes a decode step's table, with an ID for each token, and has `upload` put it on the device.
     ///
     /// # Safety
     /// `upload` returns a whole U32 tensor on the step's device that starts with the words. Nothing changes
@@ -62,7 +62,8 @@ impl Step<'_> {
     ) -> Result<()> {
         let Some(target) = backend::target(self.device())? else { return Ok(()) };
         let lists = [self.packing.pages_of_layers()];
-        let (layout, mut words) = TableLayout::new(&self.packing, &lists, &target)?;
+        let (mut layout, mut words) = TableLayout::new(&self.packing, &lists, &target)?;
+        layout.work.make_room_for_replays();
         words[layout.ids_at as usize..][..self.packing.tokens()].copy_from_slice(ids);
         let mut workspace = self.cache.storage.workspace.enter()?;
         workspace.trace = Trace::default();

@@ -118,8 +118,11 @@ impl StepTable {
 mod tests {
     use super::*;
 
-    fn layout(packing: &Packing, lists: usize, target: &Target) -> (TableLayout, Vec<u32>) {
-        TableLayout::new(packing, &vec![packing.pages_of_layers(); lists], target).unwrap()
+    fn layout(packing: &Packing, lists: usize, target: &Target) -> TableLayout {
+        let lists = vec![packing.pages_of_layers(); lists];
+        let (mut layout, _) = TableLayout::new(packing, &lists, target).unwrap();
+        layout.work.make_room_for_replays();
+        layout
     }
 
     #[test]
@@ -129,8 +132,8 @@ mod tests {
         let fewer = Packing::of_sequences(&[(0, 1), (5, 1)]);
         for (target, _) in Target::ALL {
             for lists in [1, 3] {
-                assert_eq!(layout(&short, lists, &target).0, layout(&long, lists, &target).0);
-                assert_ne!(layout(&short, lists, &target).0, layout(&fewer, lists, &target).0);
+                assert_eq!(layout(&short, lists, &target), layout(&long, lists, &target));
+                assert_ne!(layout(&short, lists, &target), layout(&fewer, lists, &target));
             }
         }
     }

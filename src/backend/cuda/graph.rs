@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 use candle_core::cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use candle_core::cuda::cudarc::driver::{CudaGraph, CudaStream};
+use candle_core::cuda::cudarc::driver::{CudaGraph, CudaStream, result};
 use candle_core::{CpuStorage, CudaStorage, Device, Error, InplaceOp1, Layout, Result, Tensor};
 
 /// While this lives, candle keeps the small uploads that its operators make on this thread, such as their
@@ -33,7 +34,7 @@ impl Graph {
     /// `work` fails or panics.
     ///
     /// # Safety
-    /// No other thread uses the device's stream meanwhile.
+    /// The device has no second stream, and no other thread uses this one meanwhile.
     pub(crate) unsafe fn capture(
         device: &Device,
         _: &KeptUploads,
@@ -76,10 +77,13 @@ impl<'a> Capture<'a> {
     /// As [`Graph::capture`].
     unsafe fn begin(stream: &'a Arc<CudaStream>) -> Result<Self> {
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
-        let was_tracking_events = stream.context().is_event_tracking();
-        // A capture may not wait for an event from outside it, as cudarc would for every tensor.
-        // SAFETY: all work goes to this one stream, which orders it.
-        unsafe { stream.context().disable_event_tracking() };
+        // A capture may not wait for an event from outside it, as cudarc would for every tensor of a device
+        // with a stream of its own.
+        let was_tracking_events = stream.context().is_managing_stream_synchronization();
+        if was_tracking_events {
+            // SAFETY: by the caller's promise, all work meanwhile goes to this one stream, which orders it.
+            unsafe { stream.context().disable_event_tracking() };
+        }
         Ok(Self { stream, was_tracking_events, has_ended: false })
     }
 
@@ -92,12 +96,29 @@ impl<'a> Capture<'a> {
         });
         let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
         let graph = self.stream.end_capture(flags).w();
+        if graph.is_err() {
+            self.abandon();
+        }
         if self.was_tracking_events {
             // SAFETY: this restores what `begin` found.
             unsafe { context.enable_event_tracking() };
         }
         stored?;
         graph?.ok_or_else(|| Error::msg("the capture gave no graph"))
+    }
+
+    /// Ends the capture past cudarc, which skips that if another thread has just stored an error.
+    fn abandon(&self) {
+        let stream = self.stream.cu_stream();
+        // SAFETY: the stream is live, and nothing else has the graph.
+        unsafe {
+            if result::stream::is_capturing(stream)
+                .is_ok_and(|status| status != CU_STREAM_CAPTURE_STATUS_NONE)
+                && let Ok(graph) = result::stream::end_capture(stream)
+            {
+                _ = result::graph::destroy(graph);
+            }
+        }
     }
 }
 

@@ -123,10 +123,13 @@ pub(crate) unsafe fn attend(
         true => Cow::Borrowed(q),
         false => Cow::Owned(contiguous_copy(q)?),
     };
-    let arrivals = arrivals.for_rows(q.elem_count() / head_dim, q.device())?;
+    let earlier = arrivals.clone();
+    let counters = arrivals.for_rows(q.elem_count() / head_dim, q.device())?;
     let inputs = [&aligned, layer, &table.words, q];
     // SAFETY: the caller's promise. The queries are now aligned, and no user can reach the counters.
-    unsafe { backend::allocate_and_write(&operator, &[&arrivals], &inputs) }
+    unsafe { backend::allocate_and_write(&operator, &[&counters], &inputs) }
+        // A call that was too large must not leave its counters behind.
+        .inspect_err(|_| *arrivals = earlier)
 }
 
 /// Inputs: the queries, the layer, and on a GPU the step's table. Tensor cores also write the arrivals,

@@ -1,6 +1,7 @@
 //! Replays have the bits of an eager pass, whatever has changed since the capture.
 
 use candle_core::{DType, Device, Result};
+use candle_decode::graph::EagerReason;
 use candle_decode::kv_cache::Capacity;
 use candle_decode::sampler::{Sampler, SamplingParams};
 use rand::seq::{IndexedRandom, SliceRandom};
@@ -112,6 +113,21 @@ fn another_cache_or_thread_gets_a_new_capture() -> Result<()> {
             assert_eq!(runner.replayed_passes(), 2 * round);
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_runner_that_alternates_between_caches_stops_capturing_and_says_so() -> Result<()> {
+    let model = Model::tiny(&Device::new_cuda(0)?)?;
+    let mut runner = model.runner();
+    let mut both = [
+        Twins::new(&model, Capacity::tokens(64), 1)?,
+        Twins::new(&model, Capacity::tokens(64), 1)?,
+    ];
+    (0..4).try_for_each(|turn| both[turn % 2].decode(&mut runner, 1, 1))?;
+    assert_eq!(runner.why_eager(1), Some(EagerReason::KeepsMoving));
+    both[1].decode(&mut runner, 1, 3)?;
+    assert_eq!((runner.why_eager(1), runner.replayed_passes()), (None, 1));
     Ok(())
 }
 

@@ -65,6 +65,7 @@ const fn heads_of(head_dim: usize, narrow: Tiling, wide: Tiling) -> HeadTilings 
 
 pub(crate) const TILINGS: [HeadTilings; 5] = [
     heads_of(64, Tiling::narrow(2, 4, 35_072), Tiling::wide(2, 64, 51_200)),
+    // Four of these were resident when they were timed. Asking for three lets the compiler take more registers.
     heads_of(80, Tiling::narrow(2, 4, 48_128), Tiling::wide(2, 64, 69_632)),
     heads_of(96, Tiling::narrow(2, 3, 56_832), Tiling::wide(2, 64, 81_920)),
     heads_of(128, Tiling::narrow(2, 3, 69_888), Tiling::wide(2, 64, 100_352)),

@@ -60,6 +60,13 @@ impl Work {
         Self { plain, tensor_cores }
     }
 
+    /// Sizes a decode step's scratch for any lengths. That is megabytes for each sequence, so a step that
+    /// runs only once takes just what its own splits need.
+    pub(crate) fn make_room_for_replays(&mut self) {
+        self.plain.make_room_for_replays();
+        self.tensor_cores.make_room_for_replays();
+    }
+
     /// The most partial results that either kernel numbers.
     pub(in crate::ops) fn partial_room(&self) -> usize {
         self.plain.partial_room.max(self.tensor_cores.partial_room)
@@ -192,8 +199,9 @@ mod tests {
         for (target, _) in Target::ALL {
             for allows_tensor_cores in [true, false] {
                 let problem = Problem { allows_tensor_cores, ..LLAMA_8B };
-                let plan = |sequences| format!("{:?}", planned(target, problem, sequences));
-                assert_eq!(plan(&[(0, 1), (3, 1)]), plan(&[(200_000, 1), (512, 1)]));
+                let launches =
+                    |sequences| format!("{:?}", planned(target, problem, sequences).launches());
+                assert_eq!(launches(&[(0, 1), (3, 1)]), launches(&[(200_000, 1), (512, 1)]));
             }
         }
     }

@@ -32,7 +32,7 @@ fn splits_of(sequence: &PackedSequence) -> (usize, usize) {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Work {
     lists: PlainLists,
-    /// Each of these is exact, except in a decode step, where it is the most that any could need.
+    /// These two are exact, except in a decode step, where they are the most that any could need.
     item_room: usize,
     split_token_room: usize,
     pub(super) partial_room: usize,
@@ -40,6 +40,10 @@ pub(super) struct Work {
 }
 
 impl Work {
+    pub(super) fn make_room_for_replays(&mut self) {
+        self.partial_room = self.item_room;
+    }
+
     pub(super) fn push(words: &mut Words, packing: &Packing) -> Self {
         let mut token_work = vec![TokenWork::default(); packing.tokens()];
         let (mut items, mut split_tokens, mut partials) = (Vec::new(), Vec::new(), 0);
@@ -71,8 +75,7 @@ impl Work {
             WorkCounts { items: items.len() as u32, split_tokens: split_tokens.len() as u32 };
         let is_decode = packing.is_decode();
         if is_decode {
-            partials = MAX_SPLITS * packing.tokens();
-            items.resize(partials, 0);
+            items.resize(MAX_SPLITS * packing.tokens(), 0);
             split_tokens.resize(packing.tokens(), 0);
         }
         let (item_room, split_token_room) = (items.len(), split_tokens.len());

@@ -119,6 +119,10 @@ pub(super) struct Work {
 }
 
 impl Work {
+    pub(super) fn make_room_for_replays(&mut self) {
+        self.partial_room = self.narrow.room;
+    }
+
     pub(super) fn push(words: &mut Words, packing: &Packing) -> Self {
         let (mut narrow, mut wide, mut partials) = (Vec::new(), Vec::new(), 0);
         for sequence in &packing.sequences {
@@ -148,7 +152,7 @@ impl Work {
         Self {
             narrow: ItemList::push(words, narrow, decode_room),
             wide: ItemList::push(words, wide, None),
-            partial_room: decode_room.unwrap_or(partials),
+            partial_room: partials,
         }
     }
 }

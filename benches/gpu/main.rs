@@ -1,0 +1,30 @@
+//! Times operators and whole steps on a GPU, in bf16, and prints the table of `docs/performance.md` row by
+//! row.
+//!
+//! ```text
+//! cargo bench --features cuda --bench gpu -- decode   # arguments pick the rows whose names hold them
+//! ```
+//!
+//! `BENCH_PEERS` names a file with the output of `peers.py`, whose times then stand beside ours. `--smoke`
+//! shrinks every case until an emulator can run it, and its times mean nothing.
+
+#[path = "../../examples/common/mod.rs"]
+#[expect(dead_code, reason = "random models need no files")]
+mod common;
+mod data;
+mod operators;
+mod steps;
+mod table;
+mod timing;
+
+fn main() -> anyhow::Result<()> {
+    let device = common::device::open(None)?;
+    if device.is_cpu() {
+        eprintln!("This benchmark needs a GPU, and the feature `cuda` or `metal`.");
+        return Ok(());
+    }
+    let mut table = table::Table::start(device)?;
+    operators::rows(&mut table);
+    steps::rows(&mut table);
+    table.finish()
+}
