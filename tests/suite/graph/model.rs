@@ -108,12 +108,14 @@ impl<'a> Twins<'a> {
         Ok(())
     }
 
+    #[cfg(feature = "cuda")]
     pub fn remove(&mut self, index: usize) -> Result<()> {
         let handles = self.sequences.remove(index);
         self.caches.iter_mut().zip(handles).try_for_each(|(cache, id)| cache.remove(id))
     }
 
     /// Appends random keys and values to the sequence at this index, without a pass.
+    #[cfg(feature = "cuda")]
     pub fn extend(&mut self, index: usize, tokens: usize) -> Result<()> {
         let dims = (tokens, 1, self.model.head_dim);
         let rows = normal(dims, DType::F32, tokens as u64, self.model.device())?;
