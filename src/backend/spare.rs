@@ -8,7 +8,7 @@ use super::cuda::Temporaries;
 
 /// The table and scratch of a call on CUDA, for the next call to use again. It is empty elsewhere: Metal
 /// pools its buffers, and each CPU thread keeps its own.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(crate) struct Spare {
     #[cfg(feature = "cuda")]
     temporaries: Mutex<Option<Temporaries>>,

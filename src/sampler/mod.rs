@@ -27,6 +27,7 @@ mod proposal;
 mod request;
 mod results;
 
+use std::fmt;
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
@@ -40,13 +41,25 @@ use crate::error::Check;
 pub use crate::ops::random_sample::{Draw, NO_TOKEN, random_sample};
 
 /// One request's settings, history and random stream. A clone replays the stream from where it stands.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Sampler {
     params: SamplingParams,
     seed: u64,
     history: History,
     /// The device memory of the last call on CUDA, which all samplers of that call share.
     spare: Option<Arc<Spare>>,
+}
+
+/// Shows the request's state, of which the device memory is no part.
+impl fmt::Debug for Sampler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { params, seed, history, spare: _ } = self;
+        f.debug_struct("Sampler")
+            .field("params", params)
+            .field("seed", seed)
+            .field("history", history)
+            .finish()
+    }
 }
 
 impl Sampler {
