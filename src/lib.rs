@@ -68,10 +68,15 @@
 //!
 //! # Threads and instruction sets
 //!
-//! Small calls stay on the calling thread. Large ones use candle's own pool, whose size
-//! `CANDLE_NUM_THREADS` or `RAYON_NUM_THREADS` sets, so do not call operators from a task that is
-//! already running on `candle_core::utils::barrier_pool`. The widest [`InstructionSet`] that the
-//! processor has is picked at run time: no compiler flags are needed.
+//! Small calls stay on the calling thread. Large ones get help from the crate's pool, and never wait
+//! for a thread that has not begun. The pool has a thread for each physical core, as far as the affinity
+//! mask and the cgroup's quota allow, unless `CANDLE_NUM_THREADS` or `RAYON_NUM_THREADS` sets its size.
+//! It helps one call at a time, and other calls run on their own threads meanwhile.
+//!
+//! candle's own operators use candle's pools, which ignore the mask and the quota. In a container, set
+//! `RAYON_NUM_THREADS` for their sake.
+//!
+//! The widest [`InstructionSet`] that the processor has is picked at run time: no compiler flags are needed.
 
 pub mod graph;
 pub mod kv_cache;

@@ -4,6 +4,7 @@
 //! ```text
 //! LLAMA_CPP=llama.cpp/build/bin cargo bench --bench model   # without it, ours alone
 //! cargo bench --bench model -- serving                      # beside candle-transformers
+//! cargo bench --bench model -- threads                      # on cores that are shared
 //! ```
 //!
 //! `BENCH_MODEL` names another model. Other arguments pick the cases whose names hold them.
@@ -18,6 +19,7 @@ mod reading;
 #[path = "../../examples/batch/scheduler.rs"]
 #[expect(dead_code, reason = "the cache has room for all requests")]
 mod scheduler;
+mod shared_cores;
 mod stock;
 
 use std::time::Instant;
@@ -132,6 +134,10 @@ fn main() -> Result<()> {
     let filters: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let wants =
         |case: &str| filters.is_empty() || filters.iter().any(|filter| case.contains(filter));
+    if filters == ["threads"] {
+        return shared_cores::run(&files);
+    }
+    reading::assert_equal_threads();
     if filters == ["serving"] {
         return stock::compare_serving(&files);
     }

@@ -15,7 +15,7 @@ pub fn rows(table: &mut Table) -> Result<()> {
         gated(table, dtype)?;
         [1, TOKENS, 256].into_iter().try_for_each(|rows| linear(table, rows, dtype))?;
     }
-    Ok(())
+    [1, TOKENS, 256].into_iter().try_for_each(|rows| linear_by_columns(table, rows))
 }
 
 fn exact(tensor: &Tensor) -> Result<Tensor> {
@@ -88,6 +88,21 @@ fn linear(table: &mut Table, rows: usize, dtype: DType) -> Result<()> {
     let ours = candle_decode::nn::Linear::new(weight.clone(), None);
     assert_close(&ours.forward(&x)?, &exact(&x)?.matmul(&exact(&weight)?.t()?)?, 4e-3)?;
     let stock = candle_nn::Linear::new(weight.clone(), None);
+    table.row_of_reads(&case, bytes(&weight), || ours.forward(&x), || stock.forward(&x));
+    Ok(())
+}
+
+/// GPT-2 stores its weights so.
+fn linear_by_columns(table: &mut Table, rows: usize) -> Result<()> {
+    let case = format!("`Linear` [{rows}, 768] by [3072, 768] f32, stored by columns");
+    if !table.device.is_cpu() || !table.wants(&case) {
+        return Ok(());
+    }
+    let x = table.normal((rows, 768), DType::F32)?.abs()?;
+    let weight = table.normal((768, 3072), DType::F32)?.abs()?.t()?;
+    let ours = candle_decode::nn::Linear::new(weight.clone(), None);
+    let stock = candle_nn::Linear::new(weight.clone(), None);
+    assert_close(&ours.forward(&x)?, &stock.forward(&x)?, 1e-5)?;
     table.row_of_reads(&case, bytes(&weight), || ours.forward(&x), || stock.forward(&x));
     Ok(())
 }

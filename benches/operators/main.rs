@@ -15,6 +15,7 @@ mod scatter;
 mod table;
 
 fn main() -> candle_core::Result<()> {
+    reading::assert_equal_threads();
     let mut table = table::Table::new()?;
     rms_norm::rows(&mut table)?;
     layers::rows(&mut table)?;

@@ -46,3 +46,14 @@ fn fetch(_line: *const Line) {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
     }
 }
+
+/// Peers and limits get as many threads as candle's pool has, which ignores the cores that the process
+/// may use. The crate's pool has as many, unless those cores are fewer.
+pub fn assert_equal_threads() {
+    let is_set = ["CANDLE_NUM_THREADS", "RAYON_NUM_THREADS"].map(std::env::var_os) != [None, None];
+    let allowed = std::thread::available_parallelism().map_or(usize::MAX, usize::from);
+    assert!(
+        is_set || candle_core::utils::get_num_threads() <= allowed,
+        "this process may use {allowed} cores: set RAYON_NUM_THREADS, so that all get equal threads"
+    );
+}

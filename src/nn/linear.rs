@@ -13,7 +13,7 @@ use crate::ops::linear as operator;
 /// On the CPU, weights are read as they are stored, once for all rows of a small batch, and products are
 /// summed in f32. So F32 activations with half weights are as fast as any, and the most exact. A row's
 /// result has the same bits in any batch, prefill included, apart from which NaN a NaN is. Any views work;
-/// a weight whose rows are contiguous is fastest.
+/// a weight whose rows are contiguous is fastest, and then one whose columns are.
 ///
 /// On a GPU, and for F64, this is candle's matrix product in the weight's dtype, which keeps fewer of
 /// [the crate's promises](crate#what-every-operator-promises). The input is rounded to that dtype, and the

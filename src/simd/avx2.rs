@@ -58,6 +58,7 @@ impl Simd for Avx2 {
     type Mask = __m256;
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
+    const SUM_ORDER: &'static [usize] = &[2, 1, 4];
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {

@@ -46,6 +46,7 @@ impl Simd for Avx512 {
     type Mask = __mmask16;
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
+    const SUM_ORDER: &'static [usize] = &[8, 2, 1, 4];
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {

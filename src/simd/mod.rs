@@ -39,6 +39,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const LANES: usize;
     /// How many vectors the processor holds at once.
     const REGISTERS: usize;
+    /// The order in which [`Self::sum_four`] adds lanes: at each turn, those that lie this far apart.
+    const SUM_ORDER: &'static [usize];
 
     /// Runs `body` in a function that is compiled for this instruction set.
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;

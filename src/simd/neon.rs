@@ -30,6 +30,7 @@ impl Simd for Neon {
     type Mask = uint32x4_t;
     const LANES: usize = 4;
     const REGISTERS: usize = 32;
+    const SUM_ORDER: &'static [usize] = &[1, 2];
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {

@@ -19,6 +19,7 @@ impl Simd for Scalar {
     type Mask = bool;
     const LANES: usize = 1;
     const REGISTERS: usize = 16;
+    const SUM_ORDER: &'static [usize] = &[];
 
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
         body()

@@ -82,6 +82,23 @@ fn a_row_has_the_same_bits_in_any_batch_and_from_any_view() {
 }
 
 #[test]
+fn a_weight_that_is_stored_by_columns_gives_the_bits_of_one_stored_by_rows() {
+    let inputs = prop_oneof![row_lengths(), 1020..1100usize];
+    // The smallest scale makes products underflow to zeros of either sign.
+    let case = (1..60usize, inputs, 1..300usize, select(&FLOATS[..]), select(vec![1.0, 1e-30]));
+    on_every_instruction_set(|device| {
+        for_all(24, &case, |(rows, inputs, outputs, dtype, scale)| {
+            let x = (normal((rows, inputs), DType::F32, 1, device)? * scale)?;
+            let wider = (normal((inputs, outputs + 3), dtype, 2, device)? * scale)?;
+            let weight = wider.narrow(1, 2, outputs)?.t()?;
+            let by_rows = Linear::new(weight.force_contiguous()?, None).forward(&x)?;
+            assert!(bits(&Linear::new(weight, None).forward(&x)?)? == bits(&by_rows)?);
+            Ok(())
+        })
+    });
+}
+
+#[test]
 fn every_device_gives_candle_nns_result() {
     on_every_device(|device| {
         let make = |dims: &[usize], seed| normal(dims, DType::F32, seed, &Device::Cpu);

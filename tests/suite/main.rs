@@ -16,6 +16,8 @@ mod kv_cache;
 mod linear;
 mod logprobs;
 mod nn;
+#[cfg(all(target_os = "linux", not(any(feature = "cuda", metal_stand_in))))]
+mod pool_sizes;
 mod processors;
 mod promises;
 mod random_sample;

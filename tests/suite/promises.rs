@@ -188,7 +188,7 @@ fn writing_in_place_allocates_nothing_that_grows() -> Result<()> {
         )?;
         Ok(allocated_bytes() - before)
     };
-    // The first large call starts candle's threads.
+    // The first large call starts the pool's threads.
     allocated(20_000)?;
     assert_eq!(allocated(20_000)?, allocated(8)?);
     Ok(())

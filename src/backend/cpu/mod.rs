@@ -2,6 +2,7 @@
 
 mod copy;
 mod memory;
+mod pool;
 mod scratch;
 mod threads;
 

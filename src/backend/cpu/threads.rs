@@ -1,56 +1,67 @@
-//! Three ways to spread work over candle's threads.
+//! Three ways to spread work over the pool's threads. In each, the others take over the share of a thread
+//! that never comes.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 
 use candle_core::Result;
-use candle_core::utils::barrier_pool;
+
+use super::pool::POOL;
 
 /// A call that does less work stays on the calling thread: it ends before another could help.
 /// Work is counted in bytes that a copy would move in the same time.
 const THREADED_WORK: usize = 96 << 10;
+const PIECES_PER_THREAD: usize = 8;
 
-/// Calls `task` on disjoint ranges that cover `0..items`, on candle's threads if `work` is large.
-///
-/// `task` must not call back into candle: its pool deadlocks when nested, and a panic poisons it.
+/// Calls `task` on disjoint ranges that cover `0..items`, on several threads if `work` is large. It
+/// allocates nothing.
 pub(crate) fn split(items: usize, work: usize, task: impl Fn(Range<usize>) + Sync) {
-    if items < 2 || work < THREADED_WORK {
+    let threads = threads_for(work).min(items).min(work / (THREADED_WORK / 2));
+    if threads < 2 {
         return task(0..items);
     }
-    let pool = barrier_pool();
-    let threads = pool.n_workers() + 1;
     if work / threads >= 16 * THREADED_WORK {
         // Long enough for a late or slow thread to matter more than which cache holds the data.
-        return pool.execute_chunked(items, task);
+        let (next, piece) = (AtomicUsize::new(0), items.div_ceil(PIECES_PER_THREAD * threads));
+        let claim = || Some(next.fetch_add(piece, Relaxed)).filter(|&start| start < items);
+        return POOL.run(threads, &|_| {
+            std::iter::from_fn(claim).for_each(|start| task(start..items.min(start + piece)));
+        });
     }
-    let shares = threads.min(items).min(2 * work / THREADED_WORK);
-    pool.execute(|thread| {
-        // The calling thread has the highest number, and should always take part.
-        let share = threads - 1 - thread;
-        if share < shares {
-            task(share * items / shares..(share + 1) * items / shares);
+    // Each thread begins with its own share, which its cache may hold from the last call.
+    let (shares, taken) = (threads.min(u64::BITS as usize), AtomicU64::new(0));
+    POOL.run(shares, &|own| {
+        let mut share = own;
+        while share < shares {
+            if taken.fetch_or(1 << share, Relaxed) & 1 << share == 0 {
+                task(share * items / shares..(share + 1) * items / shares);
+            }
+            share = taken.load(Relaxed).trailing_ones() as usize;
         }
     });
 }
 
 /// The most threads that [`share_out`] and [`share_runs`] use for this much work.
 pub(crate) fn threads_for(work: usize) -> usize {
-    if work < THREADED_WORK { 1 } else { barrier_pool().n_workers() + 1 }
+    if work < THREADED_WORK { 1 } else { POOL.threads() }
 }
 
 /// Calls `task` on each item, on whichever thread is free first, which suits items of unequal cost.
 ///
-/// `task` is bound as that of [`split`] is. If it fails, other items may be left undone.
+/// If `task` fails, other items may be left undone.
 pub(crate) fn share_out<I: ExactSizeIterator + Send>(
     mut items: I,
     work: usize,
     task: impl Fn(I::Item) -> Result<()> + Sync,
 ) -> Result<()> {
-    if items.len() < 2 || threads_for(work) == 1 {
+    let threads = threads_for(work).min(items.len());
+    if threads < 2 {
         return items.try_for_each(task);
     }
     let (items, failure) = (Mutex::new(items), OnceLock::new());
-    barrier_pool().execute(|_| {
+    POOL.run(threads, &|_| {
         if let Err(error) = std::iter::from_fn(|| items.lock().ok()?.next()).try_for_each(&task) {
             _ = failure.set(error);
         }
@@ -61,7 +72,7 @@ pub(crate) fn share_out<I: ExactSizeIterator + Send>(
 /// Calls `task` once on each thread that takes part, with its share of `0..items`. A thread goes through
 /// a run of its own, then takes over half of another's. That suits short items that adjoin in memory.
 ///
-/// `task` is bound as that of [`split`] is. Unless it fails, it must take all of its claims.
+/// Unless `task` fails, it must take all of its claims.
 pub(crate) fn share_runs(
     items: usize,
     work: usize,
@@ -73,13 +84,8 @@ pub(crate) fn share_runs(
     }
     let run = |index| Run(Mutex::new(index * items / threads..(index + 1) * items / threads));
     let (runs, failure): (Vec<_>, _) = ((0..threads).map(run).collect(), OnceLock::new());
-    let pool = barrier_pool();
-    pool.execute(|thread| {
-        // The calling thread has the highest number, and should always take part.
-        let own = pool.n_workers() - thread;
-        if own < threads
-            && let Err(error) = task(Claims { runs: &runs, own })
-        {
+    POOL.run(threads, &|own| {
+        if let Err(error) = task(Claims { runs: &runs, own }) {
             _ = failure.set(error);
         }
     });

@@ -4,6 +4,7 @@
 
 mod keys;
 mod softmax;
+mod spreading;
 
 use std::ops::Range;
 
@@ -11,6 +12,7 @@ use candle_core::{Result, WithDType};
 
 use self::keys::Keys;
 use self::softmax::{Sums, TILE};
+use self::spreading::{Cost, Wave};
 use super::Attention;
 use crate::backend::cpu::{Input, NewOutput, Scratch, share_out, threads_for, with_float};
 use crate::layout::Heads;
@@ -22,8 +24,6 @@ use crate::simd::{Float, Simd};
 const KEYS_PER_SPLIT: usize = 8 * TILE;
 /// Enough to repay fetching a tile of keys, and few enough for the queries and sums to stay in cache.
 const ROWS_PER_BLOCK: usize = 48;
-/// A block is spread over threads if it is more than this share of one thread's work.
-const SHARES_PER_THREAD: usize = 8;
 
 pub(super) fn run(
     attention: &Attention<'_>,
@@ -37,36 +37,16 @@ pub(super) fn run(
     let job = Job { attention, out, q, layer, halves, heads, group: heads / kv_heads, head_dim };
 
     let blocks = job.blocks();
-    let work = blocks.iter().map(|block| job.work(block)).fold(0, usize::saturating_add);
-    let threads = threads_for(work);
-    let (spread, whole): (Vec<_>, Vec<_>) = blocks.iter().partition(|block| {
-        threads > 1
-            && block.splits().len() > 1
-            && job.work(block) > work / (SHARES_PER_THREAD * threads)
-    });
-    let partial_len = |block: &Block<'_>| job.rows(block) * Sums::stride(head_dim);
-    let all_partials = |block: &&Block<'_>| block.splits().len() * partial_len(block);
-    let mut partials = Scratch::new("attention", spread.iter().map(all_partials).sum())?;
-
-    let mut tasks: Vec<_> = whole.into_iter().map(Task::Whole).collect();
-    let mut unclaimed = &mut partials[..];
-    for &block in &spread {
-        for split in block.splits() {
-            let partial;
-            (partial, unclaimed) = unclaimed.split_at_mut(partial_len(block));
-            tasks.push(Task::Split(block, split, partial));
-        }
-    }
-    job.run_all(tasks, work)?;
-
-    let mut unclaimed = &mut partials[..];
-    let merge_work = size_of_val(unclaimed);
-    let merges = spread.iter().map(|block| {
-        let partials;
-        (partials, unclaimed) = std::mem::take(&mut unclaimed).split_at_mut(all_partials(block));
-        Task::Merge(block, partials)
-    });
-    job.run_all(merges.collect(), merge_work)
+    let cost = |block| {
+        let partials = (Block::splits(block).len() > 1).then(|| job.all_partials_len(block));
+        Cost { work: job.work(block), partials }
+    };
+    let costs: Vec<_> = blocks.iter().map(cost).collect();
+    let work = costs.iter().map(|cost| cost.work).fold(0, usize::saturating_add);
+    let waves = spreading::waves(&costs, threads_for(work));
+    let most_partials = waves.iter().map(|wave| wave.partials).max().unwrap_or(0);
+    let mut partials = Scratch::new("attention", most_partials)?;
+    waves.iter().try_for_each(|wave| job.run_wave(&blocks, wave, &mut partials, work))
 }
 
 struct Block<'a> {
@@ -134,6 +114,47 @@ impl<'a> Job<'a> {
         block.slots.len().saturating_mul(self.head_dim * per_element)
     }
 
+    /// The floats that hold the sums of one of a block's splits.
+    fn partial_len(&self, block: &Block<'_>) -> usize {
+        self.rows(block) * Sums::stride(self.head_dim)
+    }
+
+    fn all_partials_len(&self, block: &Block<'_>) -> usize {
+        block.splits().len() * self.partial_len(block)
+    }
+
+    /// `work` is that of the whole call.
+    fn run_wave(
+        &self,
+        blocks: &[Block<'_>],
+        wave: &Wave,
+        partials: &mut [f32],
+        work: usize,
+    ) -> Result<()> {
+        let spread = || wave.spread.iter().map(|&index| &blocks[index]);
+        let mut tasks: Vec<_> =
+            wave.whole.iter().map(|&index| Task::Whole(&blocks[index])).collect();
+        let mut unclaimed = &mut *partials;
+        for block in spread() {
+            for split in block.splits() {
+                let partial;
+                (partial, unclaimed) = unclaimed.split_at_mut(self.partial_len(block));
+                tasks.push(Task::Split(block, split, partial));
+            }
+        }
+        self.run_all(tasks, work)?;
+
+        let mut unclaimed = &mut partials[..wave.partials];
+        let merge_work = size_of_val(unclaimed);
+        let merges = spread().map(|block| {
+            let partials;
+            (partials, unclaimed) =
+                std::mem::take(&mut unclaimed).split_at_mut(self.all_partials_len(block));
+            Task::Merge(block, partials)
+        });
+        self.run_all(merges.collect(), merge_work)
+    }
+
     fn run_all(&self, tasks: Vec<Task<'_>>, work: usize) -> Result<()> {
         let set = InstructionSet::active();
         share_out(tasks.into_iter(), work, |task| set.run((self, task)))
@@ -198,7 +219,7 @@ impl<'a> Job<'a> {
     }
 
     fn whole_block<S: Simd>(&self, simd: S, block: &Block<'_>) -> Result<()> {
-        let len = self.rows(block) * Sums::stride(self.head_dim);
+        let len = self.partial_len(block);
         let mut scratch = Scratch::new("attention", 2 * len)?;
         let (all, latest) = scratch.split_at_mut(len);
         let mut all = Sums::empty(all, self.head_dim);

@@ -4,6 +4,7 @@
 //! the same bits in any batch, and whichever way the weights are read.
 
 mod blocks;
+mod columns;
 mod streams;
 
 use std::ops::Range;
@@ -11,8 +12,11 @@ use std::ops::Range;
 use candle_core::{Result, WithDType};
 
 use self::blocks::Blocks;
+use self::columns::Columns;
 use self::streams::Streams;
-use crate::backend::cpu::{Input, NewOutput, Scratch, share_out, share_runs, with_float};
+use crate::backend::cpu::{
+    Input, NewOutput, Scratch, share_out, share_runs, threads_for, with_float,
+};
 use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::products::Matrix;
@@ -127,6 +131,9 @@ impl Job<'_> {
         if self.rows.len() <= streams::MOST_ROWS && self.has_contiguous_weights() {
             let streams = Streams::new(self);
             share_runs(streams.claims(), work, |claims| set.run((streams, claims)))
+        } else if !self.has_contiguous_weights() && self.has_contiguous_columns() {
+            let columns = Columns::new(self, threads_for(work));
+            share_runs(columns.claims(), work, |claims| set.run((columns, claims)))
         } else {
             let blocks = Blocks::new(self);
             share_runs(blocks.claims(), work, |claims| set.run((blocks, claims)))
@@ -136,6 +143,10 @@ impl Job<'_> {
     /// Whether each of the weight's rows is one run of memory, which an empty row is not.
     fn has_contiguous_weights(&self) -> bool {
         self.inputs > 0 && Rows::new(self.weight.layout()).stride == 1
+    }
+
+    fn has_contiguous_columns(&self) -> bool {
+        self.inputs > 0 && self.weight.layout().stride()[0] == 1
     }
 
     /// The weight's storage from this row on, and the stride of its rows.
