@@ -2,7 +2,7 @@
 
 use std::fmt::{Debug, Display};
 
-use candle_core::{DType, Error, Result, Tensor};
+use candle_core::{DType, Device, Error, Result, Tensor};
 
 /// The argument checks of one operator.
 #[derive(Clone, Copy)]
@@ -121,7 +121,16 @@ impl Check {
         tensor: &Tensor,
         like: &Tensor,
     ) -> Result<()> {
-        let (found, expected) = (tensor.device(), like.device());
+        self.on_device(argument, tensor.device(), like.device())
+    }
+
+    #[inline]
+    pub(crate) fn on_device(
+        self,
+        argument: impl Display,
+        found: &Device,
+        expected: &Device,
+    ) -> Result<()> {
         if found.same_device(expected) {
             return Ok(());
         }

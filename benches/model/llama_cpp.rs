@@ -15,6 +15,22 @@ pub struct LlamaCpp {
 }
 
 impl LlamaCpp {
+    /// [`Self::rate`] with the faster kind of attention. The first call tries both, and remembers which.
+    pub fn best_rate(
+        &self,
+        model: &Path,
+        flash_attention: &mut Option<bool>,
+        case: Case,
+    ) -> Result<f64> {
+        if let Some(flash_attention) = *flash_attention {
+            return self.rate(model, flash_attention, case);
+        }
+        let without = self.rate(model, false, case)?;
+        let with = self.rate(model, true, case)?;
+        *flash_attention = Some(with > without);
+        Ok(with.max(without))
+    }
+
     /// Tokens per second on the weights in `model`.
     pub fn rate(&self, model: &Path, flash_attention: bool, case: Case) -> Result<f64> {
         let Case { sequences, context, tokens, prefill, .. } = case;

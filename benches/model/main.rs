@@ -3,6 +3,8 @@
 //!
 //! ```text
 //! LLAMA_CPP=llama.cpp/build/bin cargo bench --bench model   # without it, ours alone
+//! cargo bench --bench model -- formats [Q4_0 ..]            # only the table of weight formats
+//! cargo bench --bench model -- perplexity FILE.gguf ..      # beside the dequantized weights'
 //! cargo bench --bench model -- serving                      # beside candle-transformers
 //! cargo bench --bench model -- threads                      # on cores that are shared
 //! ```
@@ -12,8 +14,9 @@
 #[path = "../../examples/common/mod.rs"]
 #[expect(dead_code, reason = "timing needs no tokenizer")]
 mod common;
-mod gguf;
+mod formats;
 mod llama_cpp;
+mod perplexity;
 #[path = "../reading/mod.rs"]
 mod reading;
 #[path = "../../examples/batch/scheduler.rs"]
@@ -32,6 +35,7 @@ use candle_decode::sampler::{Sampler, SamplingParams};
 
 use common::config::Config;
 use common::files::{DEFAULT_MODEL, ModelFiles};
+use common::gguf::writing::Contents;
 use common::llama::Llama;
 use llama_cpp::LlamaCpp;
 use stock::Stock;
@@ -129,19 +133,38 @@ fn peak_bytes() -> Option<f64> {
 }
 
 fn main() -> Result<()> {
+    if let Some(path) = std::env::var_os(formats::MEASURED_FILE) {
+        return formats::print_peak_memory(path.as_ref());
+    }
     let name = std::env::var("BENCH_MODEL").unwrap_or(DEFAULT_MODEL.into());
     let files = ModelFiles::new(&name)?;
     let filters: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let wants =
-        |case: &str| filters.is_empty() || filters.iter().any(|filter| case.contains(filter));
     if filters == ["threads"] {
         return shared_cores::run(&files);
     }
     reading::assert_equal_threads();
-    if filters == ["serving"] {
-        return stock::compare_serving(&files);
+    let peer = std::env::var_os("LLAMA_CPP").map(|programs| LlamaCpp { programs: programs.into() });
+    match filters.first().map(String::as_str) {
+        Some("serving") => stock::compare_serving(&files),
+        Some("formats") => formats::run(peer.as_ref(), &filters[1..]),
+        Some("perplexity") => perplexity::run(&filters[1..]),
+        Some(_) => compare_real_model(&name, &files, peer.as_ref(), &filters),
+        None => {
+            compare_real_model(&name, &files, peer.as_ref(), &[])?;
+            formats::run(peer.as_ref(), &[])
+        }
     }
-    let config = Config::load(&files)?;
+}
+
+fn compare_real_model(
+    name: &str,
+    files: &ModelFiles,
+    peer: Option<&LlamaCpp>,
+    filters: &[String],
+) -> Result<()> {
+    let wants =
+        |case: &str| filters.is_empty() || filters.iter().any(|filter| case.contains(filter));
+    let config = Config::load(files)?;
     let model = Llama::load(&config, &files.weights(DType::BF16, &Device::Cpu)?)?;
     let mut cache = model.new_cache(Capacity::tokens(CACHE_TOKENS))?;
     let (hidden, kv) = (config.hidden_size, config.kv_heads() * config.head_dim());
@@ -168,12 +191,12 @@ fn main() -> Result<()> {
         }));
     }
 
-    let peer = std::env::var_os("LLAMA_CPP").map(|programs| LlamaCpp { programs: programs.into() });
-    let stock = peer.as_ref().map(|_| Stock::load(&files)).transpose()?;
+    let stock = peer.map(|_| Stock::load(files)).transpose()?;
     let (folder, mut setups) = (tempfile::tempdir()?, Vec::new());
     for dtype in [GgmlDType::F16, GgmlDType::BF16].into_iter().filter(|_| peer.is_some()) {
         let path = folder.path().join(format!("{dtype:?}.gguf"));
-        gguf::write(&path, &config, &files.weights(DType::F32, &Device::Cpu)?, dtype)?;
+        Contents::converted(&config, &files.weights(DType::F32, &Device::Cpu)?, dtype)?
+            .write(&path)?;
         setups.extend([false, true].map(|flash_attention| (dtype, path.clone(), flash_attention)));
     }
 
@@ -197,7 +220,7 @@ fn main() -> Result<()> {
                 if let Some(stock) = stock.as_ref().filter(|_| !is_long) {
                     stocks.push(stock.rate(case)?);
                 }
-                let Some(peer) = peer.as_ref().filter(|_| !is_long || round == 0) else { continue };
+                let Some(peer) = peer.filter(|_| !is_long || round == 0) else { continue };
                 let rates = setups
                     .iter()
                     .map(|(_, path, flash_attention)| peer.rate(path, *flash_attention, case));

@@ -147,7 +147,7 @@ fn serve(args: &Args, out: &mut impl Write) -> Result<Summary> {
     let cache_tokens =
         limit.unwrap_or(needs.sum::<usize>().min(MOST_DEFAULT_CACHE_TOKENS).max(largest));
 
-    let model = opened.load()?;
+    let model = opened.load(largest)?;
     let new_cache = |tokens| model.new_cache(Capacity::tokens(tokens).page_size(PAGE_SIZE));
     let cache = match new_cache(cache_tokens) {
         // Requests that ask for more than memory holds must not fail the others.

@@ -28,6 +28,36 @@ fn by_id(results: impl IntoIterator<Item = Value>) -> BTreeMap<u64, Value> {
 }
 
 #[test]
+fn a_quantized_file_answers_alike_alone_and_in_a_batch() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let requests = folder.path().join("requests.jsonl");
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/gguf/tiny-00001-of-00002.gguf");
+    let answers = |lines: &[String]| -> Result<Vec<Value>> {
+        std::fs::write(&requests, lines.join("\n"))?;
+        let args = [
+            "batch",
+            "--device",
+            "cpu",
+            "--model",
+            model,
+            "--requests",
+            requests.to_str().unwrap(),
+        ];
+        let mut out = Vec::new();
+        serve(&Args::try_parse_from(args)?, &mut out)?;
+        Ok(String::from_utf8(out)?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
+    };
+    let lines = [1, 9, 4].map(|id| {
+        json!({"id": id, "prompt": "the work ".repeat(id), "max_tokens": 6, "logprobs": true})
+            .to_string()
+    });
+    let alone = lines.chunks(1).map(answers).collect::<Result<Vec<_>>>()?.concat();
+    assert_eq!(alone[0]["logprobs"].as_array().map(Vec::len), Some(6));
+    assert_eq!(by_id(answers(&lines)?), by_id(alone));
+    Ok(())
+}
+
+#[test]
 fn a_request_gives_the_same_tokens_alone_in_a_batch_and_after_preemption() -> Result<()> {
     let model = tiny::folder()?;
     let lines = [30, 300, 5, 61, 140, 1, 33, 270].into_iter().enumerate().map(|(id, length)| {

@@ -1,31 +1,47 @@
 //! From a prompt to tokens, and which tokens end an answer.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use minijinja::{Environment, Error, ErrorKind, context};
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
 use super::config::Config;
-use super::files::ModelFiles;
+use super::files::{ModelFiles, read_json};
 
 pub struct Chat {
     pub tokenizer: Tokenizer,
     pub end_tokens: Vec<u32>,
     /// The tokens that the tokenizer and the model both have. Many models pad their logits.
     pub vocabulary: usize,
-    /// `tokenizer_config.json`, or null.
+    /// `tokenizer_config.json`, what a GGUF file has of it, or null.
     settings: Value,
     template: Option<String>,
 }
 
 impl Chat {
-    pub fn load(files: &ModelFiles, config: &Config) -> Result<Self> {
-        let unreadable = |error| anyhow!("cannot read tokenizer.json: {error}");
-        let mut tokenizer =
-            Tokenizer::from_file(files.require("tokenizer.json")?).map_err(unreadable)?;
-        // A prompt that is too long must be refused, not cut short.
-        tokenizer.with_padding(None).with_truncation(None).map_err(unreadable)?;
+    pub fn new(
+        tokenizer: Tokenizer,
+        config: &Config,
+        end_tokens: Vec<u32>,
+        settings: Value,
+        template: Option<String>,
+    ) -> Self {
+        let last_token = tokenizer.get_vocab(true).into_values().fold(0, u32::max);
+        let vocabulary = config.vocab_size.min(last_token as usize + 1);
+        Self { tokenizer, end_tokens, vocabulary, settings, template }
+    }
 
+    pub fn load(files: &ModelFiles, config: &Config) -> Result<Self> {
+        Self::with_tokenizer(files, config, read_tokenizer(&files.require("tokenizer.json")?)?)
+    }
+
+    pub fn with_tokenizer(
+        files: &ModelFiles,
+        config: &Config,
+        tokenizer: Tokenizer,
+    ) -> Result<Self> {
         let settings = files.json_or_null("tokenizer_config.json")?;
         let template = match &settings["chat_template"] {
             Value::Array(named) => {
@@ -48,9 +64,7 @@ impl Chat {
             .filter_map(|id| u32::try_from(id.as_u64()?).ok())
             .chain(tokenizer.token_to_id(special_token(&settings, "eos_token")))
             .collect();
-        let last_token = tokenizer.get_vocab(true).into_values().fold(0, u32::max);
-        let vocabulary = config.vocab_size.min(last_token as usize + 1);
-        Ok(Self { tokenizer, end_tokens, vocabulary, settings, template })
+        Ok(Self::new(tokenizer, config, end_tokens, settings, template))
     }
 
     /// The prompt as a user's turn, or as it stands if `raw` or the model has no chat template.
@@ -86,6 +100,14 @@ impl Chat {
         };
         jinja.render_str(template, variables)
     }
+}
+
+pub fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
+    let unreadable = |error| anyhow!("cannot read {}: {error}", path.display());
+    let mut tokenizer: Tokenizer = read_json(path)?;
+    // A prompt that is too long must be refused, not cut short.
+    tokenizer.with_padding(None).with_truncation(None).map_err(unreadable)?;
+    Ok(tokenizer)
 }
 
 fn special_token<'a>(settings: &'a Value, name: &str) -> &'a str {

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::files::{ModelFiles, read_json};
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Config {
     pub vocab_size: usize,
     pub hidden_size: usize,
@@ -25,6 +25,9 @@ pub struct Config {
     rope_scaling: Option<Value>,
     /// Where transformers 5 writes the two above.
     rope_parameters: Option<Value>,
+    /// A GGUF file gives its RoPE scaling as a divisor for each frequency.
+    #[serde(skip)]
+    pub rope_divisors: Option<Vec<f32>>,
     #[serde(default)]
     pub eos_token_id: Value,
 }
@@ -86,6 +89,12 @@ impl Config {
         let theta = rope["rope_theta"].as_f64().map(|theta| theta as f32);
         let (theta, dim) = (theta.or(self.rope_theta).unwrap_or(10_000.0), self.head_dim());
         let plain = (0..dim).step_by(2).map(|i| 1.0 / theta.powf(i as f32 / dim as f32));
+        if let Some(divisors) = &self.rope_divisors {
+            return Ok(plain
+                .zip(divisors)
+                .map(|(frequency, divisor)| frequency / divisor)
+                .collect());
+        }
         match rope["rope_type"].as_str().or(rope["type"].as_str()) {
             None | Some("default") => Ok(plain.collect()),
             Some("llama3") => {

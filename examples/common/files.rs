@@ -31,7 +31,9 @@ impl ModelFiles {
         let hub = match Path::new(model) {
             folder if folder.is_dir() => None,
             other if is_id && !other.exists() => Some(HFClientSync::new()?),
-            _ => bail!("model `{model}` is neither a folder nor an ID such as {DEFAULT_MODEL}"),
+            _ => bail!(
+                "model `{model}` is neither a GGUF file, a folder nor an ID such as {DEFAULT_MODEL}"
+            ),
         };
         Ok(Self { model: model.to_owned(), hub })
     }

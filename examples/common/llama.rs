@@ -3,54 +3,63 @@
 use candle_core::{DType, Device, Result, Tensor};
 use candle_decode::graph::GraphRunner;
 use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape, SequenceId, Step};
-use candle_decode::nn::{Attention, Linear, RmsNorm, rms_norm};
+use candle_decode::nn::{Attention, RmsNorm};
 use candle_decode::{Rope, add_rms_norm, silu_mul};
-use candle_nn::VarBuilder;
 
 use super::config::Config;
+use super::weights::{Projection, Weights};
 
 pub struct Llama {
-    embedding: Tensor,
+    embedding: Projection,
     layers: Vec<Layer>,
     norm: RmsNorm,
-    head: Linear,
+    head: Projection,
     cache_layer: LayerShape,
+    vocabulary: usize,
+    dtype: DType,
+    device: Device,
 }
 
 impl Llama {
-    pub fn load(config: &Config, vb: &VarBuilder) -> anyhow::Result<Self> {
-        let (vocabulary, hidden) = (config.vocab_size, config.hidden_size);
-        let embedding = vb.get((vocabulary, hidden), "model.embed_tokens.weight")?;
-        let head = match config.tie_word_embeddings {
-            true => Linear::new(embedding.clone(), None),
-            false => fused_linear(vb, hidden, &[("lm_head", vocabulary)])?,
-        };
-        let rope = rope(&config.rope_frequencies()?, config.max_position_embeddings, vb.device())?;
+    pub fn load(config: &Config, weights: &impl Weights) -> anyhow::Result<Self> {
+        let hidden = config.hidden_size;
+        // The largest matrices come first, since loading one holds it twice for a moment.
+        let table = |name: &str| weights.projection(hidden, &[(name.into(), config.vocab_size)]);
+        let embedding = table("model.embed_tokens")?;
+        let head = if config.tie_word_embeddings { embedding.clone() } else { table("lm_head")? };
+        let rope = rope(config, weights)?;
         let layers = (0..config.num_hidden_layers).map(|index| {
-            let attention = Attention::new(index).rope(rope.clone());
-            Layer::load(config, attention, &vb.pp("model.layers").pp(index))
+            Layer::load(config, weights, index, Attention::new(index).rope(rope.clone()))
         });
         Ok(Self {
             embedding,
-            layers: layers.collect::<Result<_>>()?,
-            norm: rms_norm(hidden, config.rms_norm_eps, vb.pp("model.norm"))?,
+            layers: layers.collect::<anyhow::Result<_>>()?,
+            norm: RmsNorm::new(weights.vector("model.norm", hidden)?, config.rms_norm_eps),
             head,
             cache_layer: LayerShape::new(config.kv_heads(), config.head_dim()),
+            vocabulary: config.vocab_size,
+            dtype: weights.dtype(),
+            device: weights.device().clone(),
         })
+    }
+
+    /// Lets all bf16 weights round their inputs.
+    pub fn round_activations(&mut self) {
+        let in_layers = self.layers.iter_mut().flat_map(|layer| {
+            [&mut layer.qkv, &mut layer.output, &mut layer.gate_and_up, &mut layer.down]
+        });
+        in_layers.chain([&mut self.head]).for_each(Projection::round_activations);
     }
 
     pub fn new_cache(&self, capacity: Capacity) -> Result<KvCache> {
         let layers = vec![self.cache_layer; self.layers.len()];
-        KvCache::new(
-            &CacheConfig::new(layers, self.embedding.dtype(), capacity),
-            self.embedding.device(),
-        )
+        KvCache::new(&CacheConfig::new(layers, self.dtype, capacity), &self.device)
     }
 
     /// The most tokens for one step. A long prompt goes through in pieces, which bounds the memory of its
     /// activations. A GPU needs large ones to be kept busy.
     pub fn step_tokens(&self) -> usize {
-        if self.embedding.device().is_cpu() { 256 } else { 2048 }
+        if self.device.is_cpu() { 256 } else { 2048 }
     }
 
     /// Appends `tokens` to one sequence, and returns the `[1, vocabulary]` logits that follow them.
@@ -72,7 +81,7 @@ impl Llama {
 
     /// The logits that follow those of the step's `tokens` whose indices are `wanted`: one or more.
     pub fn forward(&self, tokens: &[u32], wanted: &[u32], step: &mut Step<'_>) -> Result<Tensor> {
-        let device = self.embedding.device();
+        let device = &self.device;
         self.logits(&Tensor::new(tokens, device)?, Some(&Tensor::new(wanted, device)?), step)
     }
 
@@ -85,16 +94,14 @@ impl Llama {
         };
         // SAFETY: the pass borrows the weights, keeps nothing, and takes all that changes from its arguments.
         // The programs use their device from one thread.
-        unsafe { GraphRunner::new(self.embedding.dims()[0], pass) }
+        unsafe { GraphRunner::new(self.vocabulary, pass) }
     }
 
     /// Without `wanted`, there is a row for every token.
     fn logits(&self, ids: &Tensor, wanted: Option<&Tensor>, step: &mut Step<'_>) -> Result<Tensor> {
-        let mut x = self.embedding.index_select(ids, 0)?;
-        if x.device().is_cpu() {
-            // There, f32 activations cost nothing beside half weights.
-            x = x.to_dtype(DType::F32)?;
-        }
+        // On the CPU, f32 activations cost nothing beside smaller weights.
+        let dtype = if self.device.is_cpu() { DType::F32 } else { self.dtype };
+        let mut x = self.embedding.embedding(ids)?.to_dtype(dtype)?;
         let mut norms = self.layers.iter().map(|layer| &layer.attention_norm);
         let mut normed = x.apply(norms.next().unwrap_or(&self.norm))?;
         for layer in &self.layers {
@@ -112,37 +119,48 @@ impl Llama {
 
 struct Layer {
     attention_norm: RmsNorm,
-    qkv: Linear,
+    qkv: Projection,
     attention: Attention,
-    output: Linear,
+    output: Projection,
     mlp_norm: RmsNorm,
-    gate_and_up: Linear,
-    down: Linear,
+    gate_and_up: Projection,
+    down: Projection,
     heads: usize,
     kv_heads: usize,
     head_dim: usize,
 }
 
 impl Layer {
-    fn load(config: &Config, attention: Attention, vb: &VarBuilder) -> Result<Self> {
-        let (hidden, inner, eps) =
-            (config.hidden_size, config.intermediate_size, config.rms_norm_eps);
-        let (heads, kv_heads, head_dim) =
-            (config.num_attention_heads, config.kv_heads(), config.head_dim());
-        let (q, kv) = (heads * head_dim, kv_heads * head_dim);
-        let (self_attn, mlp) = (vb.pp("self_attn"), vb.pp("mlp"));
+    fn load(
+        config: &Config,
+        weights: &impl Weights,
+        index: usize,
+        attention: Attention,
+    ) -> anyhow::Result<Self> {
+        let hidden = config.hidden_size;
+        let inner = config.intermediate_size;
+        let heads = config.num_attention_heads;
+        let kv_heads = config.kv_heads();
+        let head_dim = config.head_dim();
+        let q = heads * head_dim;
+        let kv = kv_heads * head_dim;
+        let named = |name: &str| format!("model.layers.{index}.{name}");
+        let norm = |name| {
+            anyhow::Ok(RmsNorm::new(weights.vector(&named(name), hidden)?, config.rms_norm_eps))
+        };
+        let fused = |inputs, parts: &[(&str, usize)]| {
+            let parts = parts.iter().map(|&(name, outputs)| (named(name), outputs));
+            weights.projection(inputs, &parts.collect::<Vec<_>>())
+        };
+        let qkv = [("self_attn.q_proj", q), ("self_attn.k_proj", kv), ("self_attn.v_proj", kv)];
         Ok(Self {
-            attention_norm: rms_norm(hidden, eps, vb.pp("input_layernorm"))?,
-            qkv: fused_linear(
-                &self_attn,
-                hidden,
-                &[("q_proj", q), ("k_proj", kv), ("v_proj", kv)],
-            )?,
+            attention_norm: norm("input_layernorm")?,
+            qkv: fused(hidden, &qkv)?,
             attention,
-            output: fused_linear(&self_attn, q, &[("o_proj", hidden)])?,
-            mlp_norm: rms_norm(hidden, eps, vb.pp("post_attention_layernorm"))?,
-            gate_and_up: fused_linear(&mlp, hidden, &[("gate_proj", inner), ("up_proj", inner)])?,
-            down: fused_linear(&mlp, inner, &[("down_proj", hidden)])?,
+            output: fused(q, &[("self_attn.o_proj", hidden)])?,
+            mlp_norm: norm("post_attention_layernorm")?,
+            gate_and_up: fused(hidden, &[("mlp.gate_proj", inner), ("mlp.up_proj", inner)])?,
+            down: fused(inner, &[("mlp.down_proj", hidden)])?,
             heads,
             kv_heads,
             head_dim,
@@ -168,19 +186,16 @@ fn add_and_norm(update: &Tensor, residual: &Tensor, norm: &RmsNorm) -> Result<(T
     add_rms_norm(update, residual, norm.weight(), norm.eps() as f32)
 }
 
-fn rope(frequencies: &[f32], positions: usize, device: &Device) -> Result<Rope> {
+fn rope(config: &Config, weights: &impl Weights) -> anyhow::Result<Rope> {
+    let frequencies = config.rope_frequencies()?;
+    let positions = config.max_position_embeddings;
     let table = |function: fn(f32) -> f32| {
         let row = |position| {
             frequencies.iter().map(move |frequency| function(position as f32 * frequency))
         };
-        Tensor::from_iter((0..positions).flat_map(row), device)?
+        Tensor::from_iter((0..positions).flat_map(row), weights.device())?
             .reshape((positions, frequencies.len()))
     };
-    Rope::halves(&table(f32::cos)?, &table(f32::sin)?)
-}
-
-/// One layer that computes the named projections side by side.
-fn fused_linear(vb: &VarBuilder, inputs: usize, parts: &[(&str, usize)]) -> Result<Linear> {
-    let weights = parts.iter().map(|&(name, outputs)| vb.pp(name).get((outputs, inputs), "weight"));
-    Ok(Linear::new(Tensor::cat(&weights.collect::<Result<Vec<_>>>()?, 0)?, None))
+    let with_tables = if weights.interleaves_rope() { Rope::interleaved } else { Rope::halves };
+    Ok(with_tables(&table(f32::cos)?, &table(f32::sin)?)?)
 }

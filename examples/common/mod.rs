@@ -7,9 +7,11 @@ pub mod device;
 #[path = "../../tests/suite/support/driver.rs"]
 pub mod driver;
 pub mod files;
+pub mod gguf;
 pub mod llama;
 pub mod options;
 pub mod settings;
 mod shards;
 #[cfg(test)]
 pub mod tiny;
+pub mod weights;

@@ -1,24 +1,31 @@
 //! The flags that choose a model, and what the programs do with them.
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Error, Result, ensure};
 use candle_core::{DType, Device};
 use candle_decode::graph::GraphRunner;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use tokenizers::Tokenizer;
 
-use super::chat::Chat;
+use super::chat::{Chat, read_tokenizer};
 use super::config::Config;
 use super::device::{self, DeviceName};
 use super::files::{DEFAULT_MODEL, ModelFiles};
+use super::gguf::{Gguf, GgufWeights};
 use super::llama::Llama;
 
 #[derive(clap::Args)]
 pub struct ModelOptions {
-    /// A Hugging Face model ID, or a folder
+    /// A Hugging Face model ID, a folder, or a GGUF file
     #[arg(long, default_value = DEFAULT_MODEL)]
     model: String,
-    /// Of the weights and the cache. The 16-bit ones decode about twice as fast
+    /// A tokenizer.json to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    tokenizer: Option<PathBuf>,
+    /// Of the weights and the cache. The 16-bit ones decode about twice as fast. A GGUF file's weights
+    /// keep their formats
     #[arg(long, default_value = "f32")]
     #[arg(value_parser = PossibleValuesParser::new(["f32", "bf16", "f16"]).try_map(|name| name.parse::<DType>()))]
     dtype: DType,
@@ -31,13 +38,21 @@ pub struct ModelOptions {
     /// On CUDA, launch each kernel of a decode step, and replay no graph
     #[arg(long)]
     no_graphs: bool,
+    /// Let bf16 weights round their inputs to bf16, as llama.cpp does
+    #[arg(long)]
+    round_activations: bool,
+}
+
+enum Source {
+    Files(ModelFiles),
+    Gguf(Gguf),
 }
 
 /// All of a model but its weights, so that a request can be refused before they are fetched.
 pub struct OpenModel<'a> {
     options: &'a ModelOptions,
     device: Device,
-    files: ModelFiles,
+    source: Source,
     pub config: Config,
     pub chat: Chat,
 }
@@ -45,11 +60,33 @@ pub struct OpenModel<'a> {
 impl ModelOptions {
     pub fn open(&self) -> Result<OpenModel<'_>> {
         let device = device::open(self.device)?;
-        let files = ModelFiles::new(&self.model)?;
-        let config = Config::load(&files)?;
-        let chat = Chat::load(&files, &config)?;
-        Ok(OpenModel { options: self, device, files, config, chat })
+        let tokenizer = self.tokenizer.as_deref().map(read_tokenizer).transpose()?;
+        let path = Path::new(&self.model);
+        let (source, config, chat) =
+            if path.is_file() || self.model.ends_with(".gguf") && !path.exists() {
+                open_gguf(path, tokenizer).with_context(|| format!("cannot load {}", self.model))?
+            } else {
+                open_files(&self.model, tokenizer)?
+            };
+        Ok(OpenModel { options: self, device, source, config, chat })
     }
+}
+
+fn open_gguf(path: &Path, tokenizer: Option<Tokenizer>) -> Result<(Source, Config, Chat)> {
+    let file = Gguf::open(path)?;
+    let config = file.config()?;
+    let chat = file.chat(&config, tokenizer)?;
+    Ok((Source::Gguf(file), config, chat))
+}
+
+fn open_files(model: &str, tokenizer: Option<Tokenizer>) -> Result<(Source, Config, Chat)> {
+    let files = ModelFiles::new(model)?;
+    let config = Config::load(&files)?;
+    let chat = match tokenizer {
+        Some(tokenizer) => Chat::with_tokenizer(&files, &config, tokenizer)?,
+        None => Chat::load(&files, &config)?,
+    };
+    Ok((Source::Files(files), config, chat))
 }
 
 impl OpenModel<'_> {
@@ -70,9 +107,21 @@ impl OpenModel<'_> {
         Ok((tokens, context - length + 1))
     }
 
-    pub fn load(&self) -> Result<Llama> {
-        let weights = self.files.weights(self.options.dtype, &self.device)?;
-        Llama::load(&self.config, &weights).context("cannot load the weights")
+    /// The model for sequences of up to `tokens`. RoPE tables for its whole context could be vast.
+    pub fn load(&self, tokens: usize) -> Result<Llama> {
+        let mut config = self.config.clone();
+        config.max_position_embeddings = config.max_position_embeddings.min(tokens);
+        let dtype = self.options.dtype;
+        let device = &self.device;
+        let model = match &self.source {
+            Source::Files(files) => Llama::load(&config, &files.weights(dtype, device)?),
+            Source::Gguf(file) => Llama::load(&config, &GgufWeights { file, dtype, device }),
+        };
+        let mut model = model.context("cannot load the weights")?;
+        if self.options.round_activations {
+            model.round_activations();
+        }
+        Ok(model)
     }
 
     pub fn runner<'m>(&self, model: &'m Llama) -> GraphRunner<'m> {

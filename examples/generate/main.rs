@@ -7,6 +7,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod lookup;
+mod stream;
 #[cfg(test)]
 mod tests;
 
@@ -137,16 +138,16 @@ fn generate(args: &Args, out: &mut impl Write) -> Result<Report> {
     let ((mut text, room), chat) = (opened.encode(&args.prompt)?, &opened.chat);
     let sampler = args.settings.sampler(&text, chat.vocabulary)?;
     let max_tokens = args.settings.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS).min(room);
-    let model = opened.load()?;
-    let mut cache =
-        model.new_cache(Capacity::tokens(text.len() + max_tokens + lookup::MOST_DRAFTS))?;
+    let cache_tokens = (text.len() + lookup::MOST_DRAFTS).saturating_add(max_tokens);
+    let model = opened.load(cache_tokens)?;
+    let mut cache = model.new_cache(Capacity::tokens(cache_tokens))?;
     let (sequence, runner) = (cache.add_sequence()?, opened.runner(&model));
     let mut decoder = Decoder { model: &model, runner, cache, sequence, sampler };
 
     let mut report = Report { prompt_tokens: text.len(), ..Report::default() };
-    // The stream holds back a token that ends inside a character.
-    let (mut stream, mut streamed, mut ended) =
-        (chat.tokenizer.decode_stream(true), String::new(), false);
+    let mut stream = stream::TextStream::new(&chat.tokenizer);
+    let mut streamed = String::new();
+    let mut ended = false;
     while !ended && report.tokens.len() < max_tokens {
         let start = Instant::now();
         let mut samples;
@@ -176,7 +177,7 @@ fn generate(args: &Args, out: &mut impl Write) -> Result<Report> {
             text.push(token);
             report.tokens.push(token);
             if !args.json
-                && let Some(piece) = stream.step(token).map_err(Error::msg)?
+                && let Some(piece) = stream.push(token)?
             {
                 write!(out, "{piece}")?;
                 out.flush()?;

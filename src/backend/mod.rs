@@ -16,6 +16,7 @@ pub(crate) mod metal;
 #[cfg(metal_stand_in)]
 #[path = "../../tests/metal/backend.rs"]
 mod metal_stand_in;
+pub(crate) mod moving_scratch;
 mod sharing;
 mod spare;
 mod storage;

@@ -86,7 +86,8 @@ impl<'a> GraphRunner<'a> {
     /// - The pass keeps no tensor from one call for a later one, except what it makes once and never drops.
     /// - It reaches the GPU only through candle and this crate, on the cache's device, which has no second stream.
     /// - It does not use candle's `QMatMul`, whose hidden scratch moves when it grows, unless
-    ///   `quantized::cuda::set_force_dmmv(true)` is in force.
+    ///   `quantized::cuda::set_force_dmmv(true)` is in force. [`QuantizedLinear`](crate::nn::QuantizedLinear)
+    ///   is fine on the thread that calls the pass: the runner notices it, and runs eagerly.
     /// - Under `Device::new_cuda_with_stream`, no other thread uses that device, or drops one of its
     ///   tensors, during a call of this runner. Its work would be captured too.
     ///

@@ -15,6 +15,9 @@ pub enum EagerReason {
         /// Its name, such as `Step::page_table`.
         call: &'static str,
     },
+    /// The pass uses a [`QuantizedLinear`](crate::nn::QuantizedLinear). On a GPU that is candle's kernels,
+    /// whose scratch memory can move.
+    QuantizedLinear,
     /// The pass could not be captured or replayed, for example because it reads a tensor back.
     #[non_exhaustive]
     CaptureFailed {
@@ -46,6 +49,10 @@ impl fmt::Display for EagerReason {
             Self::HostCall { call } => {
                 write!(f, "the pass calls `{call}`, which a graph cannot follow")
             }
+            Self::QuantizedLinear => write!(
+                f,
+                "the pass uses `QuantizedLinear`, and the scratch memory of candle's quantized kernels can move"
+            ),
             Self::CaptureFailed { error } => write!(f, "the capture failed: {error}"),
             Self::ReplayDiffered => write!(
                 f,

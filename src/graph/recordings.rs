@@ -6,8 +6,8 @@ use candle_core::{DType, Device, Result, Tensor, TensorId};
 
 use super::evidence::{Evidence, Inputs};
 use super::{EagerReason, Pass};
-use crate::backend::ThreadOrder;
 use crate::backend::graph::{Graph, KeptUploads, discard_stored_error, upload_into};
+use crate::backend::{ThreadOrder, moving_scratch};
 use crate::kv_cache::{Effects, Step};
 
 /// A megabyte, which holds 512 sequences with 150,000 pages between them.
@@ -200,10 +200,13 @@ impl Recordings {
     ) -> Result<(Tensor, Outcome)> {
         let device = step.device().clone();
         let uploads = KeptUploads::new(&device)?;
+        let scratch_uses = moving_scratch::uses();
         let logits = run_pass(pass, step)?;
-        let host_call =
-            |effects: &Effects| effects.host_call().map(|call| EagerReason::HostCall { call });
-        if let Some(reason) = host_call(&step.effects()) {
+        let obstacle = |effects: &Effects| match effects.host_call() {
+            Some(call) => Some(EagerReason::HostCall { call }),
+            None => (moving_scratch::uses() > scratch_uses).then_some(EagerReason::QuantizedLinear),
+        };
+        if let Some(reason) = obstacle(&step.effects()) {
             return Ok((logits, Outcome::GaveUp(reason)));
         }
 
@@ -221,7 +224,7 @@ impl Recordings {
         });
         drop(uploads);
         let reason = match captured {
-            Ok(recording) => match host_call(&recording.effects) {
+            Ok(recording) => match obstacle(&recording.effects) {
                 Some(reason) => reason,
                 None => {
                     self.by_sequences.insert(tokens.len(), recording);

@@ -1,6 +1,6 @@
 //! The linear layer.
 
-use candle_core::{DType, Module, Result, Tensor};
+use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use crate::backend::runs_on_host;
@@ -21,7 +21,10 @@ use crate::ops::linear as operator;
 /// neither by rows nor by columns is copied at each call, by candle's copy, whose offsets have 32 bits.
 /// Gradients flow as through candle-nn's layer.
 #[derive(Clone, Debug)]
-pub struct Linear(candle_nn::Linear);
+pub struct Linear {
+    layer: candle_nn::Linear,
+    round_activations: bool,
+}
 
 impl Linear {
     /// A layer with a weight of `[outputs, inputs]`. Its arguments are checked at each forward pass.
@@ -36,7 +39,27 @@ impl Linear {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        Self(candle_nn::Linear::new(weight, bias))
+        candle_nn::Linear::new(weight, bias).into()
+    }
+
+    /// Lets a BF16 weight round F32 inputs to BF16, as llama.cpp does. It is off by default.
+    ///
+    /// Each input then has a relative error of up to 2⁻⁸, on every processor. Products are still summed in
+    /// f32, and the result stays F32. Other dtypes are not affected, and a GPU always rounds.
+    ///
+    /// The setting allows a processor's bf16 dot product. No kernel uses one yet, so it gains no speed.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Module, Tensor};
+    /// let weight = Tensor::ones((1, 1), DType::BF16, &Device::Cpu)?;
+    /// let layer = candle_decode::nn::Linear::new(weight, None).round_activations(true);
+    /// let y = layer.forward(&Tensor::new(&[257f32], &Device::Cpu)?)?;
+    /// assert_eq!(y.to_vec1::<f32>()?, [256.]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    #[must_use]
+    pub fn round_activations(self, round: bool) -> Self {
+        Self { round_activations: round, ..self }
     }
 
     /// The weight.
@@ -48,7 +71,7 @@ impl Linear {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn weight(&self) -> &Tensor {
-        self.0.weight()
+        self.layer.weight()
     }
 
     /// The bias, if there is one.
@@ -60,7 +83,7 @@ impl Linear {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn bias(&self) -> Option<&Tensor> {
-        self.0.bias()
+        self.layer.bias()
     }
 
     /// The forward pass for training. It is candle-nn's, so it is slower and has a gradient.
@@ -76,7 +99,7 @@ impl Linear {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn forward_diff(&self, x: &Tensor) -> Result<Tensor> {
-        self.0.forward(x)
+        self.layer.forward(x)
     }
 
     fn with_candles_matmul(&self, x: &Tensor) -> Result<Tensor> {
@@ -84,9 +107,9 @@ impl Linear {
         let (outputs, inputs) = weight.dims2()?;
         let rows = leading.iter().product::<usize>();
         let shape = [leading, &[outputs]].concat();
-        // A GPU takes neither an empty product nor an empty launch, and Metal has no empty buffers.
+        // A GPU takes neither an empty product nor an empty launch.
         if rows * outputs == 0 {
-            return Tensor::zeros(1, x.dtype(), x.device())?.narrow(0, 0, 0)?.reshape(shape);
+            return empty(&shape, x.dtype(), x.device());
         }
         let y = if inputs == 0 {
             Tensor::zeros(shape, x.dtype(), x.device())?
@@ -103,16 +126,21 @@ impl Linear {
     }
 }
 
+/// A tensor without elements. Metal has no empty buffers, so it is a view of one element.
+pub(super) fn empty(shape: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
+    Tensor::zeros(1, dtype, device)?.narrow(0, 0, 0)?.reshape(shape)
+}
+
 impl From<candle_nn::Linear> for Linear {
     fn from(layer: candle_nn::Linear) -> Self {
-        Self(layer)
+        Self { layer, round_activations: false }
     }
 }
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         if runs_on_host(x.device()) && self.weight().dtype() != DType::F64 {
-            return operator::linear(x, self.weight(), self.bias());
+            return operator::linear(x, self.weight(), self.bias(), self.round_activations);
         }
         operator::check_for_candle(x, self.weight(), self.bias())?;
         self.with_candles_matmul(x)
@@ -132,7 +160,7 @@ impl Module for Linear {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
-    candle_nn::linear(in_dim, out_dim, vb).map(Linear)
+    candle_nn::linear(in_dim, out_dim, vb).map(Linear::from)
 }
 
 /// Loads a layer without a bias, as [`candle_nn::linear_no_bias`] does.
@@ -148,7 +176,7 @@ pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
-    candle_nn::linear_no_bias(in_dim, out_dim, vb).map(Linear)
+    candle_nn::linear_no_bias(in_dim, out_dim, vb).map(Linear::from)
 }
 
 /// Loads a layer with or without a bias, as [`candle_nn::linear_b`] does.
@@ -164,5 +192,5 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
-    candle_nn::linear_b(in_dim, out_dim, bias, vb).map(Linear)
+    candle_nn::linear_b(in_dim, out_dim, bias, vb).map(Linear::from)
 }

@@ -2,8 +2,10 @@
 
 mod attention;
 mod linear;
+mod quantized_linear;
 mod rms_norm;
 
 pub use attention::Attention;
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
+pub use quantized_linear::QuantizedLinear;
 pub use rms_norm::{RmsNorm, rms_norm};

@@ -9,6 +9,7 @@ pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
 pub(crate) mod dispatch;
+pub(crate) mod integers;
 mod lanes;
 pub(crate) mod math;
 #[cfg(all(target_arch = "aarch64", target_endian = "little"))]

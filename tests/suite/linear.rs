@@ -176,3 +176,28 @@ fn every_device_takes_empty_shapes_and_strided_weights_and_refuses_integers() {
         Ok(())
     });
 }
+
+#[test]
+fn rounded_activations_give_the_results_of_bf16_inputs() {
+    on_every_instruction_set(|device| {
+        let x = normal((5, 70), DType::F32, 1, device)?;
+        let rounded = x.to_dtype(DType::BF16)?;
+        for dtype in FLOATS {
+            let plain = Linear::new(normal((9, 70), dtype, 2, device)?, None);
+            let rounding = plain.clone().round_activations(true);
+            let found = rounding.forward(&x)?;
+            if dtype == DType::BF16 {
+                assert_eq!(
+                    bits(&found)?,
+                    bits(&rounding.forward(&rounded.to_dtype(DType::F32)?)?)?
+                );
+                assert_eq!(bits(&found.to_dtype(dtype)?)?, bits(&plain.forward(&rounded)?)?);
+                assert_ne!(bits(&found)?, bits(&plain.forward(&x)?)?);
+            } else {
+                assert_eq!(bits(&found)?, bits(&plain.forward(&x)?)?);
+            }
+            assert_matches_f64(&rounding.round_activations(false), &x)?;
+        }
+        Ok(())
+    });
+}

@@ -20,6 +20,7 @@ mod nn;
 mod pool_sizes;
 mod processors;
 mod promises;
+mod quantized_linear;
 mod random_sample;
 mod rms_norm;
 mod rope;

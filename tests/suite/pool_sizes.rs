@@ -3,8 +3,9 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::process::Command;
 
+use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Device, Module, Result};
-use candle_decode::nn::Linear;
+use candle_decode::nn::{Linear, QuantizedLinear};
 use candle_decode::{causal_softmax, rms_norm};
 
 use crate::support::attention::{AttentionCase, Share};
@@ -52,6 +53,11 @@ fn digest() -> Result<u64> {
         for rows in [1, 8, 70] {
             results.push(Linear::new(weight.clone(), None).forward(&x.narrow(0, 0, rows)?)?);
         }
+    }
+    let quantized = QTensor::quantize(&normal((900, 1024), DType::F32, 3, CPU)?, GgmlDType::Q4_0)?;
+    let quantized = QuantizedLinear::new(quantized, None)?;
+    for rows in [1, 70] {
+        results.push(quantized.forward(&x.narrow(0, 0, rows)?.narrow(1, 0, 1024)?)?);
     }
     let mut hasher = DefaultHasher::new();
     results.iter().try_for_each(|result| bits(result).map(|bits| bits.hash(&mut hasher)))?;

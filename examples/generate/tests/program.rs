@@ -11,7 +11,7 @@ use crate::common::options::one_line;
 use crate::common::tiny::{self, write_json};
 use crate::{Args, Report, generate};
 
-fn run(model: &Path, prompt: &str, flags: &str) -> Result<(Report, String)> {
+pub fn run(model: &Path, prompt: &str, flags: &str) -> Result<(Report, String)> {
     let fixed = ["generate", "--model", model.to_str().unwrap(), "--prompt", prompt];
     let mut out = Vec::new();
     let report = generate(
@@ -21,12 +21,12 @@ fn run(model: &Path, prompt: &str, flags: &str) -> Result<(Report, String)> {
     Ok((report, String::from_utf8(out)?))
 }
 
-fn tokens(model: &Path, flags: &str) -> Result<Vec<u32>> {
+pub fn tokens(model: &Path, flags: &str) -> Result<Vec<u32>> {
     Ok(run(model, "hello", &format!("--max-tokens 12 {flags}"))?.0.tokens)
 }
 
 #[track_caller]
-fn assert_fails(model: &Path, prompt: &str, flags: &str, cause: &str) {
+pub fn assert_fails(model: &Path, prompt: &str, flags: &str, cause: &str) {
     let line = one_line(&run(model, prompt, flags).err().expect("an error"));
     assert!(line.contains(cause) && !line.contains('\n'), "{line}");
 }

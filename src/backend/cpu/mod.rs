@@ -5,6 +5,7 @@ mod memory;
 mod pool;
 mod scratch;
 mod threads;
+mod widen;
 
 use std::ops::Range;
 
@@ -14,6 +15,7 @@ pub(crate) use copy::{copy_elements, swap_elements};
 pub(crate) use memory::{Input, InputRows, NewOutput, Output, fits_in_memory, zeroed};
 pub(crate) use scratch::Scratch;
 pub(crate) use threads::{Claims, share_out, share_runs, split, threads_for};
+pub(crate) use widen::Widen;
 
 use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};

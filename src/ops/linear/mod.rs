@@ -11,21 +11,27 @@ use crate::error::Check;
 
 const CHECK: Check = Check("Linear::forward");
 
+/// Checks the shape of `x` against a weight's.
+pub(super) fn check_input(check: Check, x: &Tensor, [outputs, inputs]: [usize; 2]) -> Result<()> {
+    let Some(leading) = x.dims().strip_suffix(&[inputs]) else {
+        return Err(check.wrong_shape("x", x, format_args!("[.., {inputs}]")));
+    };
+    check.element_count("x", x)?;
+    let results =
+        leading.iter().try_fold(outputs.max(1), |count, &dim| count.checked_mul(dim.max(1)));
+    if results.is_none_or(|count| count > isize::MAX as usize) {
+        return Err(check.wrong_shape("x", x, format_args!("at most {} results", isize::MAX)));
+    }
+    Ok(())
+}
+
 /// Checks a call on any device. F64 passes, which only candle's product takes.
 fn check(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
     let &[outputs, inputs] = weight.dims() else {
         return Err(CHECK.wrong_shape("weight", weight, "[outputs, inputs]"));
     };
-    let Some(leading) = x.dims().strip_suffix(&[inputs]) else {
-        return Err(CHECK.wrong_shape("x", x, format_args!("[.., {inputs}]")));
-    };
     CHECK.element_count("weight", weight)?;
-    CHECK.element_count("x", x)?;
-    let results =
-        leading.iter().try_fold(outputs.max(1), |count, &dim| count.checked_mul(dim.max(1)));
-    if results.is_none_or(|count| count > isize::MAX as usize) {
-        return Err(CHECK.wrong_shape("x", x, format_args!("at most {} results", isize::MAX)));
-    }
+    check_input(CHECK, x, [outputs, inputs])?;
     let tensors = [("x", x), ("weight", weight)].into_iter().chain(bias.map(|bias| ("bias", bias)));
     for (name, tensor) in tensors.filter(|(_, tensor)| tensor.dtype() != DType::F64) {
         CHECK.float(name, tensor.dtype())?;
@@ -52,11 +58,17 @@ pub(crate) fn check_for_candle(x: &Tensor, weight: &Tensor, bias: Option<&Tensor
 }
 
 /// The product by the CPU kernels.
-pub(crate) fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+pub(crate) fn linear(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    round_activations: bool,
+) -> Result<Tensor> {
     check(x, weight, bias)?;
     CHECK.float("x", x.dtype())?;
     CHECK.float("weight", weight.dtype())?;
-    let operator = Linear { outputs: weight.dims()[0] };
+    let rounds = round_activations && x.dtype() == DType::F32 && weight.dtype() == DType::BF16;
+    let operator = Linear { outputs: weight.dims()[0], rounds };
     match bias {
         // SAFETY: the checks have passed.
         None => unsafe { backend::allocate(&operator, [x, weight]) },
@@ -71,6 +83,8 @@ pub(crate) fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Resu
 /// Inputs: `x`, the weight and any bias. The first two have no elements if there are no inputs.
 struct Linear {
     outputs: usize,
+    /// Whether `x` is rounded to bf16.
+    rounds: bool,
 }
 
 // SAFETY: it makes no plan.
@@ -80,7 +94,7 @@ unsafe impl Operator for Linear {
     }
 
     unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(&outputs[0].as_new()?, &inputs[0], &inputs[1], inputs.get(2))
+        cpu::run(&outputs[0].as_new()?, &inputs[0], &inputs[1], inputs.get(2), self.rounds)
     }
 
     fn gpu(&self, _: &mut Plan, _: &[View<'_>], _: &[View<'_>]) -> Result<()> {

@@ -26,6 +26,11 @@ unsafe fn function<F>(name: &CStr) -> Option<F> {
     None
 }
 
+pub fn is_stand_in() -> bool {
+    // SAFETY: the function is never called.
+    unsafe { function::<extern "C" fn(&mut [u64; 8])>(c"stand_in_counts") }.is_some()
+}
+
 /// The counts that the stand-in's README lists.
 pub fn counts() -> [u64; 8] {
     // SAFETY: the stand-in exports this signature.

@@ -15,12 +15,12 @@ use self::blocks::Blocks;
 use self::columns::Columns;
 use self::streams::Streams;
 use crate::backend::cpu::{
-    Input, NewOutput, Scratch, share_out, share_runs, threads_for, with_float,
+    Input, NewOutput, Scratch, Widen, share_out, share_runs, threads_for, with_float,
 };
 use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::products::Matrix;
-use crate::simd::row::{Row, RowMut, in_place};
+use crate::simd::row::{Row, in_place};
 use crate::simd::{MAX_LANES, Simd};
 
 /// A tile's rows of this many inputs stay in the first cache while weights stream past.
@@ -35,6 +35,7 @@ pub(super) fn run(
     x: &Input<'_>,
     weight: &Input<'_>,
     bias: Option<&Input<'_>>,
+    rounds: bool,
 ) -> Result<()> {
     let ((outputs, inputs), set) = (weight.layout().shape().dims2()?, InstructionSet::active());
     let (rows, stride) = (out.layout().shape().elem_count() / outputs, padded(inputs));
@@ -63,7 +64,11 @@ pub(super) fn run(
             work,
             |(share, to)| {
                 let first_row = first_row + share * ROWS_WIDENED_AT_ONCE;
-                set.run(Widen { from: x, first_row, columns: 0..inputs, to, stride })
+                set.run(Widen { from: x, first_row, columns: 0..inputs, to, stride })?;
+                if rounds {
+                    set.run(RoundToBf16(to));
+                }
+                Ok(())
             },
         )?;
 
@@ -77,39 +82,25 @@ fn padded(len: usize) -> usize {
     (len.div_ceil(MAX_LANES) | 1) * MAX_LANES
 }
 
-/// Fills `to` with some columns of consecutive rows of `from`, `stride` apart.
-struct Widen<'a> {
-    from: &'a Input<'a>,
-    first_row: usize,
-    columns: Range<usize>,
-    to: &'a mut [f32],
-    stride: usize,
-}
+struct RoundToBf16<'a>(&'a mut [f32]);
 
-impl Kernel for Widen<'_> {
-    type Output = Result<()>;
+impl Kernel for RoundToBf16<'_> {
+    type Output = ();
 
-    fn run<S: Simd>(self, simd: S) -> Result<()> {
-        if self.columns.is_empty() {
-            return Ok(());
-        }
-        with_float!(self.from.dtype(), T => {
-            // SAFETY: the output is new.
-            let rows = unsafe { self.from.rows::<T>() };
-            simd.vectorize(
-                #[inline(always)]
-                || {
-                    for (to, index) in self.to.chunks_mut(self.stride).zip(self.first_row..) {
-                        let (from, to) = (rows.get(index).part(self.columns.start, self.columns.len()), RowMut::new(to));
-                        match from.dense() {
-                            Some(from) => to.convert_from(simd, from),
-                            None => to.convert_from(simd, from),
-                        }
-                    }
-                },
-            );
-            Ok(())
-        })
+    fn run<S: Simd>(self, simd: S) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let (from, to) = in_place(self.0);
+                to.map_from(
+                    simd,
+                    from,
+                    // The high half of a pair, beside a zero, is the same value as an f32.
+                    #[inline(always)]
+                    |value| simd.pack_bf16(simd.splat(0.0), value),
+                );
+            },
+        );
     }
 }
 

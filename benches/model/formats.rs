@@ -1,0 +1,153 @@
+//! Each format of weights beside llama.cpp, on random weights of Llama 3.2 1B's shape. Both read one file.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use candle_core::quantized::{GgmlDType, QStorage, QTensor};
+use candle_core::{DType, Device, Tensor};
+use candle_decode::kv_cache::Capacity;
+use candle_decode::nn::QuantizedLinear;
+use serde_json::json;
+
+use crate::common::config::Config;
+use crate::common::gguf::writing::Contents;
+use crate::common::gguf::{Gguf, GgufWeights};
+use crate::common::llama::Llama;
+use crate::llama_cpp::LlamaCpp;
+use crate::{Case, ROUNDS, median, peak_bytes, reading, with_case};
+
+/// Names the file whose peak memory a child process reports.
+pub const MEASURED_FILE: &str = "BENCH_PEAK_MEMORY_OF";
+
+const FORMATS: [GgmlDType; 5] =
+    [GgmlDType::BF16, GgmlDType::Q8_0, GgmlDType::Q4_0, GgmlDType::Q4K, GgmlDType::Q6K];
+const CASES: [Case; 3] = [
+    Case { name: "Decode", sequences: 1, context: 0, tokens: 24, prefill: false },
+    Case { name: "16 sequences", sequences: 16, context: 4, tokens: 8, prefill: false },
+    Case { name: "Prefill of 256", sequences: 1, context: 0, tokens: 256, prefill: true },
+];
+const CACHE_TOKENS: usize = 512;
+/// A matrix repeats this many quantized rows, since quantizing a billion weights would take minutes.
+const DISTINCT_ROWS: usize = 64;
+
+fn config() -> Result<Config> {
+    Config::parse(json!({
+        "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5, "rope_theta": 500_000.0, "tie_word_embeddings": true,
+    }))
+}
+
+/// The bytes of some random rows, with which our layer gives the right answer.
+fn checked_rows(format: GgmlDType, inputs: usize) -> Result<Vec<u8>> {
+    let rows = Tensor::randn(0f32, 0.02, (DISTINCT_ROWS, inputs), &Device::Cpu)?;
+    let rows = QTensor::quantize(&rows, format)?;
+    let bytes = rows.data()?.into_owned();
+    let x = Tensor::randn(0f32, 1.0, (16, inputs), &Device::Cpu)?;
+    let expected = x.matmul(&rows.dequantize(&Device::Cpu)?.t()?)?;
+    let error = (x.apply(&QuantizedLinear::new(rows, None)?)? - &expected)?;
+    let norm = |tensor: &Tensor| tensor.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>();
+    ensure!(norm(&error)? <= 0.01 * norm(&expected)?, "{format:?} gives a wrong product");
+    Ok(bytes)
+}
+
+fn write_model(path: &Path, format: GgmlDType) -> Result<()> {
+    let config = config()?;
+    let mut rows = HashMap::new();
+    for inputs in [config.hidden_size, config.intermediate_size] {
+        rows.insert(inputs, checked_rows(format, inputs)?);
+    }
+    let contents = Contents::new(&config, |_, dims| {
+        let &[outputs, inputs] = dims else {
+            let ones = Tensor::ones(dims, DType::F32, &Device::Cpu)?;
+            return Ok(QTensor::quantize(&ones, GgmlDType::F32)?);
+        };
+        let bytes = rows[&inputs].repeat(outputs / DISTINCT_ROWS);
+        Ok(QTensor::new(QStorage::from_data(bytes.into(), &Device::Cpu, format)?, dims)?)
+    });
+    contents?.write(path)
+}
+
+/// bf16 weights round their inputs, as llama.cpp's do.
+fn load(path: &Path) -> Result<Llama> {
+    let file = Gguf::open(path)?;
+    let weights = GgufWeights { file: &file, dtype: DType::F16, device: &Device::Cpu };
+    let mut model = Llama::load(&file.config()?, &weights)?;
+    model.round_activations();
+    Ok(model)
+}
+
+/// In a process of its own, runs every case once. Prints its peak memory over the file and the cache.
+pub fn print_peak_memory(path: &Path) -> Result<()> {
+    let model = load(path)?;
+    let mut cache = model.new_cache(Capacity::tokens(CACHE_TOKENS))?;
+    CASES
+        .into_iter()
+        .try_for_each(|case| with_case(&model, &mut cache, case, |ours| ours().map(drop)))?;
+    let config = config()?;
+    let token_bytes = config.num_hidden_layers * 2 * config.kv_heads() * config.head_dim() * 2;
+    let needed = path.metadata()?.len() as f64 + (CACHE_TOKENS * token_bytes) as f64;
+    println!("{}", peak_bytes().map_or("?".into(), |peak| format!("{:.2}×", peak / needed)));
+    Ok(())
+}
+
+fn peak_memory(path: &Path) -> Result<String> {
+    let mut child = Command::new(std::env::current_exe()?);
+    let output = child.env(MEASURED_FILE, path).stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "measuring the peak memory: {}", output.status);
+    Ok(String::from_utf8(output.stdout)?.trim().to_owned())
+}
+
+/// `filters` pick formats by name.
+pub fn run(peer: Option<&LlamaCpp>, filters: &[String]) -> Result<()> {
+    let names = CASES.map(|case| case.name).join(" | ");
+    println!(
+        "\n| Tokens per second, ours / llama.cpp's | {names} | Decode over the limit | Peak memory |"
+    );
+    println!("|---|--:|--:|--:|--:|--:|");
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("model.gguf");
+    for format in FORMATS {
+        let name = format!("{format:?}").replace('K', "_K");
+        if !filters.is_empty() && !filters.iter().any(|filter| name.eq_ignore_ascii_case(filter)) {
+            continue;
+        }
+        write_model(&path, format)?;
+        let model = load(&path)?;
+        let mut cache = model.new_cache(Capacity::tokens(CACHE_TOKENS))?;
+        // A decode step reads the whole file, since the embedding is the head.
+        let words = vec![1; path.metadata()?.len() as usize / 8];
+        let mut shares_of_the_limit = Vec::new();
+        print!("| {name} |");
+        for case in CASES {
+            let mut ours = Vec::new();
+            let mut theirs = Vec::new();
+            let mut flash_attention = None;
+            with_case(&model, &mut cache, case, |time_ours| {
+                for _ in 0..ROUNDS {
+                    let rate = time_ours()?;
+                    ours.push(rate);
+                    if case.name == CASES[0].name {
+                        let start = Instant::now();
+                        (0..case.tokens).for_each(|_| reading::read_once(&words));
+                        shares_of_the_limit
+                            .push(rate * start.elapsed().as_secs_f64() / case.tokens as f64);
+                    }
+                    if let Some(peer) = peer {
+                        theirs.push(peer.best_rate(&path, &mut flash_attention, case)?);
+                    }
+                }
+                Ok(())
+            })?;
+            match [ours, theirs].map(median) {
+                [ours, theirs] if theirs.is_nan() => print!(" {ours:.1} |"),
+                [ours, theirs] => print!(" {ours:.1} / {theirs:.1}, **{:.2}×** |", ours / theirs),
+            }
+        }
+        println!(" {:.0}% | {} |", 100.0 * median(shares_of_the_limit), peak_memory(&path)?);
+    }
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! What 8-bit activations cost: the perplexity of GGUF files, beside that of their dequantized weights.
+
+use std::path::Path;
+
+use anyhow::{Error, Result};
+use candle_core::{D, DType, Device, Tensor};
+use candle_decode::kv_cache::Capacity;
+
+use crate::common::gguf::dequantized::Dequantized;
+use crate::common::gguf::{Gguf, GgufWeights};
+use crate::common::llama::Llama;
+
+/// A text that never changes.
+const TEXT: &str = include_str!("../../LICENSE-APACHE");
+/// Each piece of the text of this many tokens starts without context.
+const PIECE: usize = 256;
+
+fn perplexity(model: &Llama, tokens: &[u32]) -> Result<f64> {
+    let mut cache = model.new_cache(Capacity::tokens(PIECE))?;
+    let sequence = cache.add_sequence()?;
+    let mut surprise = 0.0;
+    for (piece, following) in
+        tokens[..tokens.len() - 1].chunks(PIECE).zip(tokens[1..].chunks(PIECE))
+    {
+        let all: Vec<_> = (0..piece.len() as u32).collect();
+        let logits =
+            model.forward(piece, &all, &mut cache.begin_step(&[(sequence, piece.len())])?)?;
+        let following = Tensor::new(following, &Device::Cpu)?.unsqueeze(1)?;
+        let logprobs = candle_nn::ops::log_softmax(&logits, D::Minus1)?.gather(&following, 1)?;
+        surprise -= f64::from(logprobs.sum_all()?.to_scalar::<f32>()?);
+    }
+    Ok((surprise / (tokens.len() - 1) as f64).exp())
+}
+
+pub fn run(paths: &[String]) -> Result<()> {
+    println!("| Perplexity | Ours | Dequantized | Difference |\n|---|--:|--:|--:|");
+    let device = &Device::Cpu;
+    for path in paths.iter().map(Path::new) {
+        let file = Gguf::open(path)?;
+        let config = file.config()?;
+        let text = TEXT.split_whitespace().collect::<Vec<_>>().join(" ");
+        let tokens = file.tokenizer(config.vocab_size)?.encode(text, true).map_err(Error::msg)?;
+        let ours = Llama::load(&config, &GgufWeights { file: &file, dtype: DType::F32, device })?;
+        let exact = perplexity(&Llama::load(&config, &Dequantized(&file))?, tokens.get_ids())?;
+        let ours = perplexity(&ours, tokens.get_ids())?;
+        let name = path.file_name().unwrap_or_default().display();
+        println!("| {name} | {ours:.3} | {exact:.3} | {:+.2}% |", 100.0 * (ours / exact - 1.0));
+    }
+    Ok(())
+}

@@ -1,0 +1,40 @@
+//! A GGUF file's weights in f32, against which tests and benchmarks measure the quantized product.
+
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use candle_decode::nn::Linear;
+
+use super::super::weights::{Projection, Weights};
+use super::Gguf;
+use super::llama::tensor_name;
+
+pub struct Dequantized<'a>(pub &'a Gguf);
+
+impl Dequantized<'_> {
+    fn tensor(&self, name: &str) -> Result<Tensor> {
+        Ok(self.0.quantized(&tensor_name(name), &Device::Cpu)?.dequantize(&Device::Cpu)?)
+    }
+}
+
+impl Weights for Dequantized<'_> {
+    fn dtype(&self) -> DType {
+        DType::F32
+    }
+
+    fn device(&self) -> &Device {
+        &Device::Cpu
+    }
+
+    fn interleaves_rope(&self) -> bool {
+        true
+    }
+
+    fn vector(&self, name: &str, _: usize) -> Result<Tensor> {
+        self.tensor(name)
+    }
+
+    fn projection(&self, _: usize, parts: &[(String, usize)]) -> Result<Projection> {
+        let parts = parts.iter().map(|(name, _)| self.tensor(name)).collect::<Result<Vec<_>>>()?;
+        Ok(Projection::Float(Linear::new(Tensor::cat(&parts, 0)?, None)))
+    }
+}

@@ -1,0 +1,85 @@
+//! A GGUF file's tensors as layers. Each keeps the format in which it is stored.
+
+use anyhow::{Context, Result};
+use candle_core::quantized::{GgmlDType, QStorage, QTensor};
+use candle_core::{DType, Device, Tensor, WithDType};
+use candle_decode::nn::{Linear, QuantizedLinear};
+use half::{bf16, f16};
+
+use super::super::weights::{Projection, Weights};
+use super::Gguf;
+use super::header::Stored;
+use super::llama::tensor_name;
+
+/// The tensors of a file whose [`Gguf::config`] has checked their shapes.
+pub struct GgufWeights<'a> {
+    pub file: &'a Gguf,
+    pub dtype: DType,
+    pub device: &'a Device,
+}
+
+impl Gguf {
+    pub fn quantized(&self, name: &str, device: &Device) -> Result<QTensor> {
+        let stored = self.tensor(name)?;
+        let mut bytes = vec![0; stored.bytes];
+        stored.read_into(&mut bytes).with_context(|| format!("cannot read tensor {name}"))?;
+        let storage = QStorage::from_data(bytes.into(), device, stored.dtype)?;
+        Ok(QTensor::new(storage, &stored.dims[..])?)
+    }
+}
+
+impl GgufWeights<'_> {
+    /// Matrices of floats are read straight into the one tensor that holds them all.
+    fn floats<T: WithDType + bytemuck::Pod>(
+        &self,
+        inputs: usize,
+        parts: &[&Stored],
+    ) -> Result<Projection> {
+        let outputs: usize = parts.iter().map(|part| part.dims[0]).sum();
+        let mut values = vec![T::zeroed(); outputs * inputs];
+        let mut rest: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
+        for part in parts {
+            let bytes;
+            (bytes, rest) = rest.split_at_mut(part.bytes);
+            part.read_into(bytes)?;
+        }
+        let weight = Tensor::from_vec(values, (outputs, inputs), self.device)?;
+        Ok(Projection::Float(Linear::new(weight, None)))
+    }
+}
+
+impl Weights for GgufWeights<'_> {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn device(&self) -> &Device {
+        self.device
+    }
+
+    fn interleaves_rope(&self) -> bool {
+        true
+    }
+
+    fn vector(&self, name: &str, _: usize) -> Result<Tensor> {
+        Ok(self.file.quantized(&tensor_name(name), &Device::Cpu)?.dequantize(self.device)?)
+    }
+
+    fn projection(&self, inputs: usize, parts: &[(String, usize)]) -> Result<Projection> {
+        let names: Vec<_> = parts.iter().map(|(name, _)| tensor_name(name)).collect();
+        let stored = names.iter().map(|name| self.file.tensor(name)).collect::<Result<Vec<_>>>()?;
+        let all_are = |dtype| stored.iter().all(|part| part.dtype == dtype);
+        if all_are(GgmlDType::F32) {
+            self.floats::<f32>(inputs, &stored)
+        } else if all_are(GgmlDType::F16) {
+            self.floats::<f16>(inputs, &stored)
+        } else if all_are(GgmlDType::BF16) {
+            self.floats::<bf16>(inputs, &stored)
+        } else {
+            let layers = names.iter().map(|name| {
+                Ok(QuantizedLinear::new(self.file.quantized(name, self.device)?, None)?)
+            });
+            Ok(Projection::Quantized(QuantizedLinear::fuse(layers.collect::<Result<Vec<_>>>()?)?))
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! The linear layer for quantized weights.
+
+use std::fmt;
+use std::sync::Arc;
+
+use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
+use candle_core::{D, DType, Device, Module, Result, Tensor};
+
+use super::Linear;
+use super::linear::empty;
+use crate::backend::{self, moving_scratch};
+use crate::error::Check;
+use crate::ops::quantized_linear::{self as operator, Weights};
+
+/// A linear layer whose weight is a candle [`QTensor`], such as a GGUF file holds. It takes the place of
+/// candle's `QMatMul`, and of a quantized embedding. Clones share the weight.
+///
+/// The input is any view of F32, F16 or BF16, and the result has its dtype. A weight of F32, F16 or BF16
+/// is a [`Linear`], in that dtype.
+///
+/// # On the CPU
+///
+/// Each block of 32 activations is rounded to 8 bits, with a scale in f32. That moves an activation by at
+/// most 1/254 of the largest in its block, and it is the only error beside that of summing in f32. So a
+/// result differs from the product with the dequantized weight by at most
+///
+/// ```text
+/// Σ over blocks  max |x| × Σ |w| / 254
+/// ```
+///
+/// For normally distributed activations, the error is about 0.5% of the results' root mean square.
+///
+/// - A row's result has the same bits in any batch, on any threads, and on any instruction set.
+/// - No finite activation overflows a scale or an integer sum. A row of zeros gives the bias, or zeros.
+/// - An infinity or a NaN makes the results of its own row NaN.
+///
+/// # On a GPU
+///
+/// The product is candle's `QMatMul`, on a copy of the input in F32, and has none of those promises. Its
+/// scratch memory can move, so [`GraphRunner`](crate::graph::GraphRunner) runs a pass with such a layer
+/// eagerly. candle has no GPU product for Q8_1 and Q8K, which are dequantized once. `docs/quantized.md` says
+/// where this has run.
+#[derive(Clone)]
+pub struct QuantizedLinear {
+    /// Their outputs lie side by side. There is at least one.
+    parts: Vec<Part>,
+    outputs: usize,
+    inputs: usize,
+    device: Device,
+}
+
+#[derive(Clone)]
+enum Part {
+    /// One or more weights on the CPU, which share the quantized input.
+    Packed(Vec<Arc<Weights>>),
+    Float(Linear),
+    OnGpu {
+        weight: Arc<QTensor>,
+        bias: Option<Tensor>,
+    },
+}
+
+impl QuantizedLinear {
+    /// A layer with a weight of `[outputs, inputs]`, in any format.
+    ///
+    /// On the CPU, a quantized weight and its bias are copied to a layout that is faster to read, and at most
+    /// 4% larger. The layer does not keep the `QTensor`, so drop yours to hold only one copy.
+    ///
+    /// # Errors
+    /// If the weight is no matrix, if the bias is not `[outputs]` floats on its device, or if memory is short.
+    ///
+    /// ```
+    /// use candle_core::quantized::{GgmlDType, QTensor};
+    /// use candle_core::{DType, Device, Module, Tensor};
+    /// use candle_decode::nn::QuantizedLinear;
+    ///
+    /// let weight = Tensor::full(0.5f32, (3, 64), &Device::Cpu)?;
+    /// let layer = QuantizedLinear::new(QTensor::quantize(&weight, GgmlDType::Q4_0)?, None)?;
+    /// let y = layer.forward(&Tensor::full(127f32, 64, &Device::Cpu)?)?;
+    /// assert_eq!(y.to_vec1::<f32>()?, [4064.; 3]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn new(weight: impl Into<Arc<QTensor>>, bias: Option<Tensor>) -> Result<Self> {
+        let weight: Arc<QTensor> = weight.into();
+        let [outputs, inputs] = operator::check_layer(&weight, bias.as_ref())?;
+        let device = weight.device();
+        let packed = match backend::runs_on_host(&device) {
+            true => operator::pack(&weight, bias.as_ref())?,
+            false => None,
+        };
+        let part = match (packed, weight.dtype()) {
+            (Some(weights), _) => Part::Packed(vec![Arc::new(weights)]),
+            (None, GgmlDType::F32) => Part::Float(as_floats(&weight, DType::F32, bias)?),
+            (None, GgmlDType::F16) => Part::Float(as_floats(&weight, DType::F16, bias)?),
+            (None, GgmlDType::BF16) => Part::Float(as_floats(&weight, DType::BF16, bias)?),
+            (None, _) if outputs * inputs == 0 => {
+                Part::Float(as_floats(&weight, DType::F32, bias)?)
+            }
+            (None, GgmlDType::Q8_1 | GgmlDType::Q8K) => {
+                Part::Float(Linear::new(weight.dequantize(&device)?, bias))
+            }
+            (None, _) => Part::OnGpu { weight, bias },
+        };
+        Ok(Self { parts: vec![part], outputs, inputs, device })
+    }
+
+    /// One layer whose outputs are those of `layers`, side by side, such as queries, keys and values.
+    ///
+    /// Their formats may differ, and no weight is copied. On the CPU, quantized layers that follow each other
+    /// quantize the input once, and share the threads in one call.
+    ///
+    /// # Errors
+    /// If there is no layer, or if their inputs or devices differ.
+    ///
+    /// ```
+    /// # use candle_core::quantized::{GgmlDType, QTensor};
+    /// # use candle_core::{Device, Module, Tensor};
+    /// # use candle_decode::nn::QuantizedLinear;
+    /// let layer = |outputs, format| {
+    ///     let weight = Tensor::randn(0f32, 1., (outputs, 256), &Device::Cpu)?;
+    ///     QuantizedLinear::new(QTensor::quantize(&weight, format)?, None)
+    /// };
+    /// let fused = QuantizedLinear::fuse([layer(64, GgmlDType::Q4K)?, layer(16, GgmlDType::Q6K)?])?;
+    /// let y = fused.forward(&Tensor::randn(0f32, 1., (5, 256), &Device::Cpu)?)?;
+    /// assert_eq!(y.dims(), [5, 80]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn fuse(layers: impl IntoIterator<Item = Self>) -> Result<Self> {
+        const CHECK: Check = Check("QuantizedLinear::fuse");
+        let mut layers = layers.into_iter();
+        let first = layers.next();
+        let mut fused = first.ok_or_else(|| CHECK.refusal("layers", "is empty", "a layer"))?;
+        for (index, layer) in (1..).zip(layers) {
+            let name = format!("layers[{index}]");
+            if layer.inputs != fused.inputs {
+                let found = format_args!("has {} inputs", layer.inputs);
+                return Err(CHECK.refusal(name, found, fused.inputs));
+            }
+            CHECK.on_device(&name, &layer.device, &fused.device)?;
+            fused.outputs += layer.outputs;
+            if fused.outputs > isize::MAX as usize {
+                let found = format_args!("has {} outputs", layer.outputs);
+                return Err(CHECK.refusal(
+                    name,
+                    found,
+                    format_args!("at most {} in all", isize::MAX),
+                ));
+            }
+            for part in layer.parts {
+                match (fused.parts.last_mut(), part) {
+                    (Some(Part::Packed(weights)), Part::Packed(more)) => weights.extend(more),
+                    (_, part) => fused.parts.push(part),
+                }
+            }
+        }
+        Ok(fused)
+    }
+
+    /// The weight's rows with the numbers in `ids`, dequantized to F32, as `[ids.., inputs]`. So one layer
+    /// serves as an embedding and as the head that is tied to it. The bias is not added.
+    ///
+    /// The numbers are checked, which on a GPU waits for them.
+    ///
+    /// # Errors
+    /// If `ids` is not U32 on the layer's device, if it holds a number past the last row, or if the layer is
+    /// [fused](Self::fuse) from several.
+    ///
+    /// ```
+    /// # use candle_core::quantized::{GgmlDType, QTensor};
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_decode::nn::QuantizedLinear;
+    /// let table = Tensor::randn(0f32, 1., (100, 64), &Device::Cpu)?;
+    /// let layer = QuantizedLinear::new(QTensor::quantize(&table, GgmlDType::Q8_0)?, None)?;
+    /// let rows = layer.embedding(&Tensor::new(&[7u32, 99, 7], &Device::Cpu)?)?;
+    /// assert_eq!(rows.dims(), [3, 64]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn embedding(&self, ids: &Tensor) -> Result<Tensor> {
+        let is_fused = match &self.parts[..] {
+            [Part::Packed(weights)] => weights.len() > 1,
+            parts => parts.len() > 1,
+        };
+        if is_fused {
+            let check = Check("QuantizedLinear::embedding");
+            return Err(check.refusal("self", "is fused from several layers", "one weight"));
+        }
+        if !backend::runs_on_host(&self.device) {
+            moving_scratch::note_use();
+        }
+        let numbers = operator::check_ids(ids, [self.outputs, self.inputs], &self.device)?;
+        let shape = [ids.dims(), &[self.inputs]].concat();
+        if numbers.len() * self.inputs == 0 {
+            return empty(&shape, DType::F32, &self.device);
+        }
+        // A GPU gets the numbers that were checked, which no other thread can have changed since.
+        let checked = || Tensor::new(&numbers[..], &self.device);
+        match &self.parts[0] {
+            Part::Packed(weights) => {
+                let rows = operator::dequantize_rows(&weights[0], &numbers)?;
+                Tensor::from_vec(rows, shape, &self.device)
+            }
+            Part::Float(layer) => {
+                layer.weight().index_select(&checked()?, 0)?.to_dtype(DType::F32)?.reshape(shape)
+            }
+            Part::OnGpu { weight, .. } => weight.embedding(&checked()?)?.reshape(shape),
+        }
+    }
+}
+
+/// A `QTensor` of floats as a plain layer. candle's `dequantize` would widen halves to F32.
+fn as_floats(weight: &QTensor, dtype: DType, bias: Option<Tensor>) -> Result<Linear> {
+    let dims = weight.shape().dims();
+    let device = weight.device();
+    let weight = match dims.contains(&0) {
+        true => empty(dims, dtype, &device)?,
+        false => Tensor::from_raw_buffer(&weight.data()?, dtype, dims, &device)?,
+    };
+    Ok(Linear::new(weight, bias))
+}
+
+impl Part {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Packed(weights) => operator::quantized_linear(x, weights),
+            Self::Float(layer) => layer.forward(x),
+            Self::OnGpu { weight, bias } => {
+                moving_scratch::note_use();
+                with_candles_kernels(x, weight, bias.as_ref())
+            }
+        }
+    }
+}
+
+/// The weight is not empty.
+fn with_candles_kernels(
+    x: &Tensor,
+    weight: &Arc<QTensor>,
+    bias: Option<&Tensor>,
+) -> Result<Tensor> {
+    let (outputs, inputs) = weight.shape().dims2()?;
+    let shape = [&x.dims()[..x.rank() - 1], &[outputs]].concat();
+    if x.elem_count() == 0 {
+        return empty(&shape, x.dtype(), x.device());
+    }
+    // On Metal, the kernels read only F32, ignore the offset of a view, and read the weight once for each
+    // element of a third dimension.
+    let mut rows = x.to_dtype(DType::F32)?.reshape(((), inputs))?;
+    if rows.layout().start_offset() > 0 {
+        rows = rows.force_contiguous()?;
+    }
+    let mut product = QMatMul::QTensor(weight.clone()).forward(&rows)?;
+    if let Some(bias) = bias {
+        product = product.broadcast_add(&bias.to_dtype(DType::F32)?)?;
+    }
+    product.to_dtype(x.dtype())?.reshape(shape)
+}
+
+impl Module for QuantizedLinear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        operator::check_input(x, [self.outputs, self.inputs], &self.device)?;
+        if let [part] = &self.parts[..] {
+            return part.forward(x);
+        }
+        let mut products =
+            self.parts.iter().map(|part| part.forward(x)).collect::<Result<Vec<_>>>()?;
+        products.retain(|product| product.elem_count() > 0);
+        if products.is_empty() {
+            let shape = [&x.dims()[..x.rank() - 1], &[self.outputs]].concat();
+            return empty(&shape, x.dtype(), &self.device);
+        }
+        Tensor::cat(&products, D::Minus1)
+    }
+}
+
+impl fmt::Debug for QuantizedLinear {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QuantizedLinear")
+            .field("outputs", &self.outputs)
+            .field("inputs", &self.inputs)
+            .field("device", &self.device)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,77 @@
+//! Activations in 8 bits, in one form for all formats of weights.
+
+use crate::simd::Simd;
+use crate::simd::integers::BLOCK;
+use crate::simd::row::{Row, RowMut, for_each_span_rolled};
+
+/// Adding this rounds a small float to an integer, which then stands in the low bits of the sum.
+const ROUNDER: f32 = (3 << 22) as f32;
+
+/// [`BLOCK`] activations of one row.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(super) struct Block {
+    /// From -127 to 127.
+    pub(super) values: [i8; BLOCK],
+    /// An activation is about its value times this. It is NaN if one of them was not finite.
+    pub(super) scale: f32,
+    /// The negated sum of the values, by which zero points and minimums are multiplied.
+    pub(super) negated_sum: i32,
+    /// The same for each half of the block.
+    pub(super) negated_half_sums: [i32; 2],
+}
+
+impl Block {
+    /// It belongs inside [`Simd::vectorize`].
+    #[inline(always)]
+    pub(super) fn quantize<S: Simd>(simd: S, x: &[f32; BLOCK]) -> Self {
+        let x = Row::new(x);
+        let zero = simd.splat(0.0);
+        let mut largest = zero;
+        // This stays zero unless it meets an infinity or a NaN.
+        let mut poison = zero;
+        for_each_span_rolled::<S>(
+            BLOCK,
+            #[inline(always)]
+            |span| {
+                let x = x.load(simd, span);
+                largest = simd.max(largest, simd.max(x, simd.sub(zero, x)));
+                poison = simd.mul_add(x, zero, poison);
+            },
+        );
+        let largest = simd.max_lanes(largest);
+        if simd.sum_lanes(poison).is_nan() {
+            return Self { scale: f32::NAN, ..bytemuck::Zeroable::zeroed() };
+        }
+        if largest == 0.0 {
+            return bytemuck::Zeroable::zeroed();
+        }
+
+        let mut rounded = [0.0f32; BLOCK];
+        let to = RowMut::new(&mut rounded);
+        for_each_span_rolled::<S>(
+            BLOCK,
+            #[inline(always)]
+            |span| {
+                // The reciprocal of a tiny block's largest value would overflow.
+                let fraction = simd.div(x.load(simd, span), simd.splat(largest));
+                to.store(
+                    simd,
+                    span,
+                    simd.mul_add(fraction, simd.splat(127.0), simd.splat(ROUNDER)),
+                );
+            },
+        );
+        let mut values = [0; BLOCK];
+        let mut negated_half_sums = [0; 2];
+        for (half, negated_sum) in negated_half_sums.iter_mut().enumerate() {
+            for index in half * BLOCK / 2..(half + 1) * BLOCK / 2 {
+                let value = rounded[index].to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed();
+                values[index] = value as i8;
+                *negated_sum -= value;
+            }
+        }
+        let negated_sum = negated_half_sums[0] + negated_half_sums[1];
+        Self { values, scale: largest / 127.0, negated_sum, negated_half_sums }
+    }
+}

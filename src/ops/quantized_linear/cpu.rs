@@ -1,0 +1,194 @@
+//! A panel of input rows is quantized once, and threads share out the tiles of all fused weights.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::Result;
+
+use super::activations::Block;
+use super::format::TILE;
+use super::product::{Product, Sums};
+use super::weights::Weights;
+use crate::backend::cpu::{
+    Claims, Input, NewOutput, Scratch, Widen, share_out, share_runs, with_float,
+};
+use crate::simd::Simd;
+use crate::simd::dispatch::Kernel;
+use crate::simd::integers::{BLOCK, DotInstructions, IntegerDot, IntegerKernel};
+use crate::simd::row::Row;
+
+const NAME: &str = "quantized_linear";
+/// A panel's activations are about this large, so that they stay in L2 while the weights stream past.
+const PANEL_BYTES: usize = 400 << 10;
+/// Fewer rows do not repay unpacking the weights again, and the sums of more would crowd L1.
+const PANEL_ROWS: Range<usize> = 64..128;
+/// The blocks of each row that one thread quantizes at a time.
+const BLOCKS_PER_PIECE: usize = 8;
+/// The most tiles that are read side by side.
+const MAX_STREAMS: usize = 4;
+/// The rows of sums, over all streams, that stay in L1.
+const MAX_SUMS: usize = 128;
+
+/// Sets `out` to the products of `x` with all `weights`, side by side.
+pub(super) fn run(
+    dot: DotInstructions,
+    out: &NewOutput<'_>,
+    x: &Input<'_>,
+    weights: &[Arc<Weights>],
+) -> Result<()> {
+    let outputs: usize = weights.iter().map(|weights| weights.outputs()).sum();
+    let rows = out.layout().shape().elem_count() / outputs;
+    let blocks = weights[0].inputs() / BLOCK;
+    let row_bytes = blocks.max(1).saturating_mul(size_of::<Block>());
+    let max_rows = (PANEL_BYTES / row_bytes).clamp(PANEL_ROWS.start, PANEL_ROWS.end);
+    let panel_rows = rows.div_ceil(rows.div_ceil(max_rows));
+    let mut scratch = Scratch::new(NAME, panel_rows.saturating_mul(row_bytes / size_of::<f32>()))?;
+    let panel: &mut [Block] = bytemuck::cast_slice_mut(&mut scratch);
+    let weight_bytes: usize =
+        weights.iter().map(|weights| weights.tiles() * weights.tile_bytes()).sum();
+
+    for first_row in (0..rows).step_by(panel_rows) {
+        let rows = first_row..rows.min(first_row + panel_rows);
+        let panel = &mut panel[..rows.len() * blocks];
+        let work = 8 * size_of_val(panel);
+        let pieces = panel.chunks_mut(BLOCKS_PER_PIECE * rows.len()).enumerate();
+        share_out(pieces, work, |(piece, to)| {
+            dot.run(Quantize { x, rows: rows.clone(), first_block: piece * BLOCKS_PER_PIECE, to })
+        })?;
+
+        let work = weight_bytes.saturating_mul(1 + rows.len() / 4);
+        let streams = (MAX_SUMS / rows.len()).clamp(1, MAX_STREAMS);
+        let job = Job { out, outputs, weights, panel, rows, streams };
+        let claims = weights.iter().map(|weights| job.stream_length(weights)).sum();
+        share_runs(claims, work, |claims| dot.run((&job, claims)))?;
+    }
+    Ok(())
+}
+
+/// Fills `to`, as `[block, row]`, with some blocks of some rows of `x`.
+struct Quantize<'a> {
+    x: &'a Input<'a>,
+    rows: Range<usize>,
+    first_block: usize,
+    to: &'a mut [Block],
+}
+
+impl IntegerKernel for Quantize<'_> {
+    type Output = Result<()>;
+
+    fn run<D: IntegerDot>(self, dot: D) -> Result<()> {
+        Kernel::run(self, dot.simd())
+    }
+}
+
+impl Kernel for Quantize<'_> {
+    type Output = Result<()>;
+
+    fn run<S: Simd>(self, simd: S) -> Result<()> {
+        let Self { x, rows, first_block, to } = self;
+        let blocks = to.len() / rows.len();
+        let mut widened = Scratch::new(NAME, to.len() * BLOCK)?;
+        let columns = first_block * BLOCK..(first_block + blocks) * BLOCK;
+        let stride = columns.len();
+        Widen { from: x, first_row: rows.start, columns, to: &mut widened, stride }.run(simd)?;
+        let (widened, _) = widened.as_chunks::<BLOCK>();
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                for (block, to) in to.chunks_mut(rows.len()).enumerate() {
+                    for (row, to) in to.iter_mut().enumerate() {
+                        *to = Block::quantize(simd, &widened[row * blocks + block]);
+                    }
+                }
+            },
+        );
+        Ok(())
+    }
+}
+
+/// Each weight's tiles are cut into `streams` runs. A claim is one tile from each run of one weight, so a
+/// thread that takes claims in order reads that many long streams.
+struct Job<'a> {
+    out: &'a NewOutput<'a>,
+    /// The outputs of all weights together.
+    outputs: usize,
+    weights: &'a [Arc<Weights>],
+    /// `[block, row]`.
+    panel: &'a [Block],
+    /// The panel's rows among all.
+    rows: Range<usize>,
+    streams: usize,
+}
+
+impl Job<'_> {
+    fn stream_length(&self, weights: &Weights) -> usize {
+        weights.tiles().div_ceil(self.streams)
+    }
+
+    /// Computes and stores the tiles of a claim that this thread has taken.
+    fn multiply<D: IntegerDot>(&self, dot: D, mut claim: usize, sums: &mut [Sums]) -> Result<()> {
+        let mut first_output = 0;
+        let mut parts = self.weights;
+        while claim >= self.stream_length(&parts[0]) {
+            claim -= self.stream_length(&parts[0]);
+            first_output += parts[0].outputs();
+            parts = &parts[1..];
+        }
+        let weights = &*parts[0];
+        let rows = self.rows.len();
+        let indices = (claim..weights.tiles()).step_by(self.stream_length(weights));
+
+        let mut tiles: [&[u8]; MAX_STREAMS] = Default::default();
+        for (stream, index) in indices.clone().enumerate() {
+            tiles[stream] = weights.tile(index);
+            sums[stream * rows..][..rows].fill(weights.bias(index));
+        }
+        let tiles = &tiles[..indices.len()];
+        weights.format().run(Product { dot, tiles, x: self.panel, rows, sums });
+
+        for (index, sums) in indices.zip(sums.chunks(rows)) {
+            let count = TILE.min(weights.outputs() - index * TILE);
+            // SAFETY: these are the columns of a claimed tile.
+            unsafe { self.store(dot.simd(), first_output + index * TILE, count, sums) }?;
+        }
+        Ok(())
+    }
+
+    /// Stores `count` columns of each of the panel's rows.
+    ///
+    /// # Safety
+    /// No other thread touches these columns.
+    unsafe fn store<S: Simd>(
+        &self,
+        simd: S,
+        first_column: usize,
+        count: usize,
+        sums: &[Sums],
+    ) -> Result<()> {
+        with_float!(self.out.dtype(), T => {
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    for (row, sums) in self.rows.clone().zip(sums) {
+                        let start = row * self.outputs + first_column;
+                        // SAFETY: the output is new, and the caller has these columns to itself.
+                        let out = unsafe { self.out.elements::<T>(start, count) };
+                        out.convert_from(simd, Row::new(&sums[..count]));
+                    }
+                },
+            );
+            Ok(())
+        })
+    }
+}
+
+impl IntegerKernel for (&Job<'_>, Claims<'_>) {
+    type Output = Result<()>;
+
+    fn run<D: IntegerDot>(self, dot: D) -> Result<()> {
+        let (job, mut claims) = self;
+        let mut sums = Scratch::new(NAME, job.streams * job.rows.len() * TILE)?;
+        let (sums, _) = sums.as_chunks_mut();
+        claims.try_for_each(|claim| job.multiply(dot, claim, sums))
+    }
+}

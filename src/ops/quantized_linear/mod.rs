@@ -1,0 +1,145 @@
+//! `x Wᵀ + b` for a quantized `W` on the CPU. A GPU has candle's kernels.
+
+mod activations;
+mod cpu;
+mod format;
+mod ggml;
+mod product;
+#[cfg(test)]
+mod tests;
+mod weights;
+
+use std::sync::Arc;
+
+use candle_core::quantized::QTensor;
+use candle_core::{DType, Device, Error, Result, Shape, Tensor};
+
+use self::format::FormatId;
+pub(crate) use self::weights::Weights;
+use crate::backend::cpu::{Input, Output, share_out, zeroed};
+use crate::backend::gpu::{Plan, View};
+use crate::backend::{self, Allocating, Operator};
+use crate::error::Check;
+use crate::simd::integers::DotInstructions;
+
+const NEW: Check = Check("QuantizedLinear::new");
+const FORWARD: Check = Check("QuantizedLinear::forward");
+const EMBEDDING: Check = Check("QuantizedLinear::embedding");
+
+/// Checks a layer on any device, and returns its outputs and inputs.
+pub(crate) fn check_layer(weight: &QTensor, bias: Option<&Tensor>) -> Result<[usize; 2]> {
+    let dims = weight.shape().dims();
+    let wrong_shape =
+        |expected: &str| NEW.refusal("weight", format_args!("has shape {dims:?}"), expected);
+    let &[outputs, inputs] = dims else {
+        return Err(wrong_shape("[outputs, inputs]"));
+    };
+    // `QTensor::new` pairs any storage with any shape.
+    let dtype = weight.dtype();
+    let blocks = outputs.checked_mul(inputs / dtype.block_size());
+    let bytes = weight.storage_size_in_bytes();
+    if blocks.and_then(|blocks| blocks.checked_mul(dtype.type_size())) != Some(bytes) {
+        return Err(wrong_shape(&format!("one that matches its {bytes} bytes of {dtype:?}")));
+    }
+    if outputs.max(inputs) > isize::MAX as usize {
+        return Err(wrong_shape(&format!("dimensions of at most {}", isize::MAX)));
+    }
+    if let Some(bias) = bias {
+        NEW.shape("bias", bias, &[outputs])?;
+        NEW.float("bias", bias.dtype())?;
+        NEW.on_device("bias", bias.device(), &weight.device())?;
+        backend::check_host_storage(bias)?;
+    }
+    Ok([outputs, inputs])
+}
+
+/// Checks the input of a layer of `[outputs, inputs]` on `device`.
+pub(crate) fn check_input(x: &Tensor, dims: [usize; 2], device: &Device) -> Result<()> {
+    super::linear::check_input(FORWARD, x, dims)?;
+    FORWARD.float("x", x.dtype())?;
+    FORWARD.on_device("x", x.device(), device)
+}
+
+/// Checks the numbers of rows to look up in a weight of `[outputs, inputs]`, and reads them.
+pub(crate) fn check_ids(ids: &Tensor, dims: [usize; 2], device: &Device) -> Result<Vec<u32>> {
+    let [outputs, inputs] = dims;
+    EMBEDDING.dtype("ids", ids, DType::U32)?;
+    EMBEDDING.on_device("ids", ids.device(), device)?;
+    backend::check_host_storage(ids)?;
+    let count = EMBEDDING.element_count("ids", ids)?;
+    if !backend::cpu::fits_in_memory::<f32>(count.saturating_mul(inputs.max(2))) {
+        return Err(EMBEDDING.wrong_shape("ids", ids, "rows that fit in memory"));
+    }
+    let ids = if count == 0 { Vec::new() } else { backend::read_back(&ids.flatten_all()?)? };
+    match ids.iter().find(|&&id| id as usize >= outputs) {
+        Some(id) => {
+            let expected = format_args!("numbers below the weight's {outputs} rows");
+            Err(EMBEDDING.refusal("ids", format_args!("holds {id}"), expected))
+        }
+        None => Ok(ids),
+    }
+}
+
+/// Packs a layer on the CPU that has passed [`check_layer`], or returns `None` if it is not quantized.
+pub(crate) fn pack(weight: &QTensor, bias: Option<&Tensor>) -> Result<Option<Weights>> {
+    let Some(format) = FormatId::of(weight.dtype()) else { return Ok(None) };
+    let bias = bias.map_or(Ok(Vec::new()), |bias| bias.to_dtype(DType::F32)?.to_vec1())?;
+    Weights::pack(NEW, format, weight.shape().dims2()?.into(), &weight.data()?, bias).map(Some)
+}
+
+/// The products of `x` with one or more weights of equal inputs, side by side.
+pub(crate) fn quantized_linear(x: &Tensor, weights: &[Arc<Weights>]) -> Result<Tensor> {
+    multiply_with(DotInstructions::active(), x, weights)
+}
+
+fn multiply_with(dot: DotInstructions, x: &Tensor, weights: &[Arc<Weights>]) -> Result<Tensor> {
+    let inputs = weights[0].inputs();
+    assert!(weights.iter().all(|weights| weights.inputs() == inputs));
+    let outputs = weights.iter().map(|weights| weights.outputs()).sum();
+    check_input(x, [outputs, inputs], &Device::Cpu)?;
+    // SAFETY: the checks have passed.
+    unsafe { backend::allocate(&QuantizedLinear { dot, weights, outputs }, [x]) }
+}
+
+/// The rows with these numbers, which [`check_ids`] gave, end to end.
+pub(crate) fn dequantize_rows(weights: &Weights, ids: &[u32]) -> Result<Vec<f32>> {
+    let len = ids.len() * weights.inputs();
+    let mut rows = zeroed(len).ok_or_else(|| {
+        EMBEDDING.refusal("ids", format_args!("asks for {len} values"), "rows that fit in memory")
+    })?;
+    share_out(rows.chunks_mut(weights.inputs().max(1)).zip(ids), 16 * len, |(row, &id)| {
+        weights.dequantize_row(id as usize, row);
+        Ok(())
+    })?;
+    Ok(rows)
+}
+
+/// Its one input is `x`, which has no elements if the weights have no inputs.
+struct QuantizedLinear<'a> {
+    dot: DotInstructions,
+    weights: &'a [Arc<Weights>],
+    outputs: usize,
+}
+
+// SAFETY: it makes no plan.
+unsafe impl Operator for QuantizedLinear<'_> {
+    fn name(&self) -> &'static str {
+        "quantized_linear"
+    }
+
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        cpu::run(self.dot, &outputs[0].as_new()?, &inputs[0], self.weights)
+    }
+
+    fn gpu(&self, _: &mut Plan, _: &[View<'_>], _: &[View<'_>]) -> Result<()> {
+        Err(Error::msg("quantized_linear: the input is on a GPU, expected the CPU"))
+    }
+}
+
+// SAFETY: the panels cover the rows and the claims the tiles, each tile stores all of its results, and
+// nothing loads from the output.
+unsafe impl Allocating for QuantizedLinear<'_> {
+    fn result(&self, x: &Shape, dtype: DType) -> (Shape, DType) {
+        ([&x.dims()[..x.rank() - 1], &[self.outputs]].concat().into(), dtype)
+    }
+}

@@ -1,0 +1,256 @@
+//! The product of quantized activations with tiles of weights, for decode and prefill alike.
+//!
+//! One block of weights is unpacked into registers, and every row of activations passes over it. A lane
+//! holds one output, whose sum takes the blocks in order. Integer sums are exact, and the rest is done lane
+//! by lane, so the bits depend on neither the batch, the threads nor the instructions.
+
+#![expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
+
+use half::f16;
+
+use super::activations::Block;
+use super::format::{FORMATS, FormatKernel, LINE, Scale, SubScales, TILE};
+use crate::simd::integers::{BLOCK, Floats, IntegerDot, QUADS};
+use crate::simd::{Float, Simd};
+
+/// How far each tile's weights are prefetched.
+const PREFETCH_BYTES: usize = 1024;
+const CACHE_LINE: usize = 64;
+
+/// The sums of one row of activations with one tile.
+pub(super) type Sums = [f32; TILE];
+
+/// Adds the products with several tiles to their sums. The tiles are read side by side, since a core
+/// reads several streams from memory faster than one.
+pub(super) struct Product<'a, D> {
+    pub(super) dot: D,
+    /// Each tile's weights, and whatever follows them.
+    pub(super) tiles: &'a [&'a [u8]],
+    /// `[block, row]`.
+    pub(super) x: &'a [Block],
+    pub(super) rows: usize,
+    /// `[tile, row]`.
+    pub(super) sums: &'a mut [Sums],
+}
+
+impl<D: IntegerDot> FormatKernel for Product<'_, D> {
+    type Output = ();
+
+    fn run<const FORMAT: usize>(self) {
+        self.dot.vectorize(
+            #[inline(always)]
+            move || match const { D::Simd::REGISTERS } {
+                // A vector of outputs takes eight registers for its codes.
+                32.. => self.multiply::<FORMAT, 2, 3>(),
+                _ => self.multiply::<FORMAT, 1, 3>(),
+            },
+        );
+    }
+}
+
+impl<D: IntegerDot> Product<'_, D> {
+    /// `VECTORS` vectors of outputs meet `ROWS` rows at once, which hides the latency of the dot product.
+    #[inline(always)]
+    fn multiply<const FORMAT: usize, const VECTORS: usize, const ROWS: usize>(self) {
+        let Self { dot, tiles, x, rows, sums } = self;
+        let blocks = const { FORMATS[FORMAT].blocks() };
+        let bytes = const { FORMATS[FORMAT].bytes() };
+        for (index, x) in x.chunks_exact(rows).enumerate() {
+            let block = index % blocks;
+            for (tile, weights) in tiles.iter().enumerate() {
+                let weights = &weights[index / blocks * bytes..][..bytes];
+                let sums = &mut sums[tile * rows..][..rows];
+                let ahead = weights.as_ptr().wrapping_add(block * bytes / blocks + PREFETCH_BYTES);
+                for line in 0..(bytes / blocks).div_ceil(CACHE_LINE) {
+                    dot.simd().prefetch(ahead.wrapping_add(line * CACHE_LINE));
+                }
+                for slice in 0..TILE / (VECTORS * D::Simd::LANES) {
+                    let first = slice * VECTORS * D::Simd::LANES;
+                    let unpacked = Unpacked::<D, FORMAT, VECTORS>::new(dot, weights, block, first);
+                    let (x_groups, x_rest) = x.as_chunks::<ROWS>();
+                    let (sum_groups, sum_rest) = sums.as_chunks_mut::<ROWS>();
+                    for group in 0..x_groups.len() {
+                        unpacked.add_products(&x_groups[group], &mut sum_groups[group]);
+                    }
+                    for row in 0..x_rest.len() {
+                        let sums = std::array::from_mut(&mut sum_rest[row]);
+                        unpacked.add_products(std::array::from_ref(&x_rest[row]), sums);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// One block of the weights of `VECTORS` vectors of outputs, in registers.
+struct Unpacked<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> {
+    dot: D,
+    /// The first of these outputs within the tile.
+    first: usize,
+    codes: [[D::Ints; QUADS]; VECTORS],
+    /// The whole scale of each sub-block.
+    scales: [[Floats<D>; 2]; VECTORS],
+    /// The whole minimum of each sub-block.
+    mins: [[Floats<D>; 2]; VECTORS],
+}
+
+impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMAT, VECTORS> {
+    const SUB_BLOCKS: usize = BLOCK / FORMATS[FORMAT].sub_block;
+    const BITS: u32 = FORMATS[FORMAT].bits();
+    /// Codes that the instructions take as signed have their zero point subtracted already.
+    const IS_SIGNED: bool = D::SIGNED_CODES && Self::BITS == 8;
+
+    /// `weights` is one super-block of a tile, and `block` counts within it.
+    #[inline(always)]
+    fn new(dot: D, weights: &[u8], block: usize, first: usize) -> Self {
+        let zeros = [[dot.simd().splat(0.0); 2]; VECTORS];
+        let codes = [[dot.splat(0); QUADS]; VECTORS];
+        let mut unpacked = Self { dot, first, codes, scales: zeros, mins: zeros };
+        for vector in 0..VECTORS {
+            unpacked.load_codes(weights, block, vector);
+            unpacked.load_scales(weights, block, vector);
+        }
+        unpacked
+    }
+
+    #[inline(always)]
+    fn load_codes(&mut self, weights: &[u8], block: usize, vector: usize) {
+        let format = const { FORMATS[FORMAT] };
+        let dot = self.dot;
+        let output = self.first + vector * D::Simd::LANES;
+        let lines = &weights[format.codes_offset(block)..];
+        for quad in 0..QUADS {
+            let mut codes = dot.splat(if Self::IS_SIGNED { 0x8080_8080u32 as i32 } else { 0 });
+            for plane in 0..format.planes.len() {
+                let place = format.place(plane, quad);
+                let stored = dot.load_quads(&lines[place.line * LINE + 4 * output..]);
+                let moved = match place.stored_bit >= place.code_bit {
+                    true => dot.shift_right(stored, place.stored_bit - place.code_bit),
+                    false => dot.shift_left(stored, place.code_bit - place.stored_bit),
+                };
+                codes = dot.xor(codes, dot.and(moved, dot.splat(place.mask.cast_signed())));
+            }
+            self.codes[vector][quad] = codes;
+        }
+    }
+
+    #[inline(always)]
+    fn load_scales(&mut self, weights: &[u8], block: usize, vector: usize) {
+        let format = const { FORMATS[FORMAT] };
+        let dot = self.dot;
+        let simd = dot.simd();
+        let output = self.first + vector * D::Simd::LANES;
+        let scale = match format.scale {
+            Scale::F16 => load::<_, f16>(simd, &weights[2 * output..]),
+            Scale::F32 => load::<_, f32>(simd, &weights[4 * output..]),
+        };
+        let min = match format.has_min {
+            true => load::<_, f16>(simd, &weights[format.min_offset() + 2 * output..]),
+            false => simd.splat(0.0),
+        };
+        for index in 0..Self::SUB_BLOCKS {
+            let sub_block = block * Self::SUB_BLOCKS + index;
+            let (sub_scale, sub_min) = match format.sub_scales {
+                SubScales::None => (dot.splat(1), dot.splat(1)),
+                SubScales::Bytes => {
+                    let scales = &weights[format.sub_scale_offset(sub_block) + output..];
+                    let mins = &weights[format.sub_min_offset(sub_block) + output..];
+                    (dot.load_signed_bytes(scales), dot.load_signed_bytes(mins))
+                }
+                SubScales::Nibbles => {
+                    let both = &weights[format.sub_scale_offset(sub_block) + output..];
+                    let both = dot.load_signed_bytes(both);
+                    (dot.and(both, dot.splat(15)), dot.and(dot.shift_right(both, 4), dot.splat(15)))
+                }
+            };
+            self.scales[vector][index] = simd.mul(scale, dot.to_floats(sub_scale));
+            self.mins[vector][index] = simd.mul(min, dot.to_floats(sub_min));
+        }
+    }
+
+    #[inline(always)]
+    fn add_products<const ROWS: usize>(&self, x: &[Block; ROWS], sums: &mut [Sums; ROWS]) {
+        let format = const { FORMATS[FORMAT] };
+        let dot = self.dot;
+        let simd = dot.simd();
+        // The products are in units of each row's scale.
+        let mut products = [[simd.splat(0.0); VECTORS]; ROWS];
+        for sub_block in 0..Self::SUB_BLOCKS {
+            let integers = self.integer_products(x, sub_block);
+            for row in 0..ROWS {
+                let negated_sum = dot.to_floats(self.negated_sum(&x[row], sub_block));
+                for vector in 0..VECTORS {
+                    let integer = dot.to_floats(integers[row][vector]);
+                    let scale = self.scales[vector][sub_block];
+                    let mut product = match sub_block {
+                        0 => simd.mul(integer, scale),
+                        _ => simd.mul_add(integer, scale, products[row][vector]),
+                    };
+                    if format.has_min {
+                        product = simd.mul_add(negated_sum, self.mins[vector][sub_block], product);
+                    }
+                    products[row][vector] = product;
+                }
+            }
+        }
+        for row in 0..ROWS {
+            let scale = simd.splat(x[row].scale);
+            for vector in 0..VECTORS {
+                let sums = &mut sums[row][self.first + vector * D::Simd::LANES..];
+                let sums = sums[..D::Simd::LANES].as_mut_ptr();
+                // SAFETY: the slice holds a whole vector.
+                unsafe {
+                    simd.store(sums, simd.mul_add(products[row][vector], scale, simd.load(sums)));
+                }
+            }
+        }
+    }
+
+    /// The sums over one sub-block of `(code - zero_point) × value`.
+    #[inline(always)]
+    fn integer_products<const ROWS: usize>(
+        &self,
+        x: &[Block; ROWS],
+        sub_block: usize,
+    ) -> [[D::Ints; VECTORS]; ROWS] {
+        let zero_point = const { FORMATS[FORMAT].zero_point };
+        let dot = self.dot;
+        let mut integers = [[dot.splat(0); VECTORS]; ROWS];
+        if zero_point > 0 && !Self::IS_SIGNED {
+            for row in 0..ROWS {
+                let negated_sum = self.negated_sum(&x[row], sub_block);
+                integers[row] = [dot.shift_left(negated_sum, zero_point.ilog2()); VECTORS];
+            }
+        }
+        let quads = QUADS / Self::SUB_BLOCKS;
+        let at_once = D::max_quads(Self::BITS).min(quads);
+        for step in 0..quads / at_once {
+            let start = sub_block * quads + step * at_once;
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    integers[row][vector] = dot.add_products(
+                        integers[row][vector],
+                        &self.codes[vector],
+                        Self::BITS,
+                        &x[row].values,
+                        start..start + at_once,
+                    );
+                }
+            }
+        }
+        integers
+    }
+
+    #[inline(always)]
+    fn negated_sum(&self, x: &Block, sub_block: usize) -> D::Ints {
+        let is_whole = Self::SUB_BLOCKS == 1;
+        self.dot.splat(if is_whole { x.negated_sum } else { x.negated_half_sums[sub_block] })
+    }
+}
+
+/// A vector of `T` from the start of `bytes`.
+#[inline(always)]
+fn load<S: Simd, T: Float + bytemuck::Pod>(simd: S, bytes: &[u8]) -> S::Vector {
+    // SAFETY: the slice holds a whole vector, any bits are a `T`, and the load needs no alignment.
+    unsafe { simd.load(bytes[..S::LANES * size_of::<T>()].as_ptr().cast::<T>()) }
+}

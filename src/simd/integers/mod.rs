@@ -1,0 +1,139 @@
+//! Dot products of bytes, for quantized weights.
+//!
+//! The instructions for them come and go within one [`InstructionSet`], so they have tokens of their own.
+//! All of them are exact, and so give the same results.
+
+#[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+mod neon;
+mod scalar;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::ops::Range;
+
+use super::Simd;
+use super::dispatch::InstructionSet;
+
+/// The inputs of one dot product.
+pub(crate) const BLOCK: usize = 32;
+/// A lane of 32 bits holds a quad, which is four adjacent inputs of one output.
+pub(crate) const QUADS: usize = BLOCK / 4;
+
+/// The vector of floats that has as many lanes as `D`'s integers.
+pub(crate) type Floats<D> = <<D as IntegerDot>::Simd as Simd>::Vector;
+
+/// Operations on vectors of 32-bit integers. A value of such a type proves that the processor has them.
+pub(crate) trait IntegerDot: Copy + Send + Sync {
+    type Simd: Simd;
+    type Ints: Copy;
+    /// Whether [`Self::add_products`] reads codes of 8 bits as signed.
+    const SIGNED_CODES: bool = false;
+
+    fn simd(self) -> Self::Simd;
+
+    /// Runs `body` in a function that is compiled for these instructions and those of [`Self::Simd`].
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: i32) -> Self::Ints;
+    fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// `bits` is below 32.
+    fn shift_left(self, a: Self::Ints, bits: u32) -> Self::Ints;
+    /// Shifts zeros in. `bits` is below 32.
+    fn shift_right(self, a: Self::Ints, bits: u32) -> Self::Ints;
+    fn to_floats(self, a: Self::Ints) -> Floats<Self>;
+
+    /// Loads four bytes into each lane, from the start of `bytes`.
+    fn load_quads(self, bytes: &[u8]) -> Self::Ints;
+    /// Loads one signed byte into each lane, from the start of `bytes`.
+    fn load_signed_bytes(self, bytes: &[u8]) -> Self::Ints;
+
+    /// The most quads for one call of [`Self::add_products`]. It is a power of two.
+    #[inline(always)]
+    fn max_quads(_bits: u32) -> usize {
+        1
+    }
+
+    /// Adds to each lane of `sums` the products of its codes in `quads` with the same elements of `x`.
+    /// Codes are unsigned and have `bits` bits, and no element of `x` is -128.
+    fn add_products(
+        self,
+        sums: Self::Ints,
+        codes: &[Self::Ints; QUADS],
+        bits: u32,
+        x: &[i8; BLOCK],
+        quads: Range<usize>,
+    ) -> Self::Ints;
+}
+
+/// Code that is generic over the dot product.
+pub(crate) trait IntegerKernel {
+    type Output;
+    fn run<D: IntegerDot>(self, dot: D) -> Self::Output;
+}
+
+/// The instructions that multiply bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum DotInstructions {
+    Avx512Vnni,
+    Avx512,
+    AvxVnni,
+    Avx2,
+    NeonDotprod,
+    Neon,
+    Scalar,
+}
+
+impl DotInstructions {
+    /// Those that belong to `set` and that the processor has, fastest first.
+    pub(crate) fn within(set: InstructionSet) -> impl Iterator<Item = Self> {
+        struct Lanes;
+        impl IntegerKernel for Lanes {
+            type Output = usize;
+            fn run<D: IntegerDot>(self, _: D) -> usize {
+                D::Simd::LANES
+            }
+        }
+        let candidates: &[Self] = match set {
+            InstructionSet::Avx512 => &[Self::Avx512Vnni, Self::Avx512],
+            InstructionSet::Avx2 => &[Self::AvxVnni, Self::Avx2],
+            InstructionSet::Neon => &[Self::NeonDotprod, Self::Neon],
+            InstructionSet::Scalar => &[Self::Scalar],
+        };
+        candidates.iter().copied().filter(|&dot| dot == Self::Scalar || dot.run(Lanes) > 1)
+    }
+
+    /// The fastest of the set that is active on this thread.
+    pub(crate) fn active() -> Self {
+        Self::within(InstructionSet::active()).next().unwrap_or(Self::Scalar)
+    }
+
+    /// Runs `kernel` on these instructions, or on scalars if the processor lacks them.
+    #[inline]
+    pub(crate) fn run<K: IntegerKernel>(self, kernel: K) -> K::Output {
+        #[allow(unused_macros, reason = "other processors have only scalars")]
+        macro_rules! try_tokens {
+            ($($name:ident => $token:ty),*) => {$(
+                if self == Self::$name && let Some(dot) = <$token>::detect() {
+                    return kernel.run(dot);
+                }
+            )*};
+        }
+        #[cfg(target_arch = "x86_64")]
+        try_tokens! {
+            Avx512Vnni => x86::Avx512Vnni, Avx512 => x86::Avx512Pairs,
+            AvxVnni => x86::AvxVnni, Avx2 => x86::Avx2Pairs
+        }
+        #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+        try_tokens! { NeonDotprod => neon::NeonDotprod, Neon => neon::NeonWidening }
+        kernel.run(scalar::ScalarDot)
+    }
+}
+
+/// Quad `index` of `x`, as a lane holds it.
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+#[inline(always)]
+fn quad(x: &[i8; BLOCK], index: usize) -> i32 {
+    let (quads, _) = x.as_chunks::<4>();
+    bytemuck::cast(quads[index])
+}
