@@ -97,8 +97,9 @@ pub use ops::rms_norm::{add_rms_norm, rms_norm, rms_norm_into};
 pub use ops::rope::Rope;
 pub use simd::dispatch::InstructionSet;
 
-/// Compiles the code of the README and of the porting guide with the other doc tests.
+/// Compiles the code of the README and of the guides with the other doc tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/porting.md")]
+#[doc = include_str!("../docs/quantized.md")]
 struct Readme;

@@ -43,7 +43,7 @@ impl Llama {
         })
     }
 
-    /// Lets all bf16 weights round their inputs.
+    /// Lets bf16 weights round their inputs, unless they are fused with weights of another format.
     pub fn round_activations(&mut self) {
         let in_layers = self.layers.iter_mut().flat_map(|layer| {
             [&mut layer.qkv, &mut layer.output, &mut layer.gate_and_up, &mut layer.down]

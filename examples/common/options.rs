@@ -38,7 +38,7 @@ pub struct ModelOptions {
     /// On CUDA, launch each kernel of a decode step, and replay no graph
     #[arg(long)]
     no_graphs: bool,
-    /// Let bf16 weights round their inputs to bf16, as llama.cpp does
+    /// Let bf16 weights round their inputs to bf16, which is faster with AVX-512 BF16
     #[arg(long)]
     round_activations: bool,
 }

@@ -11,9 +11,12 @@ use crate::ops::linear as operator;
 /// The input, the weight and the bias are each F32, F16 or BF16, and the result has the input's dtype.
 ///
 /// On the CPU, weights are read as they are stored, once for all rows of a small batch, and products are
-/// summed in f32. So F32 activations with half weights are as fast as any, and the most exact. A row's
+/// summed in f32. So F32 activations with half weights cost no more, and are the most exact. A row's
 /// result has the same bits in any batch, prefill included, apart from which NaN a NaN is. Any views work;
 /// a weight whose rows are contiguous is fastest, and then one whose columns are.
+///
+/// BF16 inputs meet a BF16 weight with contiguous rows in the processor's own dot product, if it has
+/// AVX-512 BF16 and is not one of Intel's with AMX, where that is slow. Subnormal numbers then count as zero.
 ///
 /// On a GPU, and for F64, this is candle's matrix product in the weight's dtype, which keeps fewer of
 /// [the crate's promises](crate#what-every-operator-promises). The input is rounded to that dtype, and the
@@ -45,9 +48,8 @@ impl Linear {
     /// Lets a BF16 weight round F32 inputs to BF16, as llama.cpp does. It is off by default.
     ///
     /// Each input then has a relative error of up to 2⁻⁸, on every processor. Products are still summed in
-    /// f32, and the result stays F32. Other dtypes are not affected, and a GPU always rounds.
-    ///
-    /// The setting allows a processor's bf16 dot product. No kernel uses one yet, so it gains no speed.
+    /// f32, and the result stays F32. In return, a processor with AVX-512 BF16 can use its dot product, as
+    /// it does for inputs that are BF16 already. Other dtypes are not affected, and a GPU always rounds.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Module, Tensor};

@@ -18,7 +18,7 @@ use crate::ops::quantized_linear::{self as operator, Weights};
 /// The input is any view of F32, F16 or BF16, and the result has its dtype. A weight of F32, F16 or BF16
 /// is a [`Linear`], in that dtype.
 ///
-/// # On the CPU
+/// # Quantized weights on the CPU
 ///
 /// Each block of 32 activations is rounded to 8 bits, with a scale in f32. That moves an activation by at
 /// most 1/254 of the largest in its block, and it is the only error beside that of summing in f32. So a
@@ -30,7 +30,8 @@ use crate::ops::quantized_linear::{self as operator, Weights};
 ///
 /// For normally distributed activations, the error is about 0.5% of the results' root mean square.
 ///
-/// - A row's result has the same bits in any batch, on any threads, and on any instruction set.
+/// - A row's result has the same bits in any batch, on any threads, and on any instruction set, apart
+///   from which NaN a NaN is.
 /// - No finite activation overflows a scale or an integer sum. A row of zeros gives the bias, or zeros.
 /// - An infinity or a NaN makes the results of its own row NaN.
 ///
@@ -63,8 +64,9 @@ enum Part {
 impl QuantizedLinear {
     /// A layer with a weight of `[outputs, inputs]`, in any format.
     ///
-    /// On the CPU, a quantized weight and its bias are copied to a layout that is faster to read, and at most
-    /// 4% larger. The layer does not keep the `QTensor`, so drop yours to hold only one copy.
+    /// On the CPU, a quantized weight and its bias are copied to a layout that is faster to read. It is at most
+    /// 4% larger, with its rows rounded up to a multiple of 32. The layer does not keep the `QTensor`, so drop
+    /// yours to hold only one copy.
     ///
     /// # Errors
     /// If the weight is no matrix, if the bias is not `[outputs]` floats on its device, or if memory is short.

@@ -201,3 +201,29 @@ fn rounded_activations_give_the_results_of_bf16_inputs() {
         Ok(())
     });
 }
+
+/// With AVX-512 BF16, these take the processor's dot product.
+#[test]
+fn bf16_inputs_and_weights_match_f64_and_have_the_same_bits_in_any_batch() {
+    on_every_instruction_set(|device| {
+        // Every length of a last vector of pairs, then several passes, panels and blocks.
+        let tails = (1..=66).map(|inputs| [7, inputs, 5]);
+        for [rows, inputs, outputs] in tails.chain([[9, 4131, 21], [520, 41, 70]]) {
+            let x = normal((rows, inputs), DType::BF16, 1, device)?;
+            // NaN surrounds the weight's rows, which start at odd and even elements.
+            let border = Tensor::full(f32::NAN, (outputs, 1), device)?.to_dtype(DType::BF16)?;
+            let weight = normal((outputs, inputs), DType::BF16, 2, device)?;
+            let weight = Tensor::cat(&[&border, &weight, &border], 1)?.narrow(1, 1, inputs)?;
+            let layer = Linear::new(weight, None).round_activations(true);
+            assert_matches_f64(&layer, &x)?;
+            let x = x.to_dtype(DType::F32)?;
+            assert_matches_f64(&layer, &x)?;
+            let all = layer.forward(&x)?;
+            for (first, count) in [(0, 1), (1, 2), (3, 3), (1, 4), (2, 5), (rows - 1, 1)] {
+                let alone = layer.forward(&x.narrow(0, first, count)?)?;
+                assert!(bits(&alone)? == bits(&all.narrow(0, first, count)?)?);
+            }
+        }
+        Ok(())
+    });
+}

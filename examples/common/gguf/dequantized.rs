@@ -1,4 +1,5 @@
 //! A GGUF file's weights in f32, against which tests and benchmarks measure the quantized product.
+#![allow(dead_code, reason = "the tests of `batch` do not use it")]
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};

@@ -14,8 +14,8 @@ use super::Metadata;
 /// Twice the header of the largest vocabularies. candle sees no more of a file than this, since it trusts
 /// any length that the rest of the file could hold.
 const MAX_HEADER_BYTES: u64 = 32 << 20;
-/// The key and type of `general.alignment`, and a value of 0, by which candle would divide.
-const ZERO_ALIGNMENT: &[u8] = b"general.alignment\x04\0\0\0\0\0\0\0";
+/// The key `general.alignment`, after its length.
+const ALIGNMENT_KEY: &[u8] = b"\x11\0\0\0\0\0\0\0general.alignment";
 
 /// ggml's numbers of the formats that candle lacks.
 const OTHER_FORMATS: [(&str, &str); 17] = [
@@ -69,9 +69,7 @@ impl Header {
         file.take(MAX_HEADER_BYTES).read_to_end(&mut start)?;
         let first_bytes = start[..start.len().min(8)].escape_ascii();
         ensure!(start.starts_with(b"GGUF"), "it is no GGUF file: it begins with \"{first_bytes}\"");
-        let has_zero_alignment =
-            start.windows(ZERO_ALIGNMENT.len()).any(|at| at[0] == b'g' && at == ZERO_ALIGNMENT);
-        ensure!(!has_zero_alignment, "general.alignment is 0, expected a power of two");
+        check_alignment(&start)?;
         let content = Content::read(&mut Cursor::new(start)).map_err(explain)?;
 
         let mut infos: Vec<_> = content.tensor_infos.into_iter().collect();
@@ -95,6 +93,20 @@ impl Header {
         }
         Ok(Self { metadata: Metadata(content.metadata), tensors })
     }
+}
+
+/// candle divides by the alignment, whatever its type and value.
+fn check_alignment(header: &[u8]) -> Result<()> {
+    const U32: u32 = 4;
+    let entries = header.windows(ALIGNMENT_KEY.len() + 8);
+    let entries = entries.filter(|entry| entry[0] == ALIGNMENT_KEY[0]);
+    for entry in entries.filter_map(|entry| entry.strip_prefix(ALIGNMENT_KEY)) {
+        let kind = u32::from_le_bytes(entry[..4].try_into()?);
+        let value = u32::from_le_bytes(entry[4..].try_into()?);
+        ensure!(kind == U32, "general.alignment has type {kind}, expected U32");
+        ensure!(value.is_power_of_two(), "general.alignment is {value}, expected a power of two");
+    }
+    Ok(())
 }
 
 /// `None` unless there are rows, each of whole blocks, and their size fits a number.

@@ -19,9 +19,17 @@ mod kind {
     pub const UNUSED: usize = 5;
 }
 
-/// A file names one end token, though its model may have several. These always end an answer.
-const END_TOKENS: [&str; 6] =
-    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<end_of_turn>"];
+/// A file names one end token, though its model may have several. These end an answer if they are added
+/// tokens.
+const END_TOKENS: [&str; 7] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+];
 
 const SUPPLY_ONE: &str = "give its tokenizer.json with --tokenizer FILE";
 
@@ -47,9 +55,8 @@ impl Gguf {
         for name in ["eos", "eot", "eom"] {
             end_tokens.extend(special(name)?);
         }
-        let added = tokenizer.get_added_vocabulary();
-        let known = END_TOKENS.into_iter().filter(|token| added.is_special_token(token));
-        end_tokens.extend(known.filter_map(|token| tokenizer.token_to_id(token)));
+        let added = tokenizer.get_added_vocabulary().get_vocab();
+        end_tokens.extend(END_TOKENS.into_iter().filter_map(|token| added.get(token)));
         let template = self.metadata.find::<&str>("tokenizer.chat_template")?.map(str::to_owned);
         Ok(Chat::new(tokenizer, config, end_tokens, settings, template))
     }
@@ -122,10 +129,22 @@ impl Gguf {
         Ok(builder.try_single(pieces).map_err(Error::msg)?.special_tokens(specials).build()?)
     }
 
+    /// A folder without `tokenizer.model` has no scores, so the converter gives all its tokens the same one.
+    /// SentencePiece numbers tokens by falling score, which restores their order.
+    fn scores(&self, kinds: &[usize]) -> Result<Vec<f32>> {
+        let scores: Vec<f32> = self.per_token("tokenizer.ggml.scores", kinds.len())?;
+        let mut normal = (0..kinds.len()).filter(|&id| kinds[id] == kind::NORMAL);
+        let first_score = normal.next().map(|id| scores[id]);
+        match normal.all(|id| Some(scores[id]) == first_score) {
+            true => Ok((0..kinds.len()).map(|id| -(id as f32)).collect()),
+            false => Ok(scores),
+        }
+    }
+
     /// SentencePiece joins the neighbours whose union has the highest score. That is BPE, with a merge for
     /// each way to cut a token into two others, in the order of the scores.
     fn sentence_piece(&self, ids: Vocab, kinds: &[usize]) -> Result<Family> {
-        let scores: Vec<f32> = self.per_token("tokenizer.ggml.scores", kinds.len())?;
+        let scores = self.scores(kinds)?;
         let mut cuts = Vec::new();
         for (token, &id) in ids.iter().filter(|&(_, &id)| kinds[id as usize] == kind::NORMAL) {
             let halves = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
@@ -156,14 +175,28 @@ impl Gguf {
             json!({"type": "ByteFallback"}),
             json!({"type": "Fuse"}),
         ];
-        if self.metadata.find("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
-            normalizers.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
+        // Newer tokenizers say whether the text after a special token starts with a space too.
+        let key = "tokenizer.ggml.metaspace.prepend_scheme";
+        let scheme = self.metadata.find::<&str>(key)?;
+        let adds_space = match scheme {
+            None => self.metadata.find("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+            Some("first" | "always") => true,
+            Some("never") => false,
+            Some(other) => bail!("{key} {other:?} is not implemented: {SUPPLY_ONE}"),
+        };
+        if adds_space {
             decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
         }
+        if adds_space && scheme.is_none() {
+            normalizers.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
+        }
+        let pre_tokenizer = scheme.map_or(Value::Null, |scheme| {
+            json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false})
+        });
         Ok(Family {
             model: model.build().map_err(Error::msg)?,
             normalizer: json!({"type": "Sequence", "normalizers": normalizers}),
-            pre_tokenizer: Value::Null,
+            pre_tokenizer,
             decoder: json!({"type": "Sequence", "decoders": decoders}),
             adds_bos: true,
         })
@@ -194,17 +227,17 @@ impl Gguf {
             _ => bail!("tokenizer.ggml.pre {name:?} is not implemented: {SUPPLY_ONE}"),
         };
 
-        let merges =
-            self.metadata.get::<Vec<&str>>("tokenizer.ggml.merges")?.into_iter().map(|merge| {
-                let halves = merge.split_once(' ');
-                let (left, right) =
-                    halves.with_context(|| format!("merge {merge:?} is not two tokens"))?;
-                Ok((left.to_owned(), right.to_owned()))
-            });
-        let model = BPE::builder()
-            .vocab_and_merges(ids, merges.collect::<Result<_>>()?)
-            .ignore_merges(is_llama_3)
-            .build();
+        let mut merges = Merges::new();
+        for merge in self.metadata.get::<Vec<&str>>("tokenizer.ggml.merges")? {
+            // The builder would panic on a union that is longer than every token.
+            let halves = merge.split_once(' ');
+            let halves = halves.filter(|&(left, right)| ids.contains_key(&[left, right].concat()));
+            let (left, right) = halves.with_context(|| {
+                format!("tokenizer.ggml.merges: merge {merge:?} is not two halves of a token")
+            })?;
+            merges.push((left.to_owned(), right.to_owned()));
+        }
+        let model = BPE::builder().vocab_and_merges(ids, merges).ignore_merges(is_llama_3).build();
         Ok(Family {
             model: model.map_err(Error::msg).context("tokenizer.ggml.merges")?,
             normalizer,

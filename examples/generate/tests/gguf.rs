@@ -233,6 +233,43 @@ fn each_family_of_bpe_cuts_text_in_its_own_way() -> Result<()> {
 }
 
 #[test]
+fn sentence_piece_follows_the_scores_spaces_and_end_tokens_of_its_file() -> Result<()> {
+    let tokens = ["<s>", "<|im_end|>", "bc", "ab", "▁", "a", "b", "c"];
+    let chat = |scores: [f32; 8], scheme: Option<&str>| {
+        let (_folder, path) = tiny_file(GgmlDType::F32, |file| {
+            let kinds = [3, 4, 1, 1, 1, 1, 1, 1];
+            set(file, "tokenizer.ggml.model", text("llama"));
+            set(file, "tokenizer.ggml.bos_token_id", U32(0));
+            set(file, "tokenizer.ggml.tokens", Value::Array(tokens.map(text).into()));
+            set(file, "tokenizer.ggml.token_type", Value::Array(kinds.map(I32).into()));
+            set(file, "tokenizer.ggml.scores", Value::Array(scores.map(F32).into()));
+            if let Some(scheme) = scheme {
+                set(file, "tokenizer.ggml.metaspace.prepend_scheme", text(scheme));
+            }
+        })?;
+        let file = Gguf::open(&path)?;
+        file.chat(&file.config()?, Some(file.tokenizer(tokens.len())?))
+    };
+    let pieces = |scores, scheme, input| -> Result<String> {
+        let ids = chat(scores, scheme)?.encode(input, true)?;
+        Ok(ids.iter().map(|&id| tokens[id as usize]).collect::<Vec<_>>().join(" "))
+    };
+    let scores = [0., 0., -2., -1., -3., -3., -3., -3.];
+    assert_eq!(pieces(scores, None, "abc")?, "<s> ▁ ab c");
+    assert_eq!(pieces([-1000.; 8], None, "abc")?, "<s> ▁ a bc");
+    for (scheme, expected) in [
+        (None, "<s> ▁ a <s> ▁ ▁ b <s> ▁ c"),
+        (Some("always"), "<s> ▁ a <s> ▁ b <s> ▁ c"),
+        (Some("first"), "<s> ▁ a <s> ▁ b <s> c"),
+        (Some("never"), "<s> a <s> ▁ b <s> c"),
+    ] {
+        assert_eq!(pieces(scores, scheme, "a<s> b<s>c")?, expected);
+    }
+    assert_eq!(chat(scores, None)?.end_tokens, [1]);
+    Ok(())
+}
+
+#[test]
 fn another_tokenizer_is_refused_by_name_unless_it_is_supplied() -> Result<()> {
     for (key, name) in [("tokenizer.ggml.model", "rwkv"), ("tokenizer.ggml.pre", "tekken")] {
         let (folder, file) = tiny_file(GgmlDType::F32, |file| set(file, key, text(name)))?;
@@ -253,6 +290,8 @@ fn settings_that_are_unknown_or_contradictory_are_named() -> Result<()> {
     for (key, value, cause) in [
         ("general.architecture", text("mamba"), "\"mamba\""),
         ("general.alignment", U32(0), "general.alignment is 0"),
+        ("general.alignment", I32(0), "general.alignment has type 5"),
+        ("general.alignment", Value::U8(0), "general.alignment has type 0"),
         ("llama.expert_count", U32(8), "experts"),
         ("llama.block_count", U32(u32::MAX), "blk.2.attn_norm.weight is missing"),
         ("llama.block_count", U32(1), "blk.1.attn_k.weight has no place"),
@@ -268,6 +307,7 @@ fn settings_that_are_unknown_or_contradictory_are_named() -> Result<()> {
         ("tokenizer.ggml.token_type", Value::Array(vec![I32(1)]), "1 entries for 256 tokens"),
         ("tokenizer.ggml.merges", Value::Array(vec![text("ab")]), "merge \"ab\""),
         ("tokenizer.ggml.merges", Value::Array(vec![text("a b")]), "tokenizer.ggml.merges"),
+        ("tokenizer.ggml.merges", Value::Array(vec![text("Ġ Ġ")]), "merge \"Ġ Ġ\""),
     ] {
         assert_fails(&tiny_file(GgmlDType::F32, |file| set(file, key, value))?.1, "a", "", cause);
     }

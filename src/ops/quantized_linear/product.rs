@@ -14,7 +14,7 @@ use crate::simd::integers::{BLOCK, Floats, IntegerDot, QUADS};
 use crate::simd::{Float, Simd};
 
 /// How far each tile's weights are prefetched.
-const PREFETCH_BYTES: usize = 1024;
+const PREFETCH_BYTES: usize = 512;
 const CACHE_LINE: usize = 64;
 
 /// The sums of one row of activations with one tile.
@@ -24,7 +24,7 @@ pub(super) type Sums = [f32; TILE];
 /// reads several streams from memory faster than one.
 pub(super) struct Product<'a, D> {
     pub(super) dot: D,
-    /// Each tile's weights, and whatever follows them.
+    /// Each tile's weights.
     pub(super) tiles: &'a [&'a [u8]],
     /// `[block, row]`.
     pub(super) x: &'a [Block],
@@ -39,16 +39,25 @@ impl<D: IntegerDot> FormatKernel for Product<'_, D> {
     fn run<const FORMAT: usize>(self) {
         self.dot.vectorize(
             #[inline(always)]
+            // A vector of outputs takes eight registers for its codes.
             move || match const { D::Simd::REGISTERS } {
-                // A vector of outputs takes eight registers for its codes.
-                32.. => self.multiply::<FORMAT, 2, 3>(),
-                _ => self.multiply::<FORMAT, 1, 3>(),
+                32.. => self.multiply_any_rows::<FORMAT, 2>(),
+                _ => self.multiply_any_rows::<FORMAT, 1>(),
             },
         );
     }
 }
 
 impl<D: IntegerDot> Product<'_, D> {
+    #[inline(always)]
+    fn multiply_any_rows<const FORMAT: usize, const VECTORS: usize>(self) {
+        match self.rows {
+            // With a constant, the loops over rows vanish, and codes go straight into their products.
+            1 => Self { rows: 1, ..self }.multiply::<FORMAT, VECTORS, 1>(),
+            _ => self.multiply::<FORMAT, VECTORS, 3>(),
+        }
+    }
+
     /// `VECTORS` vectors of outputs meet `ROWS` rows at once, which hides the latency of the dot product.
     #[inline(always)]
     fn multiply<const FORMAT: usize, const VECTORS: usize, const ROWS: usize>(self) {

@@ -89,13 +89,16 @@ macro_rules! products_in_one_instruction {
     };
 }
 
-/// `maddubs` adds pairs of products in 16 bits, where it saturates. So only as many quads are summed there
-/// as always fit, and codes of 8 bits, of which not even one pair does, are multiplied in two halves.
+/// `maddubs` multiplies unsigned by signed bytes and adds pairs of products in 16 bits, where it saturates.
+/// So only as many quads are summed there as always fit. Codes of 8 bits are signed and give their signs to
+/// `x`, which lets one pair fit.
 macro_rules! products_in_pairs {
-    ($maddubs:ident, $add_16:ident, $madd:ident, $add_32:ident) => {
+    ($maddubs:ident, $add_16:ident, $madd:ident, $add_32:ident, $abs:ident, $with_signs:ident) => {
+        const SIGNED_CODES: bool = true;
+
         #[inline(always)]
         fn max_quads(bits: u32) -> usize {
-            let largest_code = if bits == 8 { 15 } else { (1 << bits) - 1 };
+            let largest_code = if bits == 8 { 128 } else { (1 << bits) - 1 };
             QUADS.min(i16::MAX as usize / (2 * largest_code * 127))
         }
 
@@ -108,26 +111,29 @@ macro_rules! products_in_pairs {
             x: &[i8; BLOCK],
             quads: Range<usize>,
         ) -> Self::Ints {
-            let nibbles = self.splat(0x0f0f_0f0f);
-            let mut low = self.splat(0);
-            let mut high = self.splat(0);
+            let mut pairs = self.splat(0);
             // SAFETY: `self` proves that the instructions exist, and they touch no memory.
             unsafe {
                 for index in quads {
                     let x = self.splat(quad(x, index));
-                    let mut codes = codes[index];
-                    if bits == 8 {
-                        let high_codes = self.and(self.shift_right(codes, 4), nibbles);
-                        high = $add_16(high, $maddubs(high_codes, x));
-                        codes = self.and(codes, nibbles);
-                    }
-                    low = $add_16(low, $maddubs(codes, x));
+                    let codes = codes[index];
+                    let products = match bits {
+                        8 => $maddubs($abs(codes), $with_signs(x, codes)),
+                        _ => $maddubs(codes, x),
+                    };
+                    pairs = $add_16(pairs, products);
                 }
-                let sums = $add_32(sums, $madd(low, self.splat(0x0001_0001)));
-                if bits == 8 { $add_32(sums, $madd(high, self.splat(0x0010_0010))) } else { sums }
+                $add_32(sums, $madd(pairs, self.splat(0x0001_0001)))
             }
         }
     };
+}
+
+/// Negates the bytes of `x` where those of `signs` are negative.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn with_signs_512(x: __m512i, signs: __m512i) -> __m512i {
+    _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(signs), _mm512_setzero_si512(), x)
 }
 
 /// Declares a token that holds `$simd` and has found `$extension`, if there is one.
@@ -175,7 +181,14 @@ token!(
 
 token!(Avx512Pairs(Avx512), "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c", {
     lanes_of_512_bits!();
-    products_in_pairs!(_mm512_maddubs_epi16, _mm512_add_epi16, _mm512_madd_epi16, _mm512_add_epi32);
+    products_in_pairs!(
+        _mm512_maddubs_epi16,
+        _mm512_add_epi16,
+        _mm512_madd_epi16,
+        _mm512_add_epi32,
+        _mm512_abs_epi8,
+        with_signs_512
+    );
 });
 
 token!(AvxVnni(Avx2) with "avxvnni", "avx2,fma,f16c,avxvnni", {
@@ -185,5 +198,12 @@ token!(AvxVnni(Avx2) with "avxvnni", "avx2,fma,f16c,avxvnni", {
 
 token!(Avx2Pairs(Avx2), "avx2,fma,f16c", {
     lanes_of_256_bits!();
-    products_in_pairs!(_mm256_maddubs_epi16, _mm256_add_epi16, _mm256_madd_epi16, _mm256_add_epi32);
+    products_in_pairs!(
+        _mm256_maddubs_epi16,
+        _mm256_add_epi16,
+        _mm256_madd_epi16,
+        _mm256_add_epi32,
+        _mm256_abs_epi8,
+        _mm256_sign_epi8
+    );
 });

@@ -1,7 +1,7 @@
 //! The dot products of each row of one matrix with each row of another.
 
 use super::tiles::{self, for_each_tile, multiply_add};
-use super::{Ahead, LINE_BYTES, Matrix, fits};
+use super::{Ahead, LINE_BYTES, Matrix, Multiplier, fits};
 use crate::simd::{Float, Simd};
 
 /// A core reads this many distant runs of memory almost twice as fast as one.
@@ -11,30 +11,32 @@ const LEAD_BYTES: usize = 512;
 
 /// Sets `out[i * out_stride + j]` to the dot product of row `i` of `a` and row `j` of `b`.
 ///
-/// Each tile of `a` passes over all of `b`, so `b` should fit a cache.
+/// An element of `a` is one of the multiplier's lanes. Each tile of `a` passes over all of `b`, so `b`
+/// should fit a cache.
 #[inline(never)]
-pub(crate) fn dot_products<S: Simd, T: Float>(
-    simd: S,
+pub(crate) fn dot_products<M: Multiplier<T>, T: Float>(
+    multiplier: M,
     a: Matrix<'_, f32>,
     b: Matrix<'_, T>,
     (out, out_stride): (&mut [f32], usize),
     ahead: Ahead,
 ) {
-    let turns = tiles::count::<S>(a.rows, b.rows.next_multiple_of(4)) * (a.columns / S::LANES);
+    let turns =
+        tiles::count::<M::Simd>(a.rows, b.rows.next_multiple_of(4)) * (b.columns / M::WIDTH);
     let mut ahead = ahead.per_turn(turns, b);
-    for_each_tile!(S, a.rows, rows, R, W => {
+    for_each_tile!(M::Simd, a.rows, rows, R, W => {
         let (a, out) = (a.rows(rows.clone()), (&mut out[rows.start * out_stride..], out_stride));
-        ahead = simd.vectorize(
+        ahead = multiplier.compile(
             #[inline(always)]
-            move || row_of_tiles::<S, T, R, W>(simd, a, b, out, ahead),
+            move || row_of_tiles::<M, T, R, W>(multiplier, a, b, out, ahead),
         );
     });
 }
 
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
-fn row_of_tiles<S: Simd, T: Float, const R: usize, const W: usize>(
-    simd: S,
+fn row_of_tiles<M: Multiplier<T>, T: Float, const R: usize, const W: usize>(
+    multiplier: M,
     a: Matrix<'_, f32>,
     b: Matrix<'_, T>,
     (out, out_stride): (&mut [f32], usize),
@@ -43,13 +45,13 @@ fn row_of_tiles<S: Simd, T: Float, const R: usize, const W: usize>(
     assert!(fits(out.len(), [R, b.rows], out_stride));
     let mut first = 0;
     while first < b.rows {
-        let products = tile::<S, T, R, W>(
-            simd,
+        let products = tile::<M, T, R, W>(
+            multiplier,
             a,
             b,
             first,
             #[inline(always)]
-            |_| ahead.fetch::<S, T, W>(simd),
+            |_| ahead.fetch::<M, T, W>(multiplier),
         );
         for i in 0..R {
             let at = i * out_stride + first;
@@ -70,23 +72,23 @@ fn row_of_tiles<S: Simd, T: Float, const R: usize, const W: usize>(
 }
 
 /// The dot products of the `R` rows of `a` with up to [`STREAMS`] rows of `b`, each of which is a piece
-/// of a long run that the caller goes on to read. It belongs inside [`Simd::vectorize`].
+/// of a long run that the caller goes on to read. It belongs inside [`Multiplier::compile`].
 #[inline(always)]
-pub(crate) fn dot_streams<S: Simd, T: Float, const R: usize>(
-    simd: S,
+pub(crate) fn dot_streams<M: Multiplier<T>, T: Float, const R: usize>(
+    multiplier: M,
     a: Matrix<'_, f32>,
     b: Matrix<'_, T>,
 ) -> [[f32; STREAMS]; R] {
     tile(
-        simd,
+        multiplier,
         a,
         b,
         0,
         #[inline(always)]
         |columns| {
-            if columns[0].addr() % LINE_BYTES < S::LANES * size_of::<T>() {
+            if columns[0].addr() % LINE_BYTES < M::WIDTH * size_of::<T>() {
                 for column in columns {
-                    simd.prefetch(column.cast::<u8>().wrapping_add(LEAD_BYTES));
+                    multiplier.simd().prefetch(column.cast::<u8>().wrapping_add(LEAD_BYTES));
                 }
             }
         },
@@ -97,15 +99,17 @@ pub(crate) fn dot_streams<S: Simd, T: Float, const R: usize>(
 /// are missing. `before_turn` gets the addresses of each turn's vectors in those rows.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
-fn tile<S: Simd, T: Float, const R: usize, const W: usize>(
-    simd: S,
+fn tile<M: Multiplier<T>, T: Float, const R: usize, const W: usize>(
+    multiplier: M,
     a: Matrix<'_, f32>,
     b: Matrix<'_, T>,
     first: usize,
     mut before_turn: impl FnMut([*const T; W]),
 ) -> [[f32; W]; R] {
-    assert!(a.rows == R && a.columns == b.columns && first < b.rows);
-    let (whole, rest) = (a.columns - a.columns % S::LANES, a.columns % S::LANES);
+    assert!(a.rows == R && a.columns == b.columns.div_ceil(M::DEPTH) && first < b.rows);
+    let simd = multiplier.simd();
+    let rest = b.columns % M::WIDTH;
+    let whole = b.columns - rest;
     let mut b_rows = [b.row(first); W];
     for j in 1..W {
         b_rows[j] = b.row((first + j).min(b.rows - 1));
@@ -117,28 +121,33 @@ fn tile<S: Simd, T: Float, const R: usize, const W: usize>(
             columns[j] = b_rows[j].wrapping_add(at);
         }
         before_turn(columns);
-        multiply_add(
-            simd,
+        multiply_add::<M, T, R, W>(
+            multiplier,
             &mut sums,
             // SAFETY: `i < R`, and a whole vector from `at` on lies in the row.
             #[inline(always)]
-            |i| unsafe { simd.load(a.row(i).add(at)) },
+            |i| unsafe { simd.load(a.row(i).add(at / M::DEPTH)) },
             // SAFETY: likewise, and each of `b_rows` exists.
             #[inline(always)]
-            |j| unsafe { simd.load(columns[j]) },
+            |j| unsafe { multiplier.load_lanes(columns[j]) },
         );
-        at += S::LANES;
+        at += M::WIDTH;
     }
     if rest > 0 {
-        multiply_add(
-            simd,
+        let lanes = rest.div_ceil(M::DEPTH);
+        multiply_add::<M, T, R, W>(
+            multiplier,
             &mut sums,
-            // SAFETY: `i < R`, and the row has `rest` elements from `whole` on.
+            // SAFETY: `i < R`, and the row has `lanes` elements from `whole` on.
             #[inline(always)]
-            |i| unsafe { simd.load_first(a.row(i).add(whole), rest, 0.0) },
-            // SAFETY: likewise, and each of `b_rows` exists.
+            |i| unsafe {
+                let from = a.row(i).add(whole / M::DEPTH);
+                let is_whole = M::DEPTH > 1 && lanes == M::Simd::LANES;
+                if is_whole { simd.load(from) } else { simd.load_first(from, lanes, 0.0) }
+            },
+            // SAFETY: each of `b_rows` exists, and has `rest` elements from `whole` on.
             #[inline(always)]
-            |j| unsafe { simd.load_first(b_rows[j].add(whole), rest, T::ZERO) },
+            |j| unsafe { multiplier.load_last_lanes(b_rows[j].add(whole), rest) },
         );
     }
     sum_each(simd, sums)

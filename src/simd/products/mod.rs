@@ -3,7 +3,10 @@
 //! In both, the order of an element's sum depends on nothing but its length and the instruction set.
 //! So a row's result has the same bits whichever rows share its call, and whatever its tile's shape.
 
+#[cfg(target_arch = "x86_64")]
+mod avx512_bf16;
 mod dot;
+mod multiplier;
 mod tiles;
 mod weighted;
 
@@ -11,6 +14,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 pub(crate) use dot::{STREAMS, dot_products, dot_streams};
+pub(crate) use multiplier::{Multiplier, bf16_pairs};
 pub(crate) use weighted::add_weighted_rows;
 
 use super::{Float, Simd};
@@ -96,8 +100,9 @@ impl Ahead {
 
     /// Fetches as much as `W` vectors of `T` from this piece's start, and moves on to the next piece.
     #[inline(always)]
-    fn fetch<S: Simd, T, const W: usize>(&mut self, simd: S) {
-        for line in 0..(W * S::LANES * size_of::<T>()).div_ceil(LINE_BYTES) {
+    fn fetch<M: Multiplier<T>, T, const W: usize>(&mut self, multiplier: M) {
+        let simd = multiplier.simd();
+        for line in 0..(W * M::WIDTH * size_of::<T>()).div_ceil(LINE_BYTES) {
             simd.prefetch(self.address.wrapping_add(line * LINE_BYTES));
         }
         self.address = self.address.wrapping_add(self.bytes);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::multiplier::{Multiplier, Vector};
 use crate::simd::Simd;
 
 pub(super) const MOST_ROWS: usize = 6;
@@ -63,12 +64,13 @@ pub(super) use for_each_tile;
 /// the shorter side waits in registers.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
-pub(super) fn multiply_add<S: Simd, const R: usize, const W: usize>(
-    simd: S,
-    sums: &mut [[S::Vector; W]; R],
-    left: impl Fn(usize) -> S::Vector,
-    right: impl Fn(usize) -> S::Vector,
+pub(super) fn multiply_add<M: Multiplier<T>, T, const R: usize, const W: usize>(
+    multiplier: M,
+    sums: &mut [[Vector<M, T>; W]; R],
+    left: impl Fn(usize) -> Vector<M, T>,
+    right: impl Fn(usize) -> Vector<M, T>,
 ) {
+    let simd = multiplier.simd();
     if const { R < W } {
         let mut lefts = [simd.splat(0.0); R];
         for i in 0..R {
@@ -77,7 +79,7 @@ pub(super) fn multiply_add<S: Simd, const R: usize, const W: usize>(
         for j in 0..W {
             let right = right(j);
             for i in 0..R {
-                sums[i][j] = simd.mul_add(lefts[i], right, sums[i][j]);
+                sums[i][j] = multiplier.add_products(lefts[i], right, sums[i][j]);
             }
         }
     } else {
@@ -88,7 +90,7 @@ pub(super) fn multiply_add<S: Simd, const R: usize, const W: usize>(
         for i in 0..R {
             let left = left(i);
             for j in 0..W {
-                sums[i][j] = simd.mul_add(left, rights[j], sums[i][j]);
+                sums[i][j] = multiplier.add_products(left, rights[j], sums[i][j]);
             }
         }
     }

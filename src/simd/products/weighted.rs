@@ -66,7 +66,7 @@ impl<T: Float> WeightedTiles<'_, T> {
                 self.ahead.fetch::<S, T, W>(simd);
             }
             let from = values.row(row).wrapping_add(at);
-            multiply_add(
+            multiply_add::<S, T, R, W>(
                 simd,
                 &mut sums,
                 // SAFETY: `i < R`, and `weights` has a column for each row of `values`.

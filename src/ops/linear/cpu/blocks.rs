@@ -3,10 +3,10 @@
 
 use candle_core::{Result, WithDType};
 
-use super::{Job, MOST_INPUTS_PER_PASS, Widen, add, padded};
+use super::{Job, MOST_INPUTS_PER_PASS, Widen, add, has_contiguous_rows, padded};
 use crate::backend::cpu::{Claims, Scratch, with_float};
 use crate::simd::dispatch::Kernel;
-use crate::simd::products::{Ahead, Matrix, dot_products};
+use crate::simd::products::{Ahead, Matrix, Multiplier, dot_products};
 use crate::simd::{Float, MAX_LANES, Simd};
 
 /// With more rows, a copy of the block in f32 is cheaper than widening it in every tile.
@@ -27,11 +27,16 @@ pub(super) struct Blocks<'a> {
 
 impl<'a> Blocks<'a> {
     pub(super) fn new(job: &'a Job<'a>) -> Self {
-        let copies = job.rows.len() > MOST_ROWS_WITHOUT_COPY || !job.has_contiguous_weights();
+        let is_tall = job.rows.len() > MOST_ROWS_WITHOUT_COPY;
+        let copies = (is_tall && !job.is_paired) || !has_contiguous_rows(job.weight);
         let copy_stride = copies.then(|| padded(job.inputs.min(MOST_INPUTS_PER_PASS)));
         // Without a copy, short blocks end closer together. Each stores whole vectors of results.
-        let outputs =
-            copy_stride.map_or(1, |stride| MOST_COPIED_OUTPUTS.min(COPY_ELEMENTS / stride));
+        let outputs = match copy_stride {
+            Some(stride) => MOST_COPIED_OUTPUTS.min(COPY_ELEMENTS / stride),
+            // Pairs need no widening. Their block has the bytes of a copy.
+            None if is_tall => COPY_ELEMENTS / MOST_INPUTS_PER_PASS,
+            None => 1,
+        };
         Self { job, outputs: outputs.next_multiple_of(MAX_LANES), copy_stride }
     }
 
@@ -39,7 +44,12 @@ impl<'a> Blocks<'a> {
         self.job.outputs.div_ceil(self.outputs)
     }
 
-    fn multiply<S: Simd, W: Float + WithDType>(self, simd: S, claims: Claims<'_>) -> Result<()> {
+    pub(super) fn multiply<M: Multiplier<W>, W: Float + WithDType>(
+        self,
+        multiplier: M,
+        claims: Claims<'_>,
+    ) -> Result<()> {
+        let simd = multiplier.simd();
         let Self { job, outputs, copy_stride } = self;
         let (copy_len, sums_len) = (outputs * copy_stride.unwrap_or(0), outputs * job.rows.len());
         let (mut scratch, passes) =
@@ -62,7 +72,7 @@ impl<'a> Blocks<'a> {
                     dot_products(simd, panel, Matrix::new(copy, dims, stride), out, ahead);
                 } else {
                     dot_products(
-                        simd,
+                        multiplier,
                         panel,
                         Matrix::new(&weights[pass.start..], dims, stride),
                         out,

@@ -2,7 +2,7 @@
 //!
 //! A dot product keeps a sum in each lane of a vector, and adds the lanes at its end. Here a lane's sums
 //! for many outputs are a row of their own, and those rows are added in the same order. So the results
-//! have the bits that a weight stored by rows gives.
+//! have the bits that a weight stored by rows gives, unless that one takes the bf16 dot product.
 
 use std::ops::Range;
 

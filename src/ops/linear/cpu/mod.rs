@@ -5,25 +5,27 @@
 
 mod blocks;
 mod columns;
+mod rounding;
 mod streams;
 
 use std::ops::Range;
 
-use candle_core::{Result, WithDType};
+use candle_core::{DType, Result, WithDType};
 
 use self::blocks::Blocks;
 use self::columns::Columns;
+use self::rounding::{PairUp, RoundToBf16};
 use self::streams::Streams;
 use crate::backend::cpu::{
     Input, NewOutput, Scratch, Widen, share_out, share_runs, threads_for, with_float,
 };
 use crate::layout::Rows;
-use crate::simd::dispatch::{InstructionSet, Kernel};
-use crate::simd::products::Matrix;
+use crate::simd::dispatch::InstructionSet;
+use crate::simd::products::{Matrix, bf16_pairs};
 use crate::simd::row::{Row, in_place};
 use crate::simd::{MAX_LANES, Simd};
 
-/// A tile's rows of this many inputs stay in the first cache while weights stream past.
+/// A tile's rows of this many inputs, or pairs of them, stay in the first cache while weights stream past.
 const MOST_INPUTS_PER_PASS: usize = 1024;
 /// A panel has about this many elements, but no fewer rows than repay reading the weights again.
 const PANEL_ELEMENTS: usize = 1 << 18;
@@ -54,6 +56,11 @@ pub(super) fn run(
         Result::Ok(to)
     });
     let bias = bias.transpose()?;
+    // The number of rows has no say in this, so that a row's bits ignore its batch.
+    let is_paired = weight.dtype() == DType::BF16
+        && (rounds || x.dtype() == DType::BF16)
+        && has_contiguous_rows(weight)
+        && bf16_pairs(set).is_some();
 
     for first_row in (0..rows).step_by(panel_rows) {
         let rows = first_row..rows.min(first_row + panel_rows);
@@ -65,14 +72,17 @@ pub(super) fn run(
             |(share, to)| {
                 let first_row = first_row + share * ROWS_WIDENED_AT_ONCE;
                 set.run(Widen { from: x, first_row, columns: 0..inputs, to, stride })?;
-                if rounds {
+                if is_paired {
+                    set.run(PairUp { rows: to, inputs });
+                } else if rounds {
                     set.run(RoundToBf16(to));
                 }
                 Ok(())
             },
         )?;
 
-        Job { out, weight, bias: bias.as_deref(), panel, rows, inputs, outputs }.run(set)?;
+        Job { out, weight, bias: bias.as_deref(), panel, is_paired, rows, inputs, outputs }
+            .run(set)?;
     }
     Ok(())
 }
@@ -82,26 +92,9 @@ fn padded(len: usize) -> usize {
     (len.div_ceil(MAX_LANES) | 1) * MAX_LANES
 }
 
-struct RoundToBf16<'a>(&'a mut [f32]);
-
-impl Kernel for RoundToBf16<'_> {
-    type Output = ();
-
-    fn run<S: Simd>(self, simd: S) {
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                let (from, to) = in_place(self.0);
-                to.map_from(
-                    simd,
-                    from,
-                    // The high half of a pair, beside a zero, is the same value as an f32.
-                    #[inline(always)]
-                    |value| simd.pack_bf16(simd.splat(0.0), value),
-                );
-            },
-        );
-    }
+/// Whether each of the weight's rows is one run of memory, which an empty row is not.
+fn has_contiguous_rows(weight: &Input<'_>) -> bool {
+    weight.layout().dims()[1] > 0 && Rows::new(weight.layout()).stride == 1
 }
 
 struct Job<'a> {
@@ -109,6 +102,8 @@ struct Job<'a> {
     weight: &'a Input<'a>,
     bias: Option<&'a [f32]>,
     panel: &'a [f32],
+    /// Whether each element of the panel holds two inputs in bf16, for the processor's dot product.
+    is_paired: bool,
     /// The panel's, among all.
     rows: Range<usize>,
     inputs: usize,
@@ -119,21 +114,23 @@ impl Job<'_> {
     fn run(&self, set: InstructionSet) -> Result<()> {
         let per_weight = self.weight.dtype().size_in_bytes() + self.rows.len() / 2;
         let work = (self.outputs * self.inputs).saturating_mul(per_weight);
-        if self.rows.len() <= streams::MOST_ROWS && self.has_contiguous_weights() {
+        let pairs = bf16_pairs(set).filter(|_| self.is_paired);
+        if self.rows.len() <= streams::MOST_ROWS && has_contiguous_rows(self.weight) {
             let streams = Streams::new(self);
-            share_runs(streams.claims(), work, |claims| set.run((streams, claims)))
-        } else if !self.has_contiguous_weights() && self.has_contiguous_columns() {
+            share_runs(streams.claims(), work, |claims| match pairs {
+                Some(pairs) => streams.multiply(pairs, claims),
+                None => set.run((streams, claims)),
+            })
+        } else if !has_contiguous_rows(self.weight) && self.has_contiguous_columns() {
             let columns = Columns::new(self, threads_for(work));
             share_runs(columns.claims(), work, |claims| set.run((columns, claims)))
         } else {
             let blocks = Blocks::new(self);
-            share_runs(blocks.claims(), work, |claims| set.run((blocks, claims)))
+            share_runs(blocks.claims(), work, |claims| match pairs {
+                Some(pairs) => blocks.multiply(pairs, claims),
+                None => set.run((blocks, claims)),
+            })
         }
-    }
-
-    /// Whether each of the weight's rows is one run of memory, which an empty row is not.
-    fn has_contiguous_weights(&self) -> bool {
-        self.inputs > 0 && Rows::new(self.weight.layout()).stride == 1
     }
 
     fn has_contiguous_columns(&self) -> bool {
@@ -152,14 +149,21 @@ impl Job<'_> {
 
     /// The inputs of each partial dot product. Without inputs there is one, which is empty.
     fn passes(&self) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-        let count = self.inputs.div_ceil(MOST_INPUTS_PER_PASS).max(1);
+        let count = self.inputs.div_ceil(MOST_INPUTS_PER_PASS * self.depth()).max(1);
         let (inputs, len) = (self.inputs, self.inputs.div_ceil(count).next_multiple_of(64));
         (0..count).map(move |pass| inputs.min(pass * len)..inputs.min((pass + 1) * len))
     }
 
     #[inline(always)]
     fn panel(&self, pass: &Range<usize>) -> Matrix<'_, f32> {
-        Matrix::new(&self.panel[pass.start..], [self.rows.len(), pass.len()], padded(self.inputs))
+        let dims = [self.rows.len(), pass.len().div_ceil(self.depth())];
+        Matrix::new(&self.panel[pass.start / self.depth()..], dims, padded(self.inputs))
+    }
+
+    /// The inputs in each element of the panel.
+    #[inline(always)]
+    fn depth(&self) -> usize {
+        1 + usize::from(self.is_paired)
     }
 
     /// Adds the bias to these columns of each row of `sums`, which lie `stride` apart, and stores them.

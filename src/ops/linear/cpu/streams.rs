@@ -6,7 +6,7 @@ use candle_core::{Result, WithDType};
 use super::Job;
 use crate::backend::cpu::{Claims, Scratch, with_float};
 use crate::simd::dispatch::Kernel;
-use crate::simd::products::{Matrix, STREAMS, dot_streams};
+use crate::simd::products::{Matrix, Multiplier, STREAMS, dot_streams};
 use crate::simd::{Float, Simd};
 
 /// With more, AVX2 lacks the registers for a tile as wide as [`STREAMS`].
@@ -33,9 +33,21 @@ impl<'a> Streams<'a> {
         self.length.div_ceil(self.tiles_per_claim)
     }
 
-    fn multiply<S: Simd, W: Float + WithDType, const ROWS: usize>(
+    pub(super) fn multiply<M: Multiplier<W>, W: Float + WithDType>(
         self,
-        simd: S,
+        multiplier: M,
+        claims: Claims<'_>,
+    ) -> Result<()> {
+        match self.job.rows.len() {
+            1 => self.multiply_rows::<M, W, 1>(multiplier, claims),
+            2 => self.multiply_rows::<M, W, 2>(multiplier, claims),
+            _ => self.multiply_rows::<M, W, MOST_ROWS>(multiplier, claims),
+        }
+    }
+
+    fn multiply_rows<M: Multiplier<W>, W: Float + WithDType, const ROWS: usize>(
+        self,
+        multiplier: M,
         claims: Claims<'_>,
     ) -> Result<()> {
         let Self { job, length, tiles_per_claim } = self;
@@ -44,7 +56,7 @@ impl<'a> Streams<'a> {
         let sums = &mut *scratch;
         for first in claims.map(|claim| claim * tiles_per_claim) {
             let end = length.min(first + tiles_per_claim);
-            simd.vectorize(
+            multiplier.compile(
                 #[inline(always)]
                 || {
                     for tile in first..end {
@@ -54,7 +66,8 @@ impl<'a> Streams<'a> {
                         for pass in passes.clone() {
                             let from = &weights[tile * stride + pass.start..];
                             let rows = Matrix::new(from, [streams, pass.len()], length * stride);
-                            let products = dot_streams::<S, W, ROWS>(simd, job.panel(&pass), rows);
+                            let products =
+                                dot_streams::<M, W, ROWS>(multiplier, job.panel(&pass), rows);
                             for (row, products) in products.iter().enumerate() {
                                 for (stream, product) in products.iter().enumerate() {
                                     let sum = &mut sums
@@ -69,7 +82,9 @@ impl<'a> Streams<'a> {
             for (stream, sums) in sums.chunks_mut(ROWS * tiles_per_claim).enumerate() {
                 let column = |tile| job.outputs.min(tile + stream * length);
                 // SAFETY: these columns are the claimed tiles' in this stream, and streams do not overlap.
-                unsafe { job.store(simd, column(first)..column(end), sums, tiles_per_claim) }?;
+                unsafe {
+                    job.store(multiplier.simd(), column(first)..column(end), sums, tiles_per_claim)
+                }?;
             }
         }
         Ok(())
@@ -81,10 +96,6 @@ impl Kernel for (Streams<'_>, Claims<'_>) {
 
     fn run<S: Simd>(self, simd: S) -> Result<()> {
         let (streams, claims) = self;
-        with_float!(streams.job.weight.dtype(), W => match streams.job.rows.len() {
-            1 => streams.multiply::<S, W, 1>(simd, claims),
-            2 => streams.multiply::<S, W, 2>(simd, claims),
-            _ => streams.multiply::<S, W, MOST_ROWS>(simd, claims),
-        })
+        with_float!(streams.job.weight.dtype(), W => streams.multiply::<S, W>(simd, claims))
     }
 }
