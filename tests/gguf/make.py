@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import gguf
 import sentencepiece
@@ -29,7 +28,7 @@ TEXTS = [
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}"
 
 
-def train_tokenizer(folder: Path) -> Any:
+def train_tokenizer(folder: Path) -> sentencepiece.SentencePieceProcessor:
     sentencepiece.SentencePieceTrainer.train(
         input=HERE.parents[1] / "LICENSE-APACHE",
         model_prefix=folder / "tokenizer",
@@ -46,7 +45,7 @@ def train_tokenizer(folder: Path) -> Any:
     return sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
 
 
-def random_model(vocabulary: int) -> Any:
+def random_model(vocabulary: int) -> transformers.LlamaForCausalLM:
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=vocabulary,
@@ -75,7 +74,7 @@ def random_model(vocabulary: int) -> Any:
     return model
 
 
-def take_quantized_weights(model: Any, path: Path) -> None:
+def take_quantized_weights(model: transformers.LlamaForCausalLM, path: Path) -> None:
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, LAYERS)
     for name, weight in model.named_parameters():
@@ -96,9 +95,9 @@ def main(llama_cpp: Path) -> None:
         model.save_pretrained(folder)
         floats = folder / "f32.gguf"
         quantized = folder / "q4_k_m.gguf"
-        convert = [sys.executable, llama_cpp / "convert_hf_to_gguf.py", folder]
+        convert: list[str | Path] = [sys.executable, llama_cpp / "convert_hf_to_gguf.py", folder]
         programs = llama_cpp / "build/bin"
-        commands: list[list[Any]] = [
+        commands: list[list[str | Path]] = [
             [*convert, "--outtype", "f32", "--model-name", "tiny", "--outfile", floats],
             [programs / "llama-quantize", floats, quantized, "Q4_K_M"],
             [programs / "llama-gguf-split", "--split-max-tensors", "7", quantized, HERE / "tiny"],

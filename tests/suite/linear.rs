@@ -187,10 +187,9 @@ fn rounded_activations_give_the_results_of_bf16_inputs() {
             let rounding = plain.clone().round_activations(true);
             let found = rounding.forward(&x)?;
             if dtype == DType::BF16 {
-                assert_eq!(
-                    bits(&found)?,
-                    bits(&rounding.forward(&rounded.to_dtype(DType::F32)?)?)?
-                );
+                let widened = rounded.to_dtype(DType::F32)?;
+                assert_matches_f64(&rounding, &widened)?;
+                assert_eq!(bits(&found)?, bits(&rounding.forward(&widened)?)?);
                 assert_eq!(bits(&found.to_dtype(dtype)?)?, bits(&plain.forward(&rounded)?)?);
                 assert_ne!(bits(&found)?, bits(&plain.forward(&x)?)?);
             } else {
