@@ -24,8 +24,9 @@ const PANEL_BYTES: usize = 400 << 10;
 const PANEL_ROWS: Range<usize> = 64..128;
 /// The blocks of each row that one thread quantizes at a time.
 const BLOCKS_PER_PIECE: usize = 8;
-/// The most tiles that are read side by side.
-const MAX_STREAMS: usize = 4;
+/// The most tiles that are read side by side. With more, one load instruction would step evenly from tile to
+/// tile, and Zen 5 would spend up to half of its bandwidth on fetching the steps that it expects next.
+const MAX_STREAMS: usize = 2;
 /// The rows of sums, over all streams, that stay in L1.
 const MAX_SUMS: usize = 128;
 

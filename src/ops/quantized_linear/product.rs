@@ -13,8 +13,8 @@ use super::format::{FORMATS, FormatKernel, LINE, Scale, SubScales, TILE};
 use crate::simd::integers::{BLOCK, Floats, IntegerDot, QUADS};
 use crate::simd::{Float, Simd};
 
-/// How far each tile's weights are prefetched.
-const PREFETCH_BYTES: usize = 512;
+/// How far each tile's weights are prefetched. It spans several blocks, which take up to 1,088 bytes each.
+const PREFETCH_BYTES: usize = 3072;
 const CACHE_LINE: usize = 64;
 
 /// The sums of one row of activations with one tile.
