@@ -101,6 +101,16 @@ fn peak_memory(path: &Path) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?.trim().to_owned())
 }
 
+/// The faster of two patterns counts, since processors differ in which they prefer.
+fn reads_per_second(words: &[u64], reads: usize) -> f64 {
+    let rate = |read: fn(&[u64])| {
+        let start = Instant::now();
+        (0..reads).for_each(|_| read(words));
+        reads as f64 / start.elapsed().as_secs_f64()
+    };
+    rate(reading::read_once).max(rate(reading::read_in_streams::<4, 16>))
+}
+
 /// `filters` pick formats by name.
 pub fn run(peer: Option<&LlamaCpp>, filters: &[String]) -> Result<()> {
     let names = CASES.map(|case| case.name).join(" | ");
@@ -131,10 +141,7 @@ pub fn run(peer: Option<&LlamaCpp>, filters: &[String]) -> Result<()> {
                     let rate = time_ours()?;
                     ours.push(rate);
                     if case.name == CASES[0].name {
-                        let start = Instant::now();
-                        (0..case.tokens).for_each(|_| reading::read_once(&words));
-                        shares_of_the_limit
-                            .push(rate * start.elapsed().as_secs_f64() / case.tokens as f64);
+                        shares_of_the_limit.push(rate / reads_per_second(&words, case.tokens));
                     }
                     if let Some(peer) = peer {
                         theirs.push(peer.best_rate(&path, &mut flash_attention, case)?);

@@ -7,26 +7,29 @@ use candle_core::utils::barrier_pool;
 
 type Line = [u64; 8];
 
-const STREAMS: usize = 8;
-const LEAD_LINES: usize = 8;
 /// Threads take the data in pieces of up to this many lines, so that a slow one holds up little.
 const PIECE_LINES: usize = 16 << 10;
 
-/// Reads `words` on candle's threads, in the fastest way that we know: each follows several streams and
-/// on x86-64 fetches ahead in them, which keeps the most loads in flight.
+/// Reads `words` on candle's threads. Each follows several streams and on x86-64 fetches ahead in them,
+/// which keeps the most loads in flight.
 pub fn read_once(words: &[u64]) {
+    read_in_streams::<8, 8>(words);
+}
+
+/// [`read_once`] in another pattern. Zen 5 reads a tenth faster with four streams and a lead of 16.
+pub fn read_in_streams<const STREAMS: usize, const LEAD_LINES: usize>(words: &[u64]) {
     let ((lines, _), taken) = (words.as_chunks(), AtomicUsize::new(0));
     let piece_lines = lines.len().div_ceil(barrier_pool().n_workers() + 1).clamp(1, PIECE_LINES);
     barrier_pool().execute(|_| {
         while let Some(piece) = lines.chunks(piece_lines).nth(taken.fetch_add(1, Ordering::Relaxed))
         {
-            black_box(read_piece(piece));
+            black_box(read_piece::<STREAMS, LEAD_LINES>(piece));
         }
     });
 }
 
 /// Memory delivers whole lines, so one word of each is enough.
-fn read_piece(lines: &[Line]) -> u64 {
+fn read_piece<const STREAMS: usize, const LEAD_LINES: usize>(lines: &[Line]) -> u64 {
     // An odd length keeps the streams out of each other's cache sets.
     let length = lines.len().div_ceil(STREAMS) | 1;
     let mut all = 0;

@@ -98,12 +98,16 @@ impl Ahead {
         }
     }
 
-    /// Fetches as much as `W` vectors of `T` from this piece's start, and moves on to the next piece.
+    /// Fetches up to `W` vectors of `T` from this piece's start, and moves on to the next piece.
     #[inline(always)]
     fn fetch<M: Multiplier<T>, T, const W: usize>(&mut self, multiplier: M) {
         let simd = multiplier.simd();
-        for line in 0..(W * M::WIDTH * size_of::<T>()).div_ceil(LINE_BYTES) {
-            simd.prefetch(self.address.wrapping_add(line * LINE_BYTES));
+        simd.prefetch(self.address);
+        // A tall product has so many turns that one line covers a piece, and more would only take load slots.
+        if self.bytes > LINE_BYTES {
+            for line in 1..(W * M::WIDTH * size_of::<T>()).div_ceil(LINE_BYTES) {
+                simd.prefetch(self.address.wrapping_add(line * LINE_BYTES));
+            }
         }
         self.address = self.address.wrapping_add(self.bytes);
     }

@@ -5,7 +5,7 @@ use candle_core::{Result, WithDType};
 
 use super::{Job, MOST_INPUTS_PER_PASS, Widen, add, has_contiguous_rows, padded};
 use crate::backend::cpu::{Claims, Scratch, with_float};
-use crate::simd::dispatch::Kernel;
+use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::products::{Ahead, Matrix, Multiplier, dot_products};
 use crate::simd::{Float, MAX_LANES, Simd};
 
@@ -26,16 +26,19 @@ pub(super) struct Blocks<'a> {
 }
 
 impl<'a> Blocks<'a> {
-    pub(super) fn new(job: &'a Job<'a>) -> Self {
+    pub(super) fn new(job: &'a Job<'a>, set: InstructionSet) -> Self {
         let is_tall = job.rows.len() > MOST_ROWS_WITHOUT_COPY;
         let copies = (is_tall && !job.is_paired) || !has_contiguous_rows(job.weight);
         let copy_stride = copies.then(|| padded(job.inputs.min(MOST_INPUTS_PER_PASS)));
+        // AVX-512 finishes a block twice as soon, so it takes one twice as large to repay loading the panel
+        // and storing the results. Its processors have the larger L2 for that.
+        let scale = if set == InstructionSet::Avx512 { 2 } else { 1 };
         // Without a copy, short blocks end closer together. Each stores whole vectors of results.
         let outputs = match copy_stride {
-            Some(stride) => MOST_COPIED_OUTPUTS.min(COPY_ELEMENTS / stride),
+            Some(stride) => MOST_COPIED_OUTPUTS.min(scale * COPY_ELEMENTS / stride),
             // Pairs need no widening. Their block has the bytes of a copy.
-            None if is_tall => COPY_ELEMENTS / MOST_INPUTS_PER_PASS,
-            None => 1,
+            None if is_tall => scale * COPY_ELEMENTS / MOST_INPUTS_PER_PASS,
+            None => scale * MAX_LANES,
         };
         Self { job, outputs: outputs.next_multiple_of(MAX_LANES), copy_stride }
     }

@@ -125,7 +125,7 @@ impl Job<'_> {
             let columns = Columns::new(self, threads_for(work));
             share_runs(columns.claims(), work, |claims| set.run((columns, claims)))
         } else {
-            let blocks = Blocks::new(self);
+            let blocks = Blocks::new(self, set);
             share_runs(blocks.claims(), work, |claims| match pairs {
                 Some(pairs) => blocks.multiply(pairs, claims),
                 None => set.run((blocks, claims)),
