@@ -3,7 +3,7 @@
 
 use candle_core::{Result, WithDType};
 
-use super::{Job, MOST_INPUTS_PER_PASS, Widen, add, has_contiguous_rows, padded};
+use super::{Job, MOST_INPUTS_PER_PASS, Widen, add, has_contiguous_rows, padded, size_factor};
 use crate::backend::cpu::{Claims, Scratch, with_float};
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::products::{Ahead, Matrix, Multiplier, dot_products};
@@ -30,9 +30,7 @@ impl<'a> Blocks<'a> {
         let is_tall = job.rows.len() > MOST_ROWS_WITHOUT_COPY;
         let copies = (is_tall && !job.is_paired) || !has_contiguous_rows(job.weight);
         let copy_stride = copies.then(|| padded(job.inputs.min(MOST_INPUTS_PER_PASS)));
-        // AVX-512 finishes a block twice as soon, so it takes one twice as large to repay loading the panel
-        // and storing the results. Its processors have the larger L2 for that.
-        let scale = if set == InstructionSet::Avx512 { 2 } else { 1 };
+        let scale = size_factor(set);
         // Without a copy, short blocks end closer together. Each stores whole vectors of results.
         let outputs = match copy_stride {
             Some(stride) => MOST_COPIED_OUTPUTS.min(scale * COPY_ELEMENTS / stride),

@@ -41,7 +41,8 @@ pub(super) fn run(
 ) -> Result<()> {
     let ((outputs, inputs), set) = (weight.layout().shape().dims2()?, InstructionSet::active());
     let (rows, stride) = (out.layout().shape().elem_count() / outputs, padded(inputs));
-    let most_rows = (PANEL_ELEMENTS / stride).clamp(PANEL_ROWS.start, PANEL_ROWS.end);
+    let fewest_rows = size_factor(set) * PANEL_ROWS.start;
+    let most_rows = (PANEL_ELEMENTS / stride).clamp(fewest_rows, PANEL_ROWS.end);
     let panel_rows = rows.div_ceil(rows.div_ceil(most_rows));
     let mut panel = Scratch::new("linear", panel_rows.saturating_mul(stride))?;
     let bias = bias.map(|bias| {
@@ -85,6 +86,12 @@ pub(super) fn run(
             .run(set)?;
     }
     Ok(())
+}
+
+/// AVX-512 finishes a panel or a block twice as soon, so it takes one twice as large to repay loading the
+/// other and storing the results. Its processors have the larger L2 that this needs.
+fn size_factor(set: InstructionSet) -> usize {
+    if set == InstructionSet::Avx512 { 2 } else { 1 }
 }
 
 /// The stride of widened rows: an odd number of cache lines, so that they do not crowd a few cache sets.
