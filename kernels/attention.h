@@ -92,7 +92,7 @@ INLINE void load_queries(Thread self, UNIFORM AttentionParams &p, GLOBAL const c
 
 template <typename T, int WIDTH, int ROWS>
 INLINE Pack<ROWS> score_key(GLOBAL const char *cache, Row key, u32 rows, SHARED AttentionShared<WIDTH, ROWS> &shared) {
-    const int IN_FLIGHT = 8 / sizeof(typename T::Bits);
+    const int IN_FLIGHT = sizeof(typename T::Bits) == 4 ? 2 : 4;
     Pack<ROWS> scores = {};
     NO_UNROLL for (u32 at = 0; at < key.len; at += IN_FLIGHT * PACK) {
         Packed<T, PACK> loaded[IN_FLIGHT];
@@ -155,11 +155,14 @@ INLINE u64 partial_start(UNIFORM AttentionParams &p, GLOBAL const TokenWork &tok
     return (u64(token.first_item + split) * p.kv_heads * p.group + head) * (p.head_dim + 2);
 }
 
-INLINE float average(float sum, float weight) { return weight == 0.0f ? 0.0f : sum / weight; }
+// A row that saw only scores of `-inf` has no weight, and gives zeros. `total` includes the sink's weight.
+INLINE float average(UNIFORM AttentionParams &p, float sum, float weight, float total) {
+    return weight == 0.0f ? 0.0f : sum / total * p.finish.value_scale;
+}
 
 template <typename T, int WIDTH, int ROWS>
 INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const char *q,
-                         GLOBAL const char *cache, GLOBAL const u32 *table, GLOBAL float *partials,
+                         GLOBAL const char *cache, GLOBAL const char *sinks, GLOBAL const u32 *table, GLOBAL float *partials,
                          SHARED AttentionShared<WIDTH, ROWS> &shared) {
     const int COLUMNS = WIDTH / WARP;
     const StepTable step = step_table(p, table);
@@ -195,7 +198,7 @@ INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLO
     block_barrier();
     load_queries(self, p, q, rows, shared);
 
-    const u32 first_page = table[p.page_list_at] + first.first_page;
+    GLOBAL const u32 *pages = pages_of(table, p.origins_at, first.sequence);
     RowSums<COLUMNS, ROWS> sums = {};
     UNROLL for (int row = 0; row < ROWS; row++) {
         sums.max[row] = -INFINITE;
@@ -203,7 +206,7 @@ INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLO
     NO_UNROLL for (u32 tile = begin / WARP; tile <= (end - 1) / WARP; tile++) {
         // A lane outside the range repeats a key inside it, and hides it.
         const u32 wanted = tile * WARP + self.lane, slot = wanted < begin ? begin : lesser(wanted, end - 1);
-        const u64 page = table[first_page + slot / p.page_size];
+        const u64 page = pages[slot / p.page_size];
         const u64 key_start = p.keys.start + page * p.keys.outer + kv_head * p.keys.head + slot % p.page_size * p.keys.token;
         u32 position = slot, subtree_start = 0, subtree_end = ~0u;
         if (slot >= past) {
@@ -236,6 +239,7 @@ INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLO
         if (i < rows) {
             SHARED const QueryRow &row = shared.rows[i];
             const float weight = warp_sum(sums.weight[i]);
+            const float total = with_sink(p.finish, sinks, row.head, weight, sums.max[i]);
             const u64 result = (u64(row.token) * p.kv_heads * p.group + row.head) * p.head_dim;
             const u64 partial = partial_start(p, step.work[row.token], split, row.head);
             UNROLL for (u32 j = 0; j < COLUMNS; j++) {
@@ -243,7 +247,7 @@ INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLO
                 if (column < p.head_dim && first.splits > 1) {
                     partials[partial + column] = sums.values[i][j];
                 } else if (column < p.head_dim) {
-                    store_one(p.format, out, result + column, average(sums.values[i][j], weight));
+                    store_one(p.format, out, result + column, average(p, sums.values[i][j], weight, total));
                 }
             }
             if (self.lane == 0 && first.splits > 1) {
@@ -255,16 +259,17 @@ INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLO
 
 template <typename T, int WIDTH, int ROWS>
 INLINE void attention(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const char *q, GLOBAL const char *cache,
-                      GLOBAL const u32 *table, GLOBAL float *partials, SHARED AttentionShared<WIDTH, ROWS> &shared) {
+                      GLOBAL const char *sinks, GLOBAL const u32 *table, GLOBAL float *partials,
+                      SHARED AttentionShared<WIDTH, ROWS> &shared) {
     const u32 pieces = step_table(p, table).counts->items * p.kv_heads * p.blocks_per_group;
     NO_UNROLL for (u32 piece = self.block; piece < pieces; piece += p.blocks) {
-        attend_piece<T>(self, piece, p, out, q, cache, table, partials, shared);
+        attend_piece<T>(self, piece, p, out, q, cache, sinks, table, partials, shared);
     }
 }
 
 // A thread per element of a split token's result. Only the splits that the token sees have been written.
-INLINE void merge_splits(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const u32 *table,
-                         GLOBAL const float *partials) {
+INLINE void merge_splits(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const char *sinks,
+                         GLOBAL const u32 *table, GLOBAL const float *partials) {
     const StepTable step = step_table(p, table);
     u64 index = u64(self.block) * self.count + self.index;
     const u32 column = u32(take_digit(index, p.head_dim)), head = u32(take_digit(index, p.kv_heads * p.group));
@@ -283,5 +288,6 @@ INLINE void merge_splits(Thread self, UNIFORM AttentionParams &p, GLOBAL char *o
         sum = fused_multiply_add(partial[column], factor, sum);
         weight = fused_multiply_add(partial[p.head_dim], factor, weight);
     }
-    store_one(p.format, out, (u64(token) * p.kv_heads * p.group + head) * p.head_dim + column, average(sum, weight));
+    const float total = with_sink(p.finish, sinks, head, weight, max);
+    store_one(p.format, out, (u64(token) * p.kv_heads * p.group + head) * p.head_dim + column, average(p, sum, weight, total));
 }

@@ -27,6 +27,24 @@ struct BF16 {
     }
 };
 
+// Only a cache has this type. src/simd/e4m3.rs draws it, and takes the same steps.
+struct F8E4M3 {
+    typedef u8 Bits;
+    static INLINE float widen(u32 bits) {
+        // As f16 the fields give 1/256 of the value. Only a NaN carries into the top bit of that exponent.
+        const u32 fields = (bits & 0x7fu) << 7;
+        return 256.0f * float_from_half(u16((bits & 0x80u) << 8 | fields | ((fields + 0x80u) & 0x4000u)));
+    }
+    static INLINE u32 round(float value) {
+        const u32 sign = bits_of_float(value) >> 24 & 0x80u, size = bits_of_float(value) & 0x7fffffffu;
+        const u32 LARGEST = 0x43e00000u, SMALLEST_NORMAL = 0x3c800000u;
+        const u32 bits = size < LARGEST ? size : LARGEST;
+        const u32 normal = ((bits + 0x7ffffu + (bits >> 20 & 1u)) >> 20) - ((127u - 7u) << 3);
+        const u32 subnormal = bits_of_float(float_from_bits(bits) + 16384.0f) & 0xffu;
+        return value != value ? 0x7fu : sign | (bits < SMALLEST_NORMAL ? subnormal : normal);
+    }
+};
+
 // Takes the last digit, in base `base`, off `index`. GPUs divide 64-bit integers in software, and
 // nearly every index fits 32 bits.
 INLINE u64 take_digit(LOCAL u64 &index, u64 base) {
@@ -65,8 +83,9 @@ template <int N> struct Pack {
 // widens later can keep several in flight.
 template <typename T, int N> struct Packed {
     enum { SIZE = sizeof(typename T::Bits), BYTES = N * SIZE };
-    static_assert(BYTES == 4 || BYTES == 8 || BYTES % 16 == 0, "no aligned load or store has this size");
-    u32 words[BYTES / 4];
+    static_assert(BYTES == 2 || BYTES == 4 || BYTES == 8 || BYTES % 16 == 0, "no aligned load or store has this size");
+    enum { WORDS = (BYTES + 3) / 4 };
+    u32 words[WORDS];
 };
 
 template <typename T, int N> INLINE u32 bits_at(Packed<T, N> packed, int index) {
@@ -107,18 +126,43 @@ template <int N> INLINE Packed<BF16, N> rounded(BF16, Pack<N> pack) {
 }
 #endif
 
+// What a cache of a type stores for a pack. FP8 is scaled, and finite values stay finite in f16.
+template <int N> INLINE Packed<F32, N> for_cache(F32, Pack<N> pack, float) { return rounded(F32(), pack); }
+template <int N> INLINE Packed<BF16, N> for_cache(BF16, Pack<N> pack, float) { return rounded(BF16(), pack); }
+
+template <int N> INLINE Packed<F16, N> for_cache(F16, Pack<N> pack, float) {
+    const u32 LARGEST = 0x477fe000u;
+    UNROLL for (int i = 0; i < N; i++) {
+        const u32 bits = bits_of_float(pack.values[i]), size = bits & 0x7fffffffu;
+        if (size > LARGEST && size < bits_of_float(INFINITE)) {
+            pack.values[i] = float_from_bits(bits - size + LARGEST);
+        }
+    }
+    return rounded(F16(), pack);
+}
+
+template <int N> INLINE Packed<F8E4M3, N> for_cache(F8E4M3, Pack<N> pack, float scale) {
+    UNROLL for (int i = 0; i < N; i++) {
+        pack.values[i] /= scale;
+    }
+    return rounded(F8E4M3(), pack);
+}
+
 // ---- Loads and stores of the elements from `at` to `at + N`, where `at` is a multiple of `N`.
 
 template <typename T, int N> INLINE Packed<T, N> load_packed(GLOBAL const char *buffer, DenseRow row, u64 at, float) {
     const int BYTES = Packed<T, N>::BYTES;
     GLOBAL const char *from = buffer + (row.start + at) * Packed<T, N>::SIZE;
     Packed<T, N> packed;
+    if (BYTES == 2) {
+        packed.words[0] = *(GLOBAL const u16 *)from;
+    }
     if (BYTES == 4) {
         packed.words[0] = *(GLOBAL const u32 *)from;
     }
     if (BYTES == 8) {
         const uint2 loaded = *(GLOBAL const uint2 *)from;
-        packed.words[0] = loaded.x, packed.words[BYTES / 4 - 1] = loaded.y;
+        packed.words[0] = loaded.x, packed.words[Packed<T, N>::WORDS - 1] = loaded.y;
     }
     UNROLL for (int i = 0; i < BYTES / 16; i++) {
         const uint4 loaded = ((GLOBAL const uint4 *)from)[i];
@@ -130,10 +174,13 @@ template <typename T, int N> INLINE Packed<T, N> load_packed(GLOBAL const char *
 
 template <typename T, int N> INLINE void store_packed(GLOBAL char *buffer, DenseRow row, u64 at, Packed<T, N> packed) {
     const int BYTES = Packed<T, N>::BYTES;
-    static_assert(BYTES % 16 == 0, "a smaller pack needs a store of its own");
-    GLOBAL uint4 *to = (GLOBAL uint4 *)(buffer + (row.start + at) * Packed<T, N>::SIZE);
+    static_assert(BYTES == 8 || BYTES % 16 == 0, "a smaller pack needs a store of its own");
+    GLOBAL char *to = buffer + (row.start + at) * Packed<T, N>::SIZE;
+    if (BYTES == 8) {
+        *(GLOBAL u64 *)to = u64(packed.words[1]) << 32 | packed.words[0];
+    }
     UNROLL for (int i = 0; i < BYTES / 16; i++) {
-        to[i] = four_words(packed.words[4 * i], packed.words[4 * i + 1], packed.words[4 * i + 2], packed.words[4 * i + 3]);
+        ((GLOBAL uint4 *)to)[i] = four_words(packed.words[4 * i], packed.words[4 * i + 1], packed.words[4 * i + 2], packed.words[4 * i + 3]);
     }
 }
 

@@ -12,11 +12,11 @@ template <bool INTERLEAVED> INLINE void turn(LOCAL Pack<PACK> (&elements)[2], Pa
 }
 
 // A rotated row is rounded to its own type first, also when it goes on into a cache of another.
-template <typename From, typename To> INLINE Packed<To, PACK> rounded_twice(From, To, Pack<PACK> pack) {
-    return rounded(To(), widened(rounded(From(), pack)));
+template <typename From, typename To> INLINE Packed<To, PACK> rounded_twice(From, To, Pack<PACK> pack, float scale) {
+    return for_cache(To(), widened(rounded(From(), pack)), scale);
 }
 
-template <typename T> INLINE Packed<T, PACK> rounded_twice(T, T, Pack<PACK> pack) { return rounded(T(), pack); }
+template <typename T> INLINE Packed<T, PACK> rounded_twice(T, T, Pack<PACK> pack, float) { return rounded(T(), pack); }
 
 // The RoPE tables, and the row of them that a token takes.
 struct Angles {
@@ -25,15 +25,15 @@ struct Angles {
     u32 position;
 };
 
-// `R` is `Row` or `DenseRow`.
+// `R` is `Row` or `DenseRow`. Only an FP8 cache uses the scale.
 template <typename From, typename To, typename R>
 INLINE void rotate_piece(UNIFORM Rotation &rotation, Angles angles, u64 piece, GLOBAL char *out, R out_row,
-                         GLOBAL const char *x, R x_row) {
+                         GLOBAL const char *x, R x_row, float scale = 1.0f) {
     const u64 pairs = rotation.pairs, at = piece * PACK;
     if (at >= pairs) {
         const u64 rest = rotation.head_dim - 2 * pairs, within = at - (pairs + PACK - 1) / PACK * PACK;
         const Pack<PACK> unchanged = load_pack<From, PACK>(x, part_of(x_row, 2 * pairs, rest), within, 0.0f);
-        store_packed(out, part_of(out_row, 2 * pairs, rest), within, rounded_twice(From(), To(), unchanged));
+        store_packed(out, part_of(out_row, 2 * pairs, rest), within, rounded_twice(From(), To(), unchanged, scale));
         return;
     }
 
@@ -54,7 +54,7 @@ INLINE void rotate_piece(UNIFORM Rotation &rotation, Angles angles, u64 piece, G
         turn<false>(elements, cosines, sines);
     }
     UNROLL for (int i = 0; i < 2; i++) {
-        store_packed(out, part_of(out_row, i * to_half, len), first + i * to_pack, rounded_twice(From(), To(), elements[i]));
+        store_packed(out, part_of(out_row, i * to_half, len), first + i * to_pack, rounded_twice(From(), To(), elements[i], scale));
     }
 }
 

@@ -43,14 +43,14 @@ INLINE void rotate_and_append(Thread self, UNIFORM RotateAndAppendParams &p, New
     // A page holds all key heads and then all value heads, in the order in which they are numbered here.
     GLOBAL const CachePlace &place = ((GLOBAL const CachePlace *)(table + p.places_at))[token];
     const u64 cache_head = head - p.heads;
-    const u64 cache_row = (place.page * 2 * p.kv_heads + cache_head) * p.page_size + place.slot;
-    const R to = R::of(p.cache_start + cache_row * head_dim, 1, head_dim);
+    const u64 row_in_page = cache_head * p.page_size + place.slot;
+    const R to = R::of(p.cache_start + place.page * p.page_stride + row_in_page * head_dim, 1, head_dim);
     if (cache_head < p.kv_heads) {
         const R from = head_row<R>(p.k, token, cache_head, head_dim);
         if (DENSE) {
             rotate_piece<T, T>(p.rotation, angles, piece, buffers.cache, to, buffers.k, from);
         } else {
-            WITH_FORMAT(p.k_format, K, rotate_piece<K, T>(p.rotation, angles, piece, buffers.cache, to, buffers.k, from))
+            WITH_FORMAT(p.k_format, K, rotate_piece<K, T>(p.rotation, angles, piece, buffers.cache, to, buffers.k, from, p.key_scale))
         }
         return;
     }
@@ -64,7 +64,9 @@ INLINE void rotate_and_append(Thread self, UNIFORM RotateAndAppendParams &p, New
         if (DENSE || p.converts == 0) {
             store_packed(buffers.cache, to, at, load_packed<T, PACK>(buffers.v, from, at, 0.0f));
         } else {
-            WITH_FORMAT(p.v_format, V, store_pack<T>(buffers.cache, to, at, load_pack<V, PACK>(buffers.v, from, at, 0.0f)))
+            Pack<PACK> value = {};
+            WITH_FORMAT(p.v_format, V, value = load_pack<V, PACK>(buffers.v, from, at, 0.0f))
+            store_packed(buffers.cache, to, at, for_cache(T(), value, p.value_scale));
         }
     }
 }

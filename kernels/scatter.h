@@ -49,7 +49,7 @@ INLINE void convert_piece(Piece piece, UNIFORM ScatterHalf &side, GLOBAL char *c
     for (u32 i = 0; i < TOKENS_PER_THREAD && i < piece.tokens; i++) {
         const Row from = {piece.from + i * side.from.token, side.from.element, side.head_dim};
         const Row to = {piece.to + i * side.to.token, side.to.element, side.head_dim};
-        store_pack<T>(cache, to, at, load_any(side.format, rows, from, at));
+        store_packed(cache, to, at, for_cache(T(), load_any(side.format, rows, from, at), side.scale));
     }
 }
 

@@ -5,6 +5,7 @@
 //! LLAMA_CPP=llama.cpp/build/bin cargo bench --bench model   # without it, ours alone
 //! cargo bench --bench model -- formats [Q4_0 ..]            # only the table of weight formats
 //! cargo bench --bench model -- perplexity FILE.gguf ..      # beside the dequantized weights'
+//! cargo bench --bench model -- cache-dtypes                 # the perplexity with each
 //! cargo bench --bench model -- serving                      # beside candle-transformers
 //! cargo bench --bench model -- threads                      # on cores that are shared
 //! ```
@@ -148,6 +149,7 @@ fn main() -> Result<()> {
         Some("serving") => stock::compare_serving(&files),
         Some("formats") => formats::run(peer.as_ref(), &filters[1..]),
         Some("perplexity") => perplexity::run(&filters[1..]),
+        Some("cache-dtypes") => perplexity::by_cache_dtype(&files, &Config::load(&files)?),
         Some(_) => compare_real_model(&name, &files, peer.as_ref(), &filters),
         None => {
             compare_real_model(&name, &files, peer.as_ref(), &[])?;

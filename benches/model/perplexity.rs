@@ -1,4 +1,4 @@
-//! What 8-bit activations cost: the perplexity of GGUF files, beside that of their dequantized weights.
+//! What rounding costs in perplexity: that of 8-bit activations with GGUF files, and that of a cache's dtype.
 
 use std::path::Path;
 
@@ -6,6 +6,9 @@ use anyhow::{Error, Result};
 use candle_core::{D, DType, Device, Tensor};
 use candle_decode::kv_cache::Capacity;
 
+use crate::common::chat::Chat;
+use crate::common::config::Config;
+use crate::common::files::ModelFiles;
 use crate::common::gguf::dequantized::Dequantized;
 use crate::common::gguf::{Gguf, GgufWeights};
 use crate::common::llama::Llama;
@@ -14,6 +17,10 @@ use crate::common::llama::Llama;
 const TEXT: &str = include_str!("../../LICENSE-APACHE");
 /// Each piece of the text of this many tokens starts without context.
 const PIECE: usize = 256;
+
+fn text() -> String {
+    TEXT.split_whitespace().collect::<Vec<_>>().join(" ")
+}
 
 fn perplexity(model: &Llama, tokens: &[u32]) -> Result<f64> {
     let mut cache = model.new_cache(Capacity::tokens(PIECE))?;
@@ -38,13 +45,27 @@ pub fn run(paths: &[String]) -> Result<()> {
     for path in paths.iter().map(Path::new) {
         let file = Gguf::open(path)?;
         let config = file.config()?;
-        let text = TEXT.split_whitespace().collect::<Vec<_>>().join(" ");
-        let tokens = file.tokenizer(config.vocab_size)?.encode(text, true).map_err(Error::msg)?;
+        let tokens = file.tokenizer(config.vocab_size)?.encode(text(), true).map_err(Error::msg)?;
         let ours = Llama::load(&config, &GgufWeights { file: &file, dtype: DType::F32, device })?;
         let exact = perplexity(&Llama::load(&config, &Dequantized(&file))?, tokens.get_ids())?;
         let ours = perplexity(&ours, tokens.get_ids())?;
         let name = path.file_name().unwrap_or_default().display();
         println!("| {name} | {ours:.3} | {exact:.3} | {:+.2}% |", 100.0 * (ours / exact - 1.0));
+    }
+    Ok(())
+}
+
+/// The weights stay in f32, so that only the cache rounds.
+pub fn by_cache_dtype(files: &ModelFiles, config: &Config) -> Result<()> {
+    println!("| Cache | Perplexity | Difference |\n|---|--:|--:|");
+    let tokens = Chat::load(files, config)?.encode(&text(), true)?;
+    let mut model = Llama::load(config, &files.weights(DType::F32, &Device::Cpu)?)?;
+    let mut exact = None;
+    for dtype in [DType::F32, DType::F16, DType::BF16, DType::F8E4M3] {
+        model.cache_dtype = dtype;
+        let found = perplexity(&model, &tokens)?;
+        let difference = 100.0 * (found / *exact.get_or_insert(found) - 1.0);
+        println!("| {dtype:?} | {found:.3} | {difference:+.2}% |");
     }
     Ok(())
 }

@@ -15,6 +15,8 @@ pub struct Llama {
     norm: RmsNorm,
     head: Projection,
     cache_layer: LayerShape,
+    /// That of the weights, unless it is changed.
+    pub cache_dtype: DType,
     vocabulary: usize,
     dtype: DType,
     device: Device,
@@ -37,6 +39,7 @@ impl Llama {
             norm: RmsNorm::new(weights.vector("model.norm", hidden)?, config.rms_norm_eps),
             head,
             cache_layer: LayerShape::new(config.kv_heads(), config.head_dim()),
+            cache_dtype: weights.dtype(),
             vocabulary: config.vocab_size,
             dtype: weights.dtype(),
             device: weights.device().clone(),
@@ -53,7 +56,7 @@ impl Llama {
 
     pub fn new_cache(&self, capacity: Capacity) -> Result<KvCache> {
         let layers = vec![self.cache_layer; self.layers.len()];
-        KvCache::new(&CacheConfig::new(layers, self.dtype, capacity), &self.device)
+        KvCache::new(&CacheConfig::new(layers, self.cache_dtype, capacity), &self.device)
     }
 
     /// The most tokens for one step. A long prompt goes through in pieces, which bounds the memory of its

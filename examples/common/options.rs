@@ -24,11 +24,13 @@ pub struct ModelOptions {
     /// A tokenizer.json to use in place of the model's own
     #[arg(long, value_name = "FILE")]
     tokenizer: Option<PathBuf>,
-    /// Of the weights and the cache. The 16-bit ones decode about twice as fast. A GGUF file's weights
-    /// keep their formats
+    /// Of the weights. The 16-bit ones decode about twice as fast. A GGUF file's weights keep their formats
     #[arg(long, default_value = "f32")]
     #[arg(value_parser = PossibleValuesParser::new(["f32", "bf16", "f16"]).try_map(|name| name.parse::<DType>()))]
     dtype: DType,
+    /// Of the keys and values. By default, the same as --dtype
+    #[arg(long)]
+    cache_dtype: Option<CacheDtype>,
     /// By default, the best one that is compiled in and present
     #[arg(long)]
     device: Option<DeviceName>,
@@ -41,6 +43,25 @@ pub struct ModelOptions {
     /// Let bf16 weights round their inputs to bf16, which is faster with AVX-512 BF16
     #[arg(long)]
     round_activations: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum CacheDtype {
+    F32,
+    Bf16,
+    F16,
+    Fp8,
+}
+
+impl From<CacheDtype> for DType {
+    fn from(dtype: CacheDtype) -> Self {
+        match dtype {
+            CacheDtype::F32 => Self::F32,
+            CacheDtype::Bf16 => Self::BF16,
+            CacheDtype::F16 => Self::F16,
+            CacheDtype::Fp8 => Self::F8E4M3,
+        }
+    }
 }
 
 enum Source {
@@ -118,6 +139,7 @@ impl OpenModel<'_> {
             Source::Gguf(file) => Llama::load(&config, &GgufWeights { file, dtype, device }),
         };
         let mut model = model.context("cannot load the weights")?;
+        model.cache_dtype = self.options.cache_dtype.map_or(dtype, DType::from);
         if self.options.round_activations {
             model.round_activations();
         }

@@ -1,5 +1,6 @@
 #include "../gather.h"
 
-#define GATHER(bytes, Unit) KERNEL(gather_##bytes, GatherParams) { gather<Unit>(THIS_THREAD, p, out, layer, pages); }
+#define GATHER(variant, Writer) KERNEL(gather_##variant, GatherParams) { gather<Writer>(THIS_THREAD, p, out, layer, pages); }
 
-GATHER(1, u8) GATHER(2, u16) GATHER(4, u32) GATHER(8, uint2) GATHER(16, uint4)
+GATHER(1, Moving<u8>) GATHER(2, Moving<u16>) GATHER(4, Moving<u32>) GATHER(8, Moving<uint2>) GATHER(16, Moving<uint4>)
+GATHER(F8E4M3, Widening)

@@ -11,3 +11,6 @@
 #define BOTH_FORMS(T) FORM(dense_##T, T, DenseRow, true) FORM(strided_##T, T, Row, false)
 
 BOTH_FORMS(F32) BOTH_FORMS(F16) BOTH_FORMS(BF16)
+
+// New rows never come in FP8, so that cache always converts. Aligned rows still take wide loads and stores.
+FORM(strided_F8E4M3, F8E4M3, Row, false)

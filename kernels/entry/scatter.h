@@ -6,3 +6,4 @@
 SCATTER(1, Copying<u8>) SCATTER(2, Copying<u16>) SCATTER(4, Copying<u32>)
 SCATTER(8, Copying<uint2>) SCATTER(16, Copying<uint4>)
 SCATTER(F32, Converting<F32>) SCATTER(F16, Converting<F16>) SCATTER(BF16, Converting<BF16>)
+SCATTER(F8E4M3, Converting<F8E4M3>)

@@ -1,8 +1,8 @@
 //! The cache, between steps.
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Result};
 
-use super::sequences::{Sequence, Sequences};
+use super::sequences::Sequences;
 use super::storage::Storage;
 use super::{CacheConfig, CacheError, SequenceId, Step};
 use crate::DraftTree;
@@ -32,10 +32,10 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn new(config: &CacheConfig, device: &Device) -> Result<Self> {
-        let geometry = config.geometry()?;
+        let (geometry, groups) = config.plan()?;
         Ok(Self {
-            storage: Storage::new(config, geometry, device)?,
-            sequences: Sequences::new(geometry),
+            storage: Storage::new(config, geometry, &groups, device)?,
+            sequences: Sequences::new(geometry, groups.windows),
         })
     }
 
@@ -55,7 +55,7 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn add_sequence(&mut self) -> std::result::Result<SequenceId, CacheError> {
-        self.sequences.add(Sequence::default())
+        self.sequences.add(self.sequences.empty())
     }
 
     /// Adds a sequence that holds the same tokens, for parallel sampling or a shared system prompt.
@@ -146,7 +146,8 @@ impl KvCache {
         self.sequences.geometry.page_size
     }
 
-    /// How many tokens the free pages hold. [`KvCache::fits`] says whether that is enough for a step.
+    /// How many tokens the free pages hold in every layer, and so the most that one step can give a new
+    /// sequence. [`KvCache::fits`] says whether that is enough for any step.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -164,10 +165,11 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn free_tokens(&self) -> usize {
-        self.sequences.pages.free() * self.page_size()
+        self.sequences.free_pages() * self.page_size()
     }
 
-    /// The rest of the capacity: the pages in use, each counted whole and once.
+    /// The rest of the capacity: the pages in use, each counted whole and once. A page that only some layers
+    /// still hold counts for their share of its memory.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -191,7 +193,8 @@ impl KvCache {
     /// Keeps only the first `length` tokens of a sequence, and gives back the pages of the others.
     ///
     /// # Errors
-    /// If the sequence is not in this cache, or is shorter than that.
+    /// If the sequence is not in this cache or is shorter than that, or if a [window](super::LayerShape::window)
+    /// has freed pages that the next token would then see. A length of 0 always works.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -209,14 +212,18 @@ impl KvCache {
     /// ```
     pub fn truncate(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
         const CHECK: Check = Check("KvCache::truncate");
-        let held = self.sequences.get(CHECK, sequence)?.length;
+        let own = self.sequences.get(CHECK, sequence)?;
+        let (held, shortest) = (own.length, self.sequences.shortest_length(own));
         CHECK.value(
             length <= held,
             "length",
             length,
             format_args!("at most the {held} tokens held"),
         )?;
-        self.sequences.set_length(sequence, length);
+        let expected =
+            format_args!("0 or at least {shortest}, since a window has freed earlier pages");
+        CHECK.value(length == 0 || length >= shortest, "length", length, expected)?;
+        self.sequences.truncate(sequence, length);
         Ok(())
     }
 
@@ -244,35 +251,6 @@ impl KvCache {
         self.truncate(sequence, 0)
     }
 
-    /// A sequence's keys and values in one layer, each `[heads, length, head_dim]`.
-    ///
-    /// If one page holds them they are views, which are good only until the cache next changes, and
-    /// which forks share: do not write them, and keep them with `force_contiguous`. On the CPU, candle multiplies BF16 by first widening the whole
-    /// storage behind a view, so convert such a view to F32 yourself before a `matmul`.
-    ///
-    /// # Errors
-    /// If the layer or the sequence is not in this cache.
-    ///
-    /// ```
-    /// # use candle_core::{DType, Device, Tensor};
-    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
-    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, Capacity::dense(2, 8));
-    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
-    /// # let sequence = cache.add_sequence()?;
-    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
-    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
-    /// # step.append(0, &rows, &rows)?;
-    /// # step.commit()?;
-    /// let (keys, values) = cache.read(0, sequence)?;
-    /// assert_eq!(keys.flatten_all()?.to_vec1::<f32>()?, [10., 11., 12., 13.]);
-    /// # Ok::<(), candle_core::Error>(())
-    /// ```
-    pub fn read(&self, layer: usize, sequence: SequenceId) -> Result<(Tensor, Tensor)> {
-        const CHECK: Check = Check("KvCache::read");
-        let sequence = self.sequences.get(CHECK, sequence)?;
-        self.storage.read(CHECK, layer, &sequence.pages, sequence.length)
-    }
-
     /// Whether [`KvCache::begin_step`] would find room, counting the shared pages that it would copy.
     ///
     /// # Errors
@@ -289,7 +267,7 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn fits(&self, new_tokens: &[(SequenceId, usize)]) -> Result<bool> {
-        match self.sequences.reserve_step(Check("KvCache::fits"), new_tokens.iter().copied()) {
+        match self.sequences.demand_of_step(Check("KvCache::fits"), new_tokens.iter().copied()) {
             Ok(_) => Ok(true),
             Err(CacheError::Full { .. }) => Ok(false),
             Err(CacheError::Other(error)) => Err(error),
@@ -300,7 +278,8 @@ impl KvCache {
     ///
     /// # Errors
     /// [`CacheError::Full`] if there is no room, and [`CacheError::Other`] if a sequence is listed
-    /// twice, is not in this cache, or still holds the branches of a draft tree.
+    /// twice, is not in this cache, or still holds the branches of a draft tree, or if the step's own
+    /// lists do not fit in memory.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -324,7 +303,8 @@ impl KvCache {
     /// [`KvCache::begin_step`] in which the last of each sequence's new tokens are drafts.
     ///
     /// A draft's position follows its parent's, and of the drafts it attends only to its ancestors and
-    /// itself. Once the step is committed, [`KvCache::keep_accepted`] drops the rejected ones.
+    /// itself. Once the step is committed, [`KvCache::keep_accepted`] drops the rejected ones. Until then,
+    /// drafts make no window free a page, so feed a chain through this call too.
     ///
     /// # Errors
     /// As [`KvCache::begin_step`], and if a tree has more drafts than its sequence has new tokens.

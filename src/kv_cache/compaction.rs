@@ -1,9 +1,13 @@
 //! Drops rejected drafts from a cache.
 
+use super::reservation::Write;
+use super::sequences::Change;
 use super::{CacheError, Draft, KvCache, SequenceId};
 use crate::error::Check;
 use crate::layout::Place;
 use crate::ops::keep_accepted::Moves;
+
+const CHECK: Check = Check("KvCache::keep_accepted");
 
 impl KvCache {
     /// Keeps the accepted draft tokens of each listed sequence in all layers, and drops the rest.
@@ -13,8 +17,10 @@ impl KvCache {
     /// catches a draft that is applied twice or to the wrong sequence.
     ///
     /// # Errors
-    /// If a sequence is listed twice or is not in this cache, or a draft does not fit it. Pages that a
-    /// fork shares are copied before they change, so this can also be [`CacheError::Full`].
+    /// If a sequence is listed twice or is not in this cache, or a draft does not fit it. If the call would
+    /// settle a branching tree on tokens that are not one of its paths, or go back further than
+    /// [`KvCache::truncate`] could. Pages that a fork shares are copied before they change, so this can also be
+    /// [`CacheError::Full`].
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -35,46 +41,71 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn keep_accepted(&mut self, drafts: &[(SequenceId, Draft<'_>)]) -> Result<(), CacheError> {
-        const CHECK: Check = Check("KvCache::keep_accepted");
         self.sequences.check_distinct(CHECK, "drafts", drafts.iter().map(|&(id, _)| id))?;
-        let (mut writes, page_size) = (Vec::new(), self.page_size());
+        let (mut writes, mut changes) = (Vec::new(), Vec::new());
         for (index, (id, draft)) in drafts.iter().enumerate() {
-            let length = self.sequences.get(CHECK, *id)?.length;
-            CHECK.value(
-                draft.length == length,
-                format_args!("drafts[{index}].length"),
-                draft.length,
-                format_args!("the sequence's length, {length}"),
-            )?;
-            // Pages are numbered within the sequence here, since it may yet get copies of them.
-            let mut moves = Moves::default();
-            moves.push(CHECK, index, draft, |at| Place {
-                page: at / page_size,
-                slot: at % page_size,
-            })?;
-            let written = moves.all().iter().flat_map(|m| [Some(m.to), m.swap.then_some(m.from)]);
-            let mut written: Vec<_> = written.flatten().map(|place| place.page).collect();
-            written.sort_unstable();
-            written.dedup();
-            writes.extend(written.into_iter().map(|page| (*id, page..page + 1)));
+            changes.push(self.check_draft(index, *id, draft, &mut writes)?);
         }
-        let reservation = self.sequences.reserve(&writes)?;
+        let demand = self.sequences.demand(&writes)?;
+        let reservation = self
+            .sequences
+            .reserve(demand)
+            .map_err(|error| CHECK.refusal("drafts", error, "moves that fit in memory"))?;
         // SAFETY: the copies go from this cache's shared pages to distinct free ones.
         unsafe { self.storage.make_moves(&reservation.copies(&self.sequences)) }?;
         reservation.redeem(&mut self.sequences);
 
-        let mut moves = Moves::default();
-        for (index, (id, draft)) in drafts.iter().enumerate() {
-            moves.push(CHECK, index, draft, |at| self.sequences.place(*id, at))?;
+        let mut moves: Vec<_> = (0..self.sequences.groups()).map(|_| Moves::default()).collect();
+        for (group, moves) in moves.iter_mut().enumerate() {
+            for (index, (id, draft)) in drafts.iter().enumerate() {
+                moves.push(CHECK, index, draft, |at| self.sequences.place(*id, group, at))?;
+            }
         }
         // SAFETY: the places are in each sequence's pages, and it now has those that it writes to itself.
         unsafe { self.storage.make_moves(&moves) }?;
-        for &(id, Draft { length, drafted, accepted }) in drafts {
-            let untouched_branch =
-                self.sequences.live[&id].branch.filter(|&at| at < length - drafted);
-            self.sequences.set_branch(id, untouched_branch);
-            self.sequences.set_length(id, length - drafted + accepted.len());
+        for ((id, draft), change) in drafts.iter().zip(changes) {
+            self.sequences.settle(*id, draft.length - draft.drafted, change);
         }
         Ok(())
+    }
+
+    /// Checks `drafts[index]`, adds the pages that it writes, and returns what it makes of its sequence.
+    fn check_draft(
+        &self,
+        index: usize,
+        id: SequenceId,
+        draft: &Draft<'_>,
+        writes: &mut Vec<Write>,
+    ) -> candle_core::Result<Change> {
+        let (sequence, page_size) = (self.sequences.get(CHECK, id)?, self.page_size());
+        CHECK.value(
+            draft.length == sequence.length,
+            format_args!("drafts[{index}].length"),
+            draft.length,
+            format_args!("the sequence's length, {}", sequence.length),
+        )?;
+        // Pages are numbered within the sequence here, since it may yet get copies of them.
+        let mut moves = Moves::default();
+        moves
+            .push(CHECK, index, draft, |at| Place { page: at / page_size, slot: at % page_size })?;
+        let base = draft.length - draft.drafted;
+        let length = base + draft.accepted.len();
+        let most = draft.length - self.sequences.shortest_length(sequence);
+        CHECK.value(
+            length == 0 || draft.drafted <= most,
+            format_args!("drafts[{index}].drafted"),
+            draft.drafted,
+            format_args!("at most {most}, since a window has freed earlier pages"),
+        )?;
+        let branches = sequence.branches.as_ref().map(|tree| tree.after(CHECK, index, draft));
+        let branches = branches.transpose()?.flatten();
+
+        let written = moves.all().iter().flat_map(|m| [Some(m.to), m.swap.then_some(m.from)]);
+        let mut written: Vec<_> = written.flatten().map(|place| place.page).collect();
+        written.sort_unstable();
+        written.dedup();
+        writes.extend(written.into_iter().map(|page| (id, page..page + 1)));
+        let first_moved = (0..draft.accepted.len()).find(|&at| draft.accepted[at] != at);
+        Ok(Change { length, sure: None, branches, first_moved: first_moved.map(|at| base + at) })
     }
 }

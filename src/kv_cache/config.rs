@@ -2,13 +2,17 @@
 
 use candle_core::{DType, Result};
 
+use super::groups::Groups;
 use crate::error::Check;
+use crate::ops::paged_layer::Scales;
 
 /// The keys of one token in one layer. Its values have the same shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LayerShape {
     pub(super) heads: usize,
     pub(super) head_dim: usize,
+    pub(super) window: Option<usize>,
+    pub(super) scales: Scales,
 }
 
 impl LayerShape {
@@ -20,11 +24,69 @@ impl LayerShape {
     /// let llama_3_8b = vec![LayerShape::new(8, 128); 32];
     /// ```
     pub const fn new(heads: usize, head_dim: usize) -> Self {
-        Self { heads, head_dim }
+        Self { heads, head_dim, window: None, scales: Scales::ONE }
+    }
+
+    /// Says that the layer's tokens see at most this many positions, their own included.
+    ///
+    /// The layer then gives back each page that no later token can see, for any layer to take. Attention over it
+    /// needs a [`sliding_window`](crate::nn::Attention::sliding_window) that is no longer. A sequence holds all
+    /// of a step's tokens until the commit, so feed long prompts in chunks. A dense cache frees nothing.
+    ///
+    /// ```
+    /// use candle_decode::kv_cache::LayerShape;
+    ///
+    /// let shape = LayerShape::new(4, 256);
+    /// let gemma_3_4b = (1..=34).map(|layer| if layer % 6 == 0 { shape } else { shape.window(1024) });
+    /// ```
+    #[must_use]
+    pub const fn window(self, tokens: usize) -> Self {
+        Self { window: Some(tokens), ..self }
+    }
+
+    /// Sets the scales of an FP8 cache, in place of 1. Caches of other dtypes ignore them.
+    ///
+    /// An element is divided by its scale and rounded to the nearest [`DType::F8E4M3`], with ties to even.
+    /// Quotients beyond ±448 saturate, infinities too, and NaN stays NaN. Attention and `read` multiply by the
+    /// scale again. These are the `k_scale` and `v_scale` of a calibrated checkpoint, from 1e-20 to 1e20.
+    ///
+    /// ```
+    /// use candle_core::DType;
+    /// use candle_decode::kv_cache::{CacheConfig, Capacity, LayerShape};
+    ///
+    /// let layers = [LayerShape::new(8, 128).scales(0.25, 0.5); 32];
+    /// let config = CacheConfig::new(layers, DType::F8E4M3, Capacity::tokens(8192));
+    /// assert_eq!(config.bytes()?, 512 << 20);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    #[must_use]
+    pub const fn scales(self, keys: f32, values: f32) -> Self {
+        Self { scales: Scales { keys, values }, ..self }
+    }
+
+    /// The elements of one token's keys.
+    pub(super) fn width(&self) -> usize {
+        self.heads * self.head_dim
+    }
+
+    /// The window, or `usize::MAX` without one.
+    pub(super) fn reach(&self) -> usize {
+        self.window.unwrap_or(usize::MAX)
+    }
+
+    fn check(&self, check: Check, index: usize) -> Result<()> {
+        let has_sizes = self.heads > 0 && self.head_dim > 0 && self.reach() > 0;
+        check.value(has_sizes, format_args!("layers[{index}]"), self, "sizes of 1 or more")?;
+        let has_scales = self.scales.both().iter().all(|scale| (1e-20..=1e20).contains(scale));
+        let name = format_args!("layers[{index}].scales");
+        check.value(has_scales, name, self.scales, "values from 1e-20 to 1e20")
     }
 }
 
-/// How many tokens a cache has room for, and how they are divided into pages.
+/// How many tokens a cache has room for in every layer, and how they are divided into pages.
+///
+/// All layers draw on the same memory. What [windowed](LayerShape::window) layers give back lets the others
+/// hold more tokens than that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
     size: Size,
@@ -85,6 +147,7 @@ impl Capacity {
 /// A checked capacity.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Geometry {
+    /// The pool has this many pages for each group of layers.
     pub(super) pages: usize,
     pub(super) page_size: usize,
     /// There are no more sequences than pages, and none has more than one.
@@ -101,7 +164,8 @@ pub struct CacheConfig {
 }
 
 impl CacheConfig {
-    /// Layers may differ in shape. `dtype` is F32, F16 or BF16, whatever the activations' dtype.
+    /// Layers may differ in shape. `dtype` is F32, F16, BF16 or F8E4M3, whatever the activations' dtype.
+    /// Finite values saturate in F16, and [`LayerShape::scales`] describes FP8.
     ///
     /// ```
     /// use candle_core::DType;
@@ -121,7 +185,8 @@ impl CacheConfig {
     /// What the keys and values will take. Nothing is allocated.
     ///
     /// # Errors
-    /// If a size is 0, the bytes do not hold one page, the total overflows, or the dtype is not a float.
+    /// If a size is 0, the bytes do not hold one page, the total overflows, a scale is out of range, or
+    /// the dtype is not one of the four.
     ///
     /// ```
     /// use candle_core::DType;
@@ -133,10 +198,10 @@ impl CacheConfig {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn bytes(&self) -> Result<usize> {
-        Ok(self.geometry()?.bytes)
+        Ok(self.plan()?.0.bytes)
     }
 
-    pub(super) fn geometry(&self) -> Result<Geometry> {
+    pub(super) fn plan(&self) -> Result<(Geometry, Groups)> {
         const CHECK: Check = Check("CacheConfig");
         // Positions and pages are 32-bit in the tensors that a step exposes.
         const MOST: usize = u32::MAX as usize;
@@ -149,19 +214,24 @@ impl CacheConfig {
         };
         let Capacity { size, page_size } = self.capacity;
         let dense = matches!(size, Size::Sequences(_));
-        CHECK.float("dtype", self.dtype)?;
+        if !matches!(self.dtype, DType::F32 | DType::F16 | DType::BF16 | DType::F8E4M3) {
+            return Err(CHECK.wrong_dtype("dtype", self.dtype, "F32, F16, BF16 or F8E4M3"));
+        }
         CHECK.value(!self.layers.is_empty(), "layers", &self.layers, "at least one layer")?;
         in_range(if dense { "tokens" } else { "page_size" }, page_size)?;
-        let mut page_bytes = 0usize;
         for (index, layer) in self.layers.iter().enumerate() {
-            let holds = layer.heads > 0 && layer.head_dim > 0;
-            CHECK.value(holds, format_args!("layers[{index}]"), layer, "sizes of 1 or more")?;
-            let factors = [2, layer.heads, page_size, layer.head_dim];
-            let bytes =
-                factors.into_iter().try_fold(self.dtype.size_in_bytes(), usize::checked_mul);
-            page_bytes =
-                bytes.and_then(|bytes| page_bytes.checked_add(bytes)).ok_or_else(overflow)?;
+            layer.check(CHECK, index)?;
+            layer.heads.checked_mul(layer.head_dim).ok_or_else(overflow)?;
         }
+        let groups = match dense {
+            true => Groups::single(&self.layers, usize::MAX),
+            false => Groups::by_window(&self.layers),
+        };
+        let width = groups.widths.iter().try_fold(0usize, |sum, &width| sum.checked_add(width));
+        let factors = [2, page_size, groups.windows.len(), self.dtype.size_in_bytes()];
+        let page_bytes = width
+            .and_then(|width| factors.into_iter().try_fold(width, usize::checked_mul))
+            .ok_or_else(overflow)?;
         let pages = match size {
             Size::Sequences(sequences) => in_range("sequences", sequences).map(|()| sequences)?,
             Size::Tokens(tokens) => {
@@ -175,8 +245,9 @@ impl CacheConfig {
         };
         if !dense {
             in_range("tokens", pages.saturating_mul(page_size))?;
+            in_range("pages", pages.saturating_mul(groups.windows.len()))?;
         }
         let bytes = pages.checked_mul(page_bytes).filter(|&bytes| bytes <= isize::MAX as usize);
-        Ok(Geometry { pages, page_size, dense, bytes: bytes.ok_or_else(overflow)? })
+        Ok((Geometry { pages, page_size, dense, bytes: bytes.ok_or_else(overflow)? }, groups))
     }
 }

@@ -27,14 +27,14 @@ pub enum CacheError {
     /// There is no room.
     #[non_exhaustive]
     Full {
-        /// The further pages that the call needs.
+        /// The further pages that the call needs. Here a page holds its tokens in every layer.
         needed_pages: usize,
         /// The pages that it could have taken. A dense sequence can never take a second one.
         free_pages: usize,
         /// The tokens in a page.
         page_size: usize,
         /// The sequence that would outgrow its dense page or the whole cache, if that is the cause.
-        /// Removing other sequences does not help then.
+        /// Removing other sequences does not help then. With windows, smaller steps may.
         sequence: Option<SequenceId>,
     },
     /// An argument was refused, or the device failed.

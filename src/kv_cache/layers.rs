@@ -61,7 +61,7 @@ impl Step<'_> {
         layer: usize,
         [k, v]: [&Tensor; 2],
     ) -> Result<()> {
-        let [keys, _] = self.cache.storage.halves(check, layer)?;
+        let [keys, _] = &self.cache.storage.layer(check, layer)?.halves;
         let (_, heads, _, head_dim) = keys.dims4()?;
         for (name, new) in [("k", k), ("v", v)] {
             check.shape(name, new, &[self.packing.tokens(), heads, head_dim])?;
@@ -78,13 +78,14 @@ impl Step<'_> {
         new: [&Tensor; 2],
     ) -> Result<()> {
         self.check_keys_and_values(check, layer, new)?;
-        let halves = self.cache.storage.halves(check, layer)?.each_ref();
+        let pages = &self.cache.storage.layers[layer];
         let gpu = self.on_gpu()?;
         let uploaded =
-            table_of(&gpu).map(|table| (&table.words, table.layout.page_list().places_at));
+            table_of(&gpu).map(|table| (&table.words, table.layout.group(pages.group).places_at));
+        let places = self.packing.places(pages.group);
         // SAFETY: the checks have passed. The reservation gave each token a place of its own in these
         // halves, and the table was made from this packing.
-        unsafe { write_runs(halves, new, &self.packing.places, uploaded) }?;
+        unsafe { write_runs(pages.halves.each_ref(), new, pages.scales, places, uploaded) }?;
         drop(gpu);
         self.appended[layer] = true;
         Ok(())
@@ -95,10 +96,9 @@ impl Step<'_> {
         check: Check,
         layer: usize,
         q: &Tensor,
-        scoring: Scoring,
+        scoring: &Scoring,
     ) -> Result<()> {
-        self.cache.storage.halves(check, layer)?;
-        scoring.check(check, q, &self.cache.storage.layers[layer], self.packing.tokens())
+        scoring.check(check, q, self.cache.storage.layer(check, layer)?, self.packing.tokens())
     }
 
     /// Rotates `q` and `k` if there is a `rope`, appends `k` and `v`, and attends.
@@ -108,7 +108,7 @@ impl Step<'_> {
         layer: usize,
         rope: Option<&Rope>,
         [q, k, v]: [&Tensor; 3],
-        scoring: Scoring,
+        scoring: &Scoring,
     ) -> Result<Tensor> {
         self.check_queries(check, layer, q, scoring)?;
         let Some(rope) = rope else {
@@ -143,7 +143,7 @@ impl Step<'_> {
         check: Check,
         layer: usize,
         q: &Tensor,
-        scoring: Scoring,
+        scoring: &Scoring,
     ) -> Result<Tensor> {
         self.check_queries(check, layer, q, scoring)?;
         self.check_appended(check, layer)?;

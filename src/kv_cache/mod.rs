@@ -27,16 +27,25 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
+//! Three things fit more tokens into the same memory: [`LayerShape::window`], an [FP8](LayerShape::scales)
+//! dtype, and [`PrefixCache`].
+//!
 //! [`scatter`] and [`keep_accepted`] are the bare operators, for tensors that you manage yourself.
 
+mod branches;
 mod cache;
 mod compaction;
 mod config;
 mod error;
+mod groups;
 mod layers;
+mod page_list;
 mod pages;
+mod prefix;
+mod reading;
 mod replay;
 mod reservation;
+mod reuse;
 mod sequences;
 mod step;
 mod storage;
@@ -46,7 +55,9 @@ mod workspace;
 pub use self::cache::KvCache;
 pub use self::config::{CacheConfig, Capacity, LayerShape};
 pub use self::error::CacheError;
+pub use self::prefix::{PrefixCache, PrefixStats};
 pub(crate) use self::replay::Effects;
+pub use self::reuse::{Reusable, SavedPage};
 pub use self::sequences::SequenceId;
 pub use self::step::{Step, StepSequence};
 pub use crate::ops::keep_accepted::{Draft, keep_accepted};

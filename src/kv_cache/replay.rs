@@ -38,7 +38,7 @@ impl Step<'_> {
 
     /// No two caches ever have the same.
     pub(crate) fn cache_id(&self) -> TensorId {
-        self.cache.storage.layers[0].id()
+        self.cache.storage.id()
     }
 
     pub(crate) fn host_positions(&self) -> &[u32] {
@@ -61,8 +61,7 @@ impl Step<'_> {
         upload: impl FnOnce(&[u32]) -> Result<Tensor>,
     ) -> Result<()> {
         let Some(target) = backend::target(self.device())? else { return Ok(()) };
-        let lists = [self.packing.pages_of_layers()];
-        let (mut layout, mut words) = TableLayout::new(&self.packing, &lists, &target)?;
+        let (mut layout, mut words) = TableLayout::new(&self.packing, &target)?;
         layout.work.make_room_for_replays();
         words[layout.ids_at as usize..][..self.packing.tokens()].copy_from_slice(ids);
         let mut workspace = self.cache.storage.workspace.enter()?;
@@ -73,7 +72,7 @@ impl Step<'_> {
 
     /// A copy of the IDs that [`Step::upload_table`] was given.
     pub(crate) fn uploaded_ids(&self) -> Result<Tensor> {
-        self.copy_of(|layout| layout.ids_at, self.packing.tokens(), Vec::new)
+        self.copy_of(|layout| layout.ids_at, self.packing.tokens(), &[])
     }
 
     /// Runs `work`, in which the cache may not allocate anything that it keeps. Inside a capture, that

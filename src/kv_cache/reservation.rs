@@ -3,6 +3,7 @@
 //! A step keeps the cache borrowed, so nothing else can take those pages before it is committed, and
 //! one that is dropped has nothing to undo.
 
+use std::collections::TryReserveError;
 use std::ops::Range;
 
 use super::sequences::Sequences;
@@ -10,127 +11,180 @@ use super::{CacheError, SequenceId};
 use crate::error::Check;
 use crate::ops::keep_accepted::Moves;
 
-/// A sequence is about to write these of its pages, by their index in it. Any that it lacks come last.
+/// Kernels count a sequence's slots in 32 bits. One that outgrows its cache through windows stops here.
+const MAX_WINDOWED_LENGTH: usize = 1 << 31;
+
+/// A sequence is about to write these of its pages in every group, by their indices. Any that it lacks come last.
 pub(super) type Write = (SequenceId, Range<usize>);
 
-/// A free page that will stand at `index` of a sequence, in place of a shared one or at its end.
+/// A position in one of a sequence's lists of pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Entry {
+    sequence: SequenceId,
+    group: usize,
+    index: usize,
+}
+
+/// What some writes need. The cache has that many free pages.
+pub(super) struct Demand {
+    /// The pages that are written where they are.
+    in_place: Vec<u32>,
+    /// The entries whose pages are shared, and have to be copied first.
+    copied: Vec<Entry>,
+    appended: Vec<Write>,
+    pages: usize,
+}
+
+/// A free page that will stand at an entry, in place of a shared one or at the list's end.
 #[derive(Clone, Copy, Debug)]
 struct Claim {
-    sequence: SequenceId,
-    index: usize,
+    entry: Entry,
     page: u32,
 }
 
-/// Sorted by sequence and index.
+/// Claims, sorted by their entries.
 #[derive(Debug)]
 pub(super) struct Reservation(Vec<Claim>);
 
 impl Reservation {
-    /// Appends the pages that a sequence will have.
-    pub(super) fn list_pages(&self, sequences: &Sequences, id: SequenceId, list: &mut Vec<u32>) {
-        let start = list.len();
-        list.extend(&sequences.live[&id].pages);
-        let claims = &self.0[self.0.partition_point(|claim| claim.sequence < id)..];
-        for claim in claims.iter().take_while(|claim| claim.sequence == id) {
-            put(list, start + claim.index, claim.page);
+    /// Appends the pages that a sequence will hold in a group, and returns the index of the first.
+    pub(super) fn list_pages(
+        &self,
+        sequences: &Sequences,
+        sequence: SequenceId,
+        group: usize,
+        pages: &mut Vec<u32>,
+    ) -> usize {
+        let list = &sequences.live[&sequence].lists[group];
+        let start = pages.len();
+        pages.extend(list.held());
+        let owner = |claim: &Claim| (claim.entry.sequence, claim.entry.group);
+        let claims = &self.0[self.0.partition_point(|claim| owner(claim) < (sequence, group))..];
+        for claim in claims.iter().take_while(|claim| owner(claim) == (sequence, group)) {
+            match pages.get_mut(start + (claim.entry.index - list.first())) {
+                Some(shared) => *shared = claim.page,
+                None => pages.push(claim.page),
+            }
         }
+        list.first()
     }
 
-    /// What fills the claimed pages that replace shared ones.
-    pub(super) fn copies(&self, sequences: &Sequences) -> Moves {
-        let (mut moves, page_size) = (Moves::default(), sequences.geometry.page_size);
-        for claim in &self.0 {
-            let sequence = &sequences.live[&claim.sequence];
-            if let Some(&shared) = sequence.pages.get(claim.index) {
-                let filled = page_size.min(sequence.length - claim.index * page_size);
-                moves.push_copy(claim.page as usize, shared as usize, filled);
+    /// What fills the claimed pages that replace shared ones, for each group.
+    pub(super) fn copies(&self, sequences: &Sequences) -> Vec<Moves> {
+        let page_size = sequences.geometry.page_size;
+        let mut moves: Vec<_> = (0..sequences.groups()).map(|_| Moves::default()).collect();
+        for &Claim { entry, page } in &self.0 {
+            let sequence = &sequences.live[&entry.sequence];
+            if let Some(shared) = sequence.lists[entry.group].get(entry.index) {
+                let filled = page_size.min(sequence.length - entry.index * page_size);
+                moves[entry.group].push_copy(page as usize, shared as usize, filled);
             }
         }
         moves
     }
 
-    /// Hands the pages over. `sequences` has not changed since it made the reservation.
+    /// Hands the pages over. No page has changed its owners since `sequences` made the reservation.
     pub(super) fn redeem(self, sequences: &mut Sequences) {
-        sequences.pages.take(self.0.len());
-        for Claim { sequence, index, page } in self.0 {
-            sequences.live.entry(sequence).and_modify(|sequence| {
-                if let Some(shared) = put(&mut sequence.pages, index, page) {
-                    sequences.pages.release(shared);
-                }
+        for Claim { entry, page } in self.0 {
+            sequences.live.entry(entry.sequence).and_modify(|sequence| {
+                sequence.lists[entry.group].put(entry.index, page, &mut sequences.pages);
             });
         }
     }
 }
 
-/// Replaces the page at `index`, or appends there.
-fn put(pages: &mut Vec<u32>, index: usize, page: u32) -> Option<u32> {
-    if index == pages.len() {
-        pages.push(page);
-        return None;
-    }
-    Some(std::mem::replace(&mut pages[index], page))
-}
-
 impl Sequences {
-    /// Checks that each sequence can grow by that many tokens, and finds the pages.
-    pub(super) fn reserve_step(
+    /// Checks that each sequence can grow by that many tokens.
+    pub(super) fn demand_of_step(
         &self,
         check: Check,
         new_tokens: impl Iterator<Item = (SequenceId, usize)> + Clone,
-    ) -> Result<Reservation, CacheError> {
+    ) -> Result<Demand, CacheError> {
         self.check_distinct(check, "new_tokens", new_tokens.clone().map(|(id, _)| id))?;
-        if let Some((id, _)) = new_tokens.clone().find(|(id, _)| self.live[id].branch.is_some()) {
+        if let Some((id, _)) = new_tokens.clone().find(|(id, _)| self.live[id].branches.is_some()) {
             let found = format_args!("is {id:?}, which holds several branches of a draft tree");
             return Err(check
                 .refusal("sequence", found, "`keep_accepted` or `truncate` first")
                 .into());
         }
         let writes = new_tokens.map(|(id, new)| self.growth(id, new));
-        self.reserve(&writes.collect::<Result<Vec<_>, _>>()?)
+        self.demand(&writes.collect::<Result<Vec<_>, _>>()?)
     }
 
     /// The pages that a live sequence writes when it grows by `new` tokens.
     fn growth(&self, id: SequenceId, new: usize) -> Result<Write, CacheError> {
         let (sequence, page_size) = (&self.live[&id], self.geometry.page_size);
-        let end = sequence.length.saturating_add(new).div_ceil(page_size);
-        if end > if self.geometry.dense { 1 } else { self.geometry.pages } {
-            let held = if self.geometry.dense { 1 } else { sequence.pages.len() };
-            return Err(self.full(end - held, Some(id)));
+        let length = sequence.length.saturating_add(new);
+        let end = length.div_ceil(page_size);
+        if self.geometry.dense && end > 1 {
+            return Err(self.full(end - 1, Some(id)));
+        }
+        let held = sequence.lists.iter().map(|list| end - list.first());
+        let is_too_long = end > self.geometry.pages && length > MAX_WINDOWED_LENGTH;
+        if held.fold(0, usize::saturating_add) > self.pages.total() || is_too_long {
+            return Err(self.full(end - sequence.lists[0].end(), Some(id)));
         }
         Ok((id, if new == 0 { end..end } else { sequence.length / page_size..end }))
     }
 
-    /// The sequences are live, and no page of one is listed twice.
-    pub(super) fn reserve(&self, writes: &[Write]) -> Result<Reservation, CacheError> {
-        let (mut shared, mut appended) = (Vec::new(), Vec::new());
+    /// The sequences are live, no page of one is listed twice, and no window has passed any.
+    pub(super) fn demand(&self, writes: &[Write]) -> Result<Demand, CacheError> {
+        let (mut in_place, mut shared, mut appended) = (Vec::new(), Vec::new(), Vec::new());
         for (id, indices) in writes {
             let sequence = &self.live[id];
-            let held =
-                indices.clone().map_while(|index| Some((index, *sequence.pages.get(index)?)));
-            let held = held.filter(|&(_, page)| self.pages.owners(page) > 1);
-            shared.extend(held.map(|(index, page)| (page, sequence.length, *id, index)));
-            if indices.end > sequence.pages.len() {
-                appended.push((*id, sequence.pages.len()..indices.end));
+            for (group, list) in sequence.lists.iter().enumerate() {
+                for (index, page) in indices.clone().map_while(|at| Some((at, list.get(at)?))) {
+                    let entry = Entry { sequence: *id, group, index };
+                    match self.pages.owners(page) {
+                        1 => in_place.push(page),
+                        _ => shared.push((page, sequence.length, entry)),
+                    }
+                }
+            }
+            let end = sequence.lists[0].end();
+            if indices.end > end {
+                appended.push((*id, end..indices.end));
             }
         }
         // If all its owners write a page, the longest keeps it. A step of that one touches no slot
         // that another holds, so dropping the step leaves them all as they were.
         shared.sort_unstable();
-        let copied = shared
-            .chunk_by(|a, b| a.0 == b.0)
-            .flat_map(|writers| &writers[..writers.len().min(self.pages.owners(writers[0].0) - 1)]);
-        let mut wanted: Vec<_> = copied.map(|&(_, _, id, index)| (id, index)).collect();
-
-        let needed =
-            appended.iter().fold(wanted.len(), |sum, (_, new)| sum.saturating_add(new.len()));
-        if needed > self.pages.free() {
-            return Err(self.full(needed, None));
+        let mut copied = Vec::new();
+        for writers in shared.chunk_by(|a, b| a.0 == b.0) {
+            let page = writers[0].0;
+            let copies = writers.len().min(self.pages.owners(page) - 1);
+            copied.extend(writers[..copies].iter().map(|&(_, _, entry)| entry));
+            in_place.extend((copies < writers.len()).then_some(page));
         }
-        wanted.extend(appended.into_iter().flat_map(|(id, new)| new.map(move |index| (id, index))));
-        wanted.sort_unstable();
-        let claims = wanted.into_iter().zip(self.pages.upcoming());
-        Ok(Reservation(
-            claims.map(|((sequence, index), page)| Claim { sequence, index, page }).collect(),
-        ))
+
+        let new_pages = appended.iter().map(|(_, new)| new.len().saturating_mul(self.groups()));
+        let pages = new_pages.fold(copied.len(), usize::saturating_add);
+        if pages > self.pages.free() {
+            return Err(self.full(pages.div_ceil(self.groups()), None));
+        }
+        Ok(Demand { in_place, copied, appended, pages })
+    }
+
+    /// Chooses the free pages for a demand that was just made. What they held is given up, as are the versions
+    /// of the pages that are written in place.
+    pub(super) fn reserve(&mut self, demand: Demand) -> Result<Reservation, TryReserveError> {
+        let mut claims = Vec::new();
+        claims.try_reserve_exact(demand.pages)?;
+        self.pages.make_room(demand.pages)?;
+        claims.extend(demand.copied.into_iter().map(|entry| Claim { entry, page: 0 }));
+        for (sequence, indices) in demand.appended {
+            let lists = self.live.get_mut(&sequence).into_iter().flat_map(|own| &mut own.lists);
+            for (group, list) in lists.enumerate() {
+                list.make_room(indices.len())?;
+                let entries = indices.clone().map(|index| Entry { sequence, group, index });
+                claims.extend(entries.map(|entry| Claim { entry, page: 0 }));
+            }
+        }
+        claims.sort_unstable_by_key(|claim| claim.entry);
+        claims.iter_mut().zip(self.pages.upcoming()).for_each(|(claim, page)| claim.page = page);
+
+        let written = claims.iter().map(|claim| claim.page).chain(demand.in_place);
+        written.for_each(|page| self.pages.note_write(page));
+        Ok(Reservation(claims))
     }
 }

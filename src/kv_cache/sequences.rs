@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use candle_core::Result;
 
 use super::CacheError;
+use super::branches::Branches;
 use super::config::Geometry;
+use super::page_list::{PageList, first_visible_page};
 use super::pages::Pages;
 use crate::error::Check;
 use crate::layout::Place;
@@ -19,25 +21,73 @@ pub struct SequenceId(u64);
 #[derive(Clone, Debug, Default)]
 pub(super) struct Sequence {
     pub(super) length: usize,
-    /// As few as hold its tokens.
-    pub(super) pages: Vec<u32>,
-    /// The first slot of a committed tree that does not follow the slot before it.
-    pub(super) branch: Option<usize>,
+    /// The tokens that are sure to stay. Those after them are drafts that may yet be rejected.
+    sure: usize,
+    /// One for each group of layers. All end with the page of the last token.
+    pub(super) lists: Vec<PageList>,
+    pub(super) branches: Option<Branches>,
+    /// From this slot on, the keys may differ from those that a prefill of the same tokens gives.
+    inexact_from: Option<usize>,
+    /// How often the number of reusable pages has fallen.
+    pub(super) revision: u64,
+}
+
+impl Sequence {
+    /// A sequence of `length` tokens without drafts.
+    pub(super) fn new(length: usize, lists: Vec<PageList>) -> Self {
+        Self { length, sure: length, lists, ..Self::default() }
+    }
+
+    /// The whole pages that another sequence with the same tokens could start on.
+    pub(super) fn reusable_pages(&self, page_size: usize) -> usize {
+        self.sure.min(self.inexact_from.unwrap_or(usize::MAX)) / page_size
+    }
+
+    fn note_inexact(&mut self, slot: Option<usize>) {
+        self.inexact_from = self.inexact_from.into_iter().chain(slot).min();
+    }
+}
+
+/// What a step or a compaction does to a sequence, beside giving it pages.
+#[derive(Debug)]
+pub(super) struct Change {
+    pub(super) length: usize,
+    /// The tokens that are now sure to stay, if the change makes any so.
+    pub(super) sure: Option<usize>,
+    pub(super) branches: Option<Branches>,
+    /// The first slot that receives another's keys.
+    pub(super) first_moved: Option<usize>,
 }
 
 #[derive(Debug)]
 pub(super) struct Sequences {
     pub(super) geometry: Geometry,
+    /// The window of each group of layers.
+    pub(super) windows: Vec<usize>,
     pub(super) live: HashMap<SequenceId, Sequence>,
     pub(super) pages: Pages,
 }
 
 impl Sequences {
-    pub(super) fn new(geometry: Geometry) -> Self {
-        Self { geometry, live: HashMap::new(), pages: Pages::new(geometry.pages) }
+    pub(super) fn new(geometry: Geometry, windows: Vec<usize>) -> Self {
+        let pages = Pages::new(geometry.pages * windows.len());
+        Self { geometry, windows, live: HashMap::new(), pages }
     }
 
-    /// Adds `sequence`, which is empty or a clone of a live one.
+    pub(super) fn groups(&self) -> usize {
+        self.windows.len()
+    }
+
+    /// The free pages, counted as users count them: a page holds its tokens in every layer.
+    pub(super) fn free_pages(&self) -> usize {
+        self.pages.free() / self.groups()
+    }
+
+    pub(super) fn empty(&self) -> Sequence {
+        Sequence::new(0, vec![PageList::default(); self.groups()])
+    }
+
+    /// Adds `sequence`, whose pages hold its tokens already.
     pub(super) fn add(
         &mut self,
         sequence: Sequence,
@@ -47,14 +97,14 @@ impl Sequences {
         if self.geometry.dense && self.live.len() == self.geometry.pages {
             return Err(self.full(1, None));
         }
-        sequence.pages.iter().for_each(|&page| self.pages.share(page));
+        sequence.lists.iter().flat_map(PageList::held).for_each(|&page| self.pages.take(page));
         let id = SequenceId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         self.live.insert(id, sequence);
         Ok(id)
     }
 
     pub(super) fn remove(&mut self, id: SequenceId) {
-        self.set_length(id, 0);
+        self.truncate(id, 0);
         self.live.remove(&id);
     }
 
@@ -65,24 +115,72 @@ impl Sequences {
         })
     }
 
-    /// Where a live sequence keeps one of its tokens.
-    pub(super) fn place(&self, id: SequenceId, index: usize) -> Place {
-        Place::in_pages(&self.live[&id].pages, self.geometry.page_size, index)
+    /// Where a live sequence keeps a token that the group still holds.
+    pub(super) fn place(&self, id: SequenceId, group: usize, slot: usize) -> Place {
+        let (list, page_size) = (&self.live[&id].lists[group], self.geometry.page_size);
+        Place {
+            page: list.held()[slot / page_size - list.first()] as usize,
+            slot: slot % page_size,
+        }
     }
 
-    /// `id` is live, and its pages hold `length` tokens. It gives back those that it does not need.
-    pub(super) fn set_length(&mut self, id: SequenceId, length: usize) {
-        self.live.entry(id).and_modify(|sequence| {
-            sequence.length = length;
-            sequence.branch.take_if(|&mut branch| branch >= length);
-            // Last first, so that they are taken again in their order.
-            let spare = sequence.pages.drain(length.div_ceil(self.geometry.page_size)..).rev();
-            spare.for_each(|page| self.pages.release(page));
-        });
+    /// The shortest that a sequence can become, apart from empty, while its next token's windows are whole.
+    pub(super) fn shortest_length(&self, sequence: &Sequence) -> usize {
+        let lists = sequence.lists.iter().zip(&self.windows).filter(|(list, _)| list.first() > 0);
+        let lengths =
+            lists.map(|(list, window)| list.first() * self.geometry.page_size + window - 1);
+        lengths.fold(0, usize::max)
     }
 
-    pub(super) fn set_branch(&mut self, id: SequenceId, branch: Option<usize>) {
-        self.live.entry(id).and_modify(|sequence| sequence.branch = branch);
+    /// `id` is live, and `length` is 0 or from its [shortest length](Self::shortest_length) to its own.
+    pub(super) fn truncate(&mut self, id: SequenceId, length: usize) {
+        let branches = self.live.get_mut(&id).and_then(|sequence| sequence.branches.take());
+        let branches = branches.and_then(|branches| branches.truncated(length));
+        self.apply(id, Change { length, sure: None, branches, first_moved: None });
+    }
+
+    /// Ends a step of a live sequence, which has been given its pages.
+    pub(super) fn advance(&mut self, id: SequenceId, change: Change) {
+        let Some(sequence) = self.live.get_mut(&id) else { return };
+        if change.length > sequence.length {
+            sequence.lists.iter_mut().for_each(PageList::forget_passed);
+        }
+        self.apply(id, change);
+    }
+
+    /// Ends a compaction that began at slot `base`. It makes the kept tokens sure, unless it leaves earlier
+    /// drafts undecided.
+    pub(super) fn settle(&mut self, id: SequenceId, base: usize, change: Change) {
+        let sure = (base <= self.live[&id].sure).then_some(change.length);
+        self.apply(id, Change { sure, ..change });
+    }
+
+    /// Changes a live sequence, and gives back the pages that it no longer needs at either end.
+    fn apply(&mut self, id: SequenceId, change: Change) {
+        let Some(sequence) = self.live.get_mut(&id) else { return };
+        let page_size = self.geometry.page_size;
+        let was_reusable = sequence.reusable_pages(page_size);
+        sequence.length = change.length;
+        sequence.sure = change.sure.unwrap_or(sequence.sure).min(change.length);
+        sequence.note_inexact(change.first_moved);
+        sequence.note_inexact(change.branches.as_ref().map(Branches::start));
+        sequence.inexact_from.take_if(|&mut slot| slot >= change.length);
+        sequence.branches = change.branches;
+        sequence.revision += u64::from(sequence.reusable_pages(page_size) < was_reusable);
+
+        // The last pages go first. Blank ones are then taken again in their order, and saved ones are
+        // evicted before those that lead up to them.
+        for end in (change.length.div_ceil(page_size)..sequence.lists[0].end()).rev() {
+            sequence.lists.iter_mut().for_each(|list| list.truncate(end, &mut self.pages));
+        }
+        for (list, &window) in sequence.lists.iter_mut().zip(&self.windows) {
+            match change.length {
+                0 => *list = PageList::default(),
+                _ => {
+                    list.pass(first_visible_page(sequence.sure, window, page_size), &mut self.pages)
+                }
+            }
+        }
     }
 
     /// Checks that every sequence is live, and that none comes twice.
@@ -105,9 +203,10 @@ impl Sequences {
         }
     }
 
+    /// `needed_pages` counts as [`Self::free_pages`] does.
     pub(super) fn full(&self, needed_pages: usize, sequence: Option<SequenceId>) -> CacheError {
         let Geometry { page_size, dense, .. } = self.geometry;
-        let free_pages = if dense { 0 } else { self.pages.free() };
+        let free_pages = if dense { 0 } else { self.free_pages() };
         CacheError::Full { needed_pages, free_pages, page_size, sequence }
     }
 }

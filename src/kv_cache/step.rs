@@ -1,10 +1,14 @@
 //! One forward pass over the cache.
 
+use std::collections::{HashMap, TryReserveError};
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use candle_core::{Result, Tensor};
 
+use super::branches::Branches;
 use super::reservation::Reservation;
+use super::sequences::Change;
 use super::{CacheError, KvCache, SequenceId};
 use crate::error::Check;
 use crate::ops::packing::Packing;
@@ -13,7 +17,8 @@ use crate::{DraftTree, Rope};
 /// A forward pass that is under way: see [`KvCache::begin_step`].
 ///
 /// Its tokens are packed in the order of its sequences, without padding. Only [`Step::commit`]
-/// advances their lengths, so a step that is dropped leaves the cache as it was.
+/// advances their lengths, so a step that is dropped leaves every sequence as it was. It may still have
+/// overwritten [saved pages](super::SavedPage), if no others were free.
 ///
 /// A step may move to another thread, as may its cache. Under `Device::new_cuda`, where each thread has a
 /// stream of its own, its calls are still ordered after those before.
@@ -24,8 +29,10 @@ pub struct Step<'a> {
     sequences: Vec<StepSequence>,
     pub(super) packing: Packing,
     reservation: Reservation,
-    /// The sequences whose trees are no chains, and the first slot that shows it.
-    branches: Vec<(SequenceId, usize)>,
+    /// What a commit makes of each sequence.
+    changes: Vec<Change>,
+    /// The index of each sequence, once a call has needed one.
+    indices: OnceLock<HashMap<SequenceId, usize>>,
     /// For each layer, whether it has this step's keys and values.
     pub(super) appended: Vec<bool>,
 }
@@ -52,8 +59,8 @@ impl<'a> Step<'a> {
             let expected = format_args!("at least the {} drafts of its tree", tree.len());
             check.value(new >= tree.len(), format_args!("new_tokens[{index}].1"), new, expected)?;
         }
-        let reservation =
-            cache.sequences.reserve_step(check, shares.clone().map(|(id, new, _)| (id, new)))?;
+        let demand =
+            cache.sequences.demand_of_step(check, shares.clone().map(|(id, new, _)| (id, new)))?;
         let tokens: usize = shares.clone().map(|(_, new, _)| new).sum();
         check.value(
             u32::try_from(tokens).is_ok(),
@@ -62,25 +69,50 @@ impl<'a> Step<'a> {
             "a sum that fits 32 bits",
         )?;
 
-        let (mut packing, mut sequences, mut branches) =
-            (Packing::default(), Vec::new(), Vec::new());
+        let out_of_memory = |error: TryReserveError| {
+            let expected = format_args!("a step that fits in memory ({error})");
+            check.refusal("new_tokens", format_args!("add up to {tokens}"), expected)
+        };
+        let (groups, page_size) = (cache.sequences.groups(), cache.page_size());
+        let mut packing = Packing::new(groups, page_size);
+        let pages = shares.clone().map(|(id, new, _)| {
+            // The first group has the longest window, and so the most pages.
+            cache.sequences.live[&id].lists[0].held().len() + new.div_ceil(page_size)
+        });
+        packing.make_room(tokens, pages.sum()).map_err(out_of_memory)?;
+        let reservation = cache.sequences.reserve(demand).map_err(out_of_memory)?;
+
+        let (mut sequences, mut changes) = (Vec::new(), Vec::new());
         for (id, new, tree) in shares {
             let past = cache.sequences.live[&id].length;
+            let (length, first_draft) = (past + new, past + new - tree.len());
             sequences.push(StepSequence {
                 id,
                 past,
                 tokens: packing.tokens()..packing.tokens() + new,
             });
-            packing.push(past..past + new, tree, cache.page_size(), |pages| {
-                reservation.list_pages(&cache.sequences, id, pages);
+            packing.push(past..length, tree, |group, pages| {
+                reservation.list_pages(&cache.sequences, id, group, pages)
             });
-            branches.extend(tree.first_branch().map(|draft| (id, past + new - tree.len() + draft)));
+            changes.push(Change {
+                length,
+                sure: (first_draft > past).then_some(first_draft),
+                branches: Branches::new(tree, first_draft),
+                first_moved: None,
+            });
         }
         cache.storage.forget_table()?;
         // SAFETY: the copies go from this cache's shared pages to distinct free ones.
         unsafe { cache.storage.make_moves(&reservation.copies(&cache.sequences)) }?;
         let appended = vec![false; cache.storage.layers.len()];
-        Ok(Self { cache, sequences, packing, reservation, branches, appended })
+        let indices = OnceLock::new();
+        Ok(Self { cache, sequences, packing, reservation, changes, indices, appended })
+    }
+
+    /// Where a sequence stands among the step's, if it takes part.
+    pub(super) fn index_of(&self, sequence: SequenceId) -> Option<usize> {
+        let all = || self.sequences.iter().map(|share| share.id).zip(0..).collect();
+        self.indices.get_or_init(all).get(&sequence).copied()
     }
 
     /// The step's sequences, in the order in which their tokens are packed.
@@ -146,42 +178,8 @@ impl<'a> Step<'a> {
         self.append_as(Check("Step::append"), layer, [k, v])
     }
 
-    /// [`KvCache::read`] with this step's tokens included.
-    ///
-    /// # Errors
-    /// If the layer has not been appended to yet, or the sequence is not in the cache.
-    ///
-    /// ```
-    /// # use candle_core::{DType, Device, Tensor};
-    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
-    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, Capacity::dense(2, 8));
-    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
-    /// # let sequence = cache.add_sequence()?;
-    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
-    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
-    /// # step.append(0, &rows, &rows)?;
-    /// # step.commit()?;
-    /// // The sequence holds four tokens already.
-    /// let mut step = cache.begin_step(&[(sequence, 1)])?;
-    /// let k = Tensor::ones((1, 1, 1), DType::F32, &Device::Cpu)?;
-    /// step.append(0, &k, &k)?;
-    /// assert_eq!(step.read(0, sequence)?.0.dims(), [1, 5, 1]);
-    /// # Ok::<(), candle_core::Error>(())
-    /// ```
-    pub fn read(&self, layer: usize, sequence: SequenceId) -> Result<(Tensor, Tensor)> {
-        const CHECK: Check = Check("Step::read");
-        self.cache.storage.workspace.note_host_call(CHECK.0);
-        self.check_appended(CHECK, layer)?;
-        let held = self.cache.sequences.get(CHECK, sequence)?;
-        let mut shares = self.sequences.iter().zip(&self.packing.sequences);
-        let (pages, length) = match shares.find(|(share, _)| share.id == sequence) {
-            Some((_, packed)) => (self.packing.pages_of(packed), packed.length()),
-            None => (&held.pages[..], held.length),
-        };
-        self.cache.storage.read(CHECK, layer, pages, length)
-    }
-
-    /// Ends the step, and advances the lengths of its sequences.
+    /// Ends the step, and advances the lengths of its sequences. Windowed layers give back the pages that
+    /// only earlier tokens could see.
     ///
     /// # Errors
     /// If a layer has not been appended to, since it would hold stale data. The step is dropped then.
@@ -207,10 +205,9 @@ impl<'a> Step<'a> {
         }
         let sequences = &mut self.cache.sequences;
         self.reservation.redeem(sequences);
-        for StepSequence { id, past, tokens } in self.sequences {
-            sequences.set_length(id, past + tokens.len());
+        for (share, change) in self.sequences.iter().zip(self.changes) {
+            sequences.advance(share.id, change);
         }
-        self.branches.into_iter().for_each(|(id, slot)| sequences.set_branch(id, Some(slot)));
         Ok(())
     }
 }

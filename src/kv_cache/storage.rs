@@ -1,15 +1,20 @@
-//! The cache's tensors: one `[pages, 2, heads, page_size, head_dim]` per layer.
+//! The cache's tensors: a view of `[pages, 2, heads, page_size, head_dim]` for each layer.
 
-use candle_core::{Device, Result, Tensor};
+use std::ops::Range;
 
+use candle_core::{DType, Device, Error, Result, Tensor, TensorId};
+
+use super::CacheConfig;
 use super::config::Geometry;
+use super::groups::Groups;
 use super::workspace::SharedWorkspace;
-use super::{CacheConfig, LayerShape};
-use crate::backend::cpu::{fits_in_memory, with_float, zeroed};
+use crate::backend::cpu::{aligned_zeros, fits_in_memory};
 use crate::backend::runs_on_host;
 use crate::error::Check;
+use crate::layout::HeldPages;
 use crate::ops::gather::gather;
 use crate::ops::keep_accepted::{self, Moves};
+use crate::ops::paged_layer::{PagedLayer, Scales};
 
 /// A processor's prefetcher runs to the end of such a page of memory. Where a head's rows in a page of
 /// the cache end there too, it fetches nothing that goes unread. Loads do not straddle lines either.
@@ -19,14 +24,47 @@ const ALIGNMENT: usize = 4096;
 pub(super) struct Storage {
     /// This comes first, so that it has waited for other threads before the layers are freed.
     pub(super) workspace: SharedWorkspace,
-    pub(super) layers: Vec<Tensor>,
-    /// The K and V views of each layer, made once so that appending makes none.
-    halves: Vec<[Tensor; 2]>,
+    pub(super) layers: Vec<PagedLayer>,
+    /// The tensors of each group's layers.
+    groups: Vec<Vec<Tensor>>,
+}
+
+fn zeros(len: usize, dtype: DType, device: &Device) -> Result<Tensor> {
+    match device {
+        #[cfg(feature = "metal")]
+        Device::Metal(device) => crate::backend::metal::zeros(&[len], dtype, device),
+        // `Tensor::zeros` aborts when host memory is short.
+        Device::Cpu => aligned_zeros(len, dtype, ALIGNMENT),
+        _ => Tensor::zeros(len, dtype, device),
+    }
+}
+
+/// A layer of shape `dims` in a buffer `[pages, elements]`, from element `start` of each page on.
+fn view_of(buffer: &Tensor, start: usize, dims: [usize; 5]) -> Result<Tensor> {
+    let [_, _, heads, page_size, head_dim] = dims;
+    let own = buffer.narrow(1, start, 2 * heads * page_size * head_dim)?;
+    if own.dims() == buffer.dims() {
+        return own.reshape(&dims);
+    }
+    // `reshape` would copy a view with gaps. `unfold` does not, but it counts in f32.
+    let mut sizes = [head_dim, page_size, heads].into_iter();
+    let view = sizes.try_fold(own, |view, size| view.unfold(1, size, size))?;
+    let view = view.permute([0, 1, 4, 3, 2])?;
+    if view.dims() != dims {
+        return Err(Error::msg("pages this large cannot hold layers of different shapes"));
+    }
+    Ok(view)
 }
 
 impl Storage {
-    pub(super) fn new(config: &CacheConfig, geometry: Geometry, device: &Device) -> Result<Self> {
-        let Geometry { pages, page_size, bytes, .. } = geometry;
+    pub(super) fn new(
+        config: &CacheConfig,
+        geometry: Geometry,
+        groups: &Groups,
+        device: &Device,
+    ) -> Result<Self> {
+        let Geometry { page_size, bytes, .. } = geometry;
+        let pages = geometry.pages * groups.windows.len();
         let refusal = |cause: &dyn std::fmt::Display| {
             let found = format_args!("takes {bytes} bytes");
             Check("KvCache::new").refusal(
@@ -47,34 +85,32 @@ impl Storage {
         {
             return Err(refusal(&format_args!("the GPU has {free} left")));
         }
-        let allocate = |&LayerShape { heads, head_dim }: &LayerShape| {
-            let dims = [pages, 2, heads, page_size, head_dim];
-            #[cfg(feature = "metal")]
-            if let Device::Metal(device) = device {
-                return crate::backend::metal::zeros(&dims, config.dtype, device)
-                    .map_err(|error| refusal(&error));
-            }
-            if !device.is_cpu() {
-                return Tensor::zeros(&dims, config.dtype, device).map_err(|error| refusal(&error));
-            }
-            // `Tensor::zeros` aborts when host memory is short.
-            with_float!(config.dtype, T => {
-                let (len, padding) = (dims.iter().product(), ALIGNMENT / size_of::<T>());
-                let zeros = zeroed::<T>(len + padding).ok_or_else(|| refusal(&"out of memory"))?;
+        let buffers = groups.widths.iter().map(|width| {
+            let elements = 2 * page_size * width;
+            zeros(pages * elements, config.dtype, device)?.reshape((pages, elements))
+        });
+        let buffers = buffers.collect::<Result<Vec<_>>>().map_err(|error| refusal(&error))?;
 
-                let skipped = zeros.as_ptr().addr().wrapping_neg() % ALIGNMENT / size_of::<T>();
-                Tensor::from_vec(zeros, len + padding, device)?.narrow(0, skipped, len)?.reshape(&dims)
-            })
-        };
-        let layers = config.layers.iter().map(allocate).collect::<Result<Vec<_>>>()?;
-        let half = |layer: &Tensor, index| layer.narrow(1, index, 1)?.squeeze(1);
-        let halves = layers.iter().map(|layer| Ok([half(layer, 0)?, half(layer, 1)?]));
-        let halves = halves.collect::<Result<_>>()?;
-        Ok(Self { workspace: SharedWorkspace::new(device)?, layers, halves })
+        let mut layers = Vec::new();
+        let mut by_group = vec![Vec::new(); groups.windows.len()];
+        for (shape, home) in config.layers.iter().zip(&groups.homes) {
+            let dims = [pages, 2, shape.heads, page_size, shape.head_dim];
+            let tensor = view_of(&buffers[home.buffer], 2 * page_size * home.offset, dims)
+                .map_err(|error| refusal(&error))?;
+            let scales = if config.dtype == DType::F8E4M3 { shape.scales } else { Scales::ONE };
+            by_group[home.group].push(tensor.clone());
+            layers.push(PagedLayer::new(tensor, home.group, shape.window, scales)?);
+        }
+        Ok(Self { workspace: SharedWorkspace::new(device)?, layers, groups: by_group })
+    }
+
+    /// No two caches ever have the same.
+    pub(super) fn id(&self) -> TensorId {
+        self.layers[0].tensor.id()
     }
 
     pub(super) fn device(&self) -> &Device {
-        self.layers[0].device()
+        self.layers[0].tensor.device()
     }
 
     /// Drops the table of the step before.
@@ -86,53 +122,62 @@ impl Storage {
         Ok(())
     }
 
-    /// Makes `moves` in every layer.
+    /// Makes each group's moves in its layers.
     ///
     /// # Safety
     /// The places are in this cache, and no sequence writes one that another uses.
-    pub(super) unsafe fn make_moves(&mut self, moves: &Moves) -> Result<()> {
-        if moves.all().is_empty() {
+    pub(super) unsafe fn make_moves(&mut self, moves: &[Moves]) -> Result<()> {
+        if moves.iter().all(|moves| moves.all().is_empty()) {
             return Ok(());
         }
         let _in_order = self.workspace.enter()?;
-        // SAFETY: the caller's promise, and each layer is a whole tensor of its own.
-        unsafe { keep_accepted::apply(&self.layers, moves) }
+        let mut groups = self.groups.iter().zip(moves);
+        // SAFETY: the caller's promise, and the layers of one group share no element.
+        groups.try_for_each(|(layers, moves)| unsafe { keep_accepted::apply(layers, moves) })
     }
 
-    /// A layer's keys and values, each `[pages, heads, page_size, head_dim]`.
-    pub(super) fn halves(&self, check: Check, layer: usize) -> Result<&[Tensor; 2]> {
-        let layers = self.halves.len();
+    pub(super) fn layer(&self, check: Check, layer: usize) -> Result<&PagedLayer> {
+        let layers = self.layers.len();
         check.value(layer < layers, "layer", layer, format_args!("an index below {layers}"))?;
-        Ok(&self.halves[layer])
+        Ok(&self.layers[layer])
     }
 
-    /// The first `length` keys and values in `pages`: views if one page holds them, and else copies.
+    /// The keys and values in these slots of a sequence, which end with its last. They are views if they need
+    /// no conversion and one page holds them, and else copies.
     pub(super) fn read(
         &self,
         check: Check,
         layer: usize,
-        pages: &[u32],
-        length: usize,
+        held: HeldPages<'_>,
+        slots: Range<usize>,
     ) -> Result<(Tensor, Tensor)> {
-        let [keys, values] = self.halves(check, layer)?;
-        let page_size = keys.dim(2)?;
-        let on_gpu = (!runs_on_host(self.device())).then(|| self.workspace.enter()).transpose()?;
-        if on_gpu.is_some() && pages.len() > 1 {
-            let page_count = keys.dim(0)?;
-            assert!(length <= pages.len() * page_size);
-            assert!(pages.iter().all(|&page| (page as usize) < page_count));
-            // SAFETY: asserted just above.
-            let both = unsafe { gather(&self.layers[layer], pages, length) }?;
-            return Ok((both.get(0)?, both.get(1)?));
+        let own = self.layer(check, layer)?;
+        let (_, _, heads, page_size, head_dim) = own.tensor.dims5()?;
+        let expected = format_args!("at most the sequence's length, {}", slots.end);
+        check.value(slots.start <= slots.end, "start", slots.start, expected)?;
+        let first_held = held.first * page_size;
+        if slots.start < first_held {
+            let found = format_args!("{layer} has freed the pages before token {first_held}");
+            let expected =
+                format_args!("a call of `read_from` that starts at {first_held} or later");
+            return Err(check.refusal("layer", found, expected));
         }
-        let join = |half: &Tensor| {
-            let pages = if pages.is_empty() { &[0] } else { pages };
-            let pieces = pages.iter().enumerate().map(|(index, &page)| {
-                let filled = page_size.min(length - index * page_size);
-                half.narrow(0, page as usize, 1)?.squeeze(0)?.narrow(1, 0, filled)
-            });
-            Tensor::cat(&pieces.collect::<Result<Vec<_>>>()?, 1)
+
+        let _in_order =
+            (!runs_on_host(self.device())).then(|| self.workspace.enter()).transpose()?;
+        let is_fp8 = own.tensor.dtype() == DType::F8E4M3;
+        let pages = &held.pages[slots.start / page_size - held.first..];
+        let first_slot = slots.start % page_size;
+        let both = if is_fp8 && slots.is_empty() {
+            // Metal has no empty buffers.
+            Tensor::zeros((2, heads, 1, head_dim), DType::F32, self.device())?.narrow(2, 0, 0)?
+        } else if is_fp8 || pages.len() > 1 {
+            gather(own, pages, first_slot..first_slot + slots.len())?
+        } else {
+            let page = pages.first().map_or(0, |&page| page as usize);
+            own.tensor.narrow(0, page, 1)?.squeeze(0)?.narrow(2, first_slot, slots.len())?
         };
-        Ok((join(keys)?, join(values)?))
+        let half = |index| both.narrow(0, index, 1)?.squeeze(0);
+        Ok((half(0)?, half(1)?))
     }
 }

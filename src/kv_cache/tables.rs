@@ -36,7 +36,7 @@ impl Step<'_> {
     /// ```
     pub fn positions(&self) -> Result<Tensor> {
         let positions = &self.packing.positions;
-        self.copy_of(|layout| layout.positions_at, positions.len(), || positions.clone())
+        self.copy_of(|layout| layout.positions_at, positions.len(), positions)
     }
 
     /// The index of the last token of each sequence that brings any, to `index_select` the rows whose
@@ -64,7 +64,7 @@ impl Step<'_> {
     /// ```
     pub fn last_tokens(&self) -> Result<Tensor> {
         let last_tokens = Vec::from_iter(self.packing.last_tokens());
-        self.copy_of(|layout| layout.last_tokens_at, last_tokens.len(), || last_tokens)
+        self.copy_of(|layout| layout.last_tokens_at, last_tokens.len(), &last_tokens)
     }
 
     /// Where each sequence's new tokens start, and where the last end: flash attention's `seqlens_q`.
@@ -119,10 +119,12 @@ impl Step<'_> {
         self.cumulative(Check("Step::cumulative_lengths"), PackedSequence::length)
     }
 
-    /// Each sequence's pages, as `[sequences, most pages]`. Shorter rows are padded with 0.
+    /// Each sequence's pages, as `[sequences, most pages]`. Shorter rows are padded with 0, and
+    /// 0 also stands for a page that a window has freed.
     ///
     /// # Errors
-    /// If the table cannot be allocated.
+    /// If the table cannot be allocated, or the layers differ in their windows. Each has its own table then,
+    /// which [`Step::layer_page_table`] gives.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -143,21 +145,54 @@ impl Step<'_> {
     /// ```
     pub fn page_table(&self) -> Result<Tensor> {
         const CHECK: Check = Check("Step::page_table");
-        self.cache.storage.workspace.note_host_call(CHECK.0);
-        let rows = self.packing.sequences.iter().map(|sequence| self.packing.pages_of(sequence));
-        let (height, width) = (rows.len(), rows.clone().map(<[_]>::len).fold(0, usize::max));
+        if self.cache.sequences.groups() > 1 {
+            let expected = "one window for all, or a call of `layer_page_table`";
+            return Err(CHECK.refusal("layers", "differ in their windows", expected));
+        }
+        self.page_table_of(CHECK, 0)
+    }
+
+    /// [`Step::page_table`] for one layer of any cache.
+    ///
+    /// # Errors
+    /// If the layer does not exist, or the table cannot be allocated.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device};
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// let layers = [LayerShape::new(1, 1), LayerShape::new(1, 1).window(8)];
+    /// let config = CacheConfig::new(layers, DType::F32, Capacity::tokens(16).page_size(4));
+    /// let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// let sequence = cache.add_sequence()?;
+    /// let step = cache.begin_step(&[(sequence, 5)])?;
+    /// assert_eq!(step.layer_page_table(1)?.to_vec2::<u32>()?, [[2, 3]]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn layer_page_table(&self, layer: usize) -> Result<Tensor> {
+        const CHECK: Check = Check("Step::layer_page_table");
+        self.page_table_of(CHECK, self.cache.storage.layer(CHECK, layer)?.group)
+    }
+
+    fn page_table_of(&self, check: Check, group: usize) -> Result<Tensor> {
+        self.cache.storage.workspace.note_host_call(check.0);
+        let sequences = self.packing.sequences.iter();
+        let rows = sequences.map(|sequence| self.packing.pages_of(group, sequence));
+        let height = rows.len();
+        let width = rows.clone().map(|row| row.first + row.pages.len()).fold(0, usize::max);
         let mut table = Vec::new();
         let fits = table.try_reserve_exact(height.saturating_mul(width)).is_ok();
-        CHECK.value(fits, "shape", [height, width], "a table that fits in memory")?;
+        check.value(fits, "shape", [height, width], "a table that fits in memory")?;
         for (index, row) in rows.enumerate() {
-            table.extend(row);
+            table.resize(index * width + row.first, 0);
+            table.extend(row.pages);
             table.resize((index + 1) * width, 0);
         }
         self.tensor(table, (height, width).into())
     }
 
     /// All of a layer's keys and values, each a view of `[pages, page_size, heads, head_dim]` as
-    /// candle-flash-attn's paged call takes them. Only read them, and after the layer's append.
+    /// candle-flash-attn's paged call takes them. Only read them, and after the layer's append. They have the
+    /// cache's dtype, and no scale is applied. Where windows differ, some pages hold other layers' keys.
     ///
     /// # Errors
     /// If the layer does not exist.
@@ -174,7 +209,7 @@ impl Step<'_> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn pages(&self, layer: usize) -> Result<(Tensor, Tensor)> {
-        let [keys, values] = self.cache.storage.halves(Check("Step::pages"), layer)?;
+        let [keys, values] = &self.cache.storage.layer(Check("Step::pages"), layer)?.halves;
         Ok((keys.transpose(1, 2)?, values.transpose(1, 2)?))
     }
 
@@ -194,13 +229,19 @@ impl Step<'_> {
         &self,
         start: fn(&TableLayout) -> u32,
         len: usize,
-        on_host: impl FnOnce() -> Vec<u32>,
+        on_host: &[u32],
     ) -> Result<Tensor> {
         match table_of(&self.on_gpu()?) {
             Some(table) => {
                 table.words.narrow(0, start(&table.layout) as usize, len)?.force_contiguous()
             }
-            None => self.list(on_host()),
+            None => {
+                let mut copy = Vec::new();
+                let fits = copy.try_reserve_exact(on_host.len()).is_ok();
+                Check("Step").value(fits, "tokens", len, "a list that fits in memory")?;
+                copy.extend(on_host);
+                self.list(copy)
+            }
         }
     }
 

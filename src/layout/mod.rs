@@ -28,11 +28,18 @@ pub(crate) struct Place {
     pub(crate) slot: usize,
 }
 
-impl Place {
-    /// Of token `index` of a sequence that lies in `pages`.
+/// A sequence's pages in one layer, from its page of index `first` on. A window has freed the earlier ones.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HeldPages<'a> {
+    pub(crate) first: usize,
+    pub(crate) pages: &'a [u32],
+}
+
+impl HeldPages<'_> {
+    /// Where the sequence's token at `slot` lies.
     #[inline(always)]
-    pub(crate) fn in_pages(pages: &[u32], page_size: usize, index: usize) -> Self {
-        Self { page: pages[index / page_size] as usize, slot: index % page_size }
+    pub(crate) fn place(self, page_size: usize, slot: usize) -> Place {
+        Place { page: self.pages[slot / page_size - self.first] as usize, slot: slot % page_size }
     }
 }
 

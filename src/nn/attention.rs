@@ -81,7 +81,8 @@ impl Attention {
 
     /// Lets a token see only this many positions, its own included. `None` is all of them.
     ///
-    /// Earlier keys are not read, but keep their pages.
+    /// Earlier keys are not read. They keep their pages, unless the cache's layer has a
+    /// [window](crate::kv_cache::LayerShape::window) too, which this must not exceed.
     ///
     /// ```
     /// let layer = 3;
@@ -105,13 +106,31 @@ impl Attention {
         self
     }
 
+    /// Gives each query head a learned score that joins the softmax's sum and has no value, as in gpt-oss.
+    ///
+    /// `sinks` is any view of `[heads]` in F32, F16 or BF16, on the cache's device. They are neither scaled
+    /// nor capped, and one of `-inf` changes nothing. `None` is no sinks.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// let sinks = Tensor::zeros(64, DType::BF16, &Device::Cpu)?;
+    /// let gpt_oss = candle_decode::nn::Attention::new(0).sliding_window(128).sinks(sinks);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    #[must_use]
+    pub fn sinks(mut self, sinks: impl Into<Option<Tensor>>) -> Self {
+        self.scoring.sinks = sinks.into();
+        self
+    }
+
     /// Whether CUDA may use its tensor cores, as it does by default. Other devices ignore this.
     ///
     /// They serve cards from sm_80 on, if the queries and the cache are both BF16 or both F16, heads have 64,
-    /// 80, 96, 128 or 256 elements, and a page holds a multiple of 16 tokens. They are several times as fast
-    /// as the plain kernel, and differ from it in three ways:
+    /// 80, 96, 128 or 256 elements, and a page holds a multiple of 16 tokens. Those queries may also meet an
+    /// FP8 cache with heads of 64, 128 or 256. They are several times as fast as the plain kernel, and differ
+    /// from it in three ways:
     ///
-    /// - Softmax weights are rounded to the cache's dtype before they multiply the values. Sums stay in f32.
+    /// - Softmax weights are rounded to the queries' dtype before they multiply the values. Sums stay in f32.
     /// - Scaled scores past about 10⁸ in size can overflow, which spoils their row.
     /// - A NaN or an infinity among a sequence's values can reach all of that sequence's new tokens, even
     ///   those that do not attend to it. It never reaches another sequence.
@@ -132,8 +151,8 @@ impl Attention {
     /// has the shape and dtype of `q`. See [`Attention`] for an example.
     ///
     /// # Errors
-    /// If a setting is out of range, the layer does not exist, a shape, dtype or device does not fit,
-    /// or a position is past the RoPE tables. Nothing is appended then.
+    /// If a setting is out of range, the layer does not exist or has a shorter window, a shape, dtype or device
+    /// does not fit, or a position is past the RoPE tables. Nothing is appended then.
     pub fn forward(
         &self,
         q: &Tensor,
@@ -142,7 +161,7 @@ impl Attention {
         step: &mut Step<'_>,
     ) -> Result<Tensor> {
         const CHECK: Check = Check("Attention::forward");
-        step.append_and_attend(CHECK, self.layer, self.rope.as_ref(), [q, k, v], self.scoring)
+        step.append_and_attend(CHECK, self.layer, self.rope.as_ref(), [q, k, v], &self.scoring)
     }
 
     /// [`Attention::forward`] over the keys and values that the step has already appended to this
@@ -168,6 +187,6 @@ impl Attention {
     pub fn attend(&self, q: &Tensor, step: &Step<'_>) -> Result<Tensor> {
         const CHECK: Check = Check("Attention::attend");
         let rotated = self.rope.as_ref().map(|rope| step.rotate_as(CHECK, rope, ("q", q)));
-        step.attend(CHECK, self.layer, rotated.transpose()?.as_ref().unwrap_or(q), self.scoring)
+        step.attend(CHECK, self.layer, rotated.transpose()?.as_ref().unwrap_or(q), &self.scoring)
     }
 }

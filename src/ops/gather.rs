@@ -1,61 +1,142 @@
-//! On a GPU, copies a sequence's keys and values out of its pages with `kernels/gather.h`.
+//! Copies a sequence's keys and values out of its pages. On a GPU, that is `kernels/gather.h`.
 //!
-//! candle's `cat` would take a launch for each page, and has none for bf16 before sm_80.
+//! candle's `cat` would take a launch for each page, has none for FP8 or for bf16 before sm_80, and aborts when
+//! host memory is short.
 
-use candle_core::{DType, Error, Layout, Result, Shape, Tensor};
+use std::ops::Range;
 
-use crate::backend::cpu::{Input, Output};
+use candle_core::{DType, Result, Shape, Tensor};
+
+use super::paged_layer::{PagedLayer, Scales};
+use crate::backend::cpu::{Input, NewOutput, Output, copy_elements};
 use crate::backend::gpu::interface::GatherParams;
 use crate::backend::gpu::{Buffer, Grid, Plan, Unit, View, kernel};
 use crate::backend::{self, Allocating, Operator};
-use crate::layout::Heads;
+use crate::layout::{Heads, HeldPages};
+use crate::simd::Simd;
+use crate::simd::dispatch::{InstructionSet, Kernel};
+use crate::simd::e4m3::E4m3;
+use crate::simd::row::Row;
 
 const THREADS: usize = 256;
 
-/// The first `length` keys and values in `pages`, as `[2, heads, length, head_dim]`.
-///
-/// # Safety
-/// `layer` is a contiguous `[pages, 2, heads, page_size, head_dim]` on a GPU. It has these pages, and they
-/// hold `length` tokens.
-pub(crate) unsafe fn gather(layer: &Tensor, pages: &[u32], length: usize) -> Result<Tensor> {
-    // SAFETY: the caller's promise.
-    unsafe { backend::allocate(&Gather { pages, length }, [layer]) }
+/// The keys and values in these slots of `pages`, as `[2, heads, slots, head_dim]`. FP8 becomes scaled F32.
+pub(crate) fn gather(layer: &PagedLayer, pages: &[u32], slots: Range<usize>) -> Result<Tensor> {
+    let (page_count, _, _, page_size, _) = layer.tensor.dims5()?;
+    assert!(slots.end <= pages.len() * page_size);
+    assert!(pages.iter().all(|&page| (page as usize) < page_count));
+    // SAFETY: the layer has the slots, as asserted just above.
+    unsafe { backend::allocate(&Gather { pages, slots, scales: layer.scales }, [&layer.tensor]) }
 }
 
 /// Input: the layer.
 struct Gather<'a> {
     pages: &'a [u32],
-    length: usize,
+    slots: Range<usize>,
+    scales: Scales,
 }
 
 impl Gather<'_> {
+    /// Calls `visit(half, from, to, len)` for each stretch of the layer that goes into the result.
+    fn for_each_stretch(
+        &self,
+        layer: &Input<'_>,
+        mut visit: impl FnMut(usize, usize, usize, usize),
+    ) {
+        let (held, mut to) = (HeldPages { first: 0, pages: self.pages }, 0);
+        for (index, half) in Heads::halves(layer.layout()).iter().enumerate() {
+            let [_, heads, page_size, head_dim] = half.dims;
+            for head in 0..heads {
+                let mut slot = self.slots.start;
+                while slot < self.slots.end {
+                    let place = held.place(page_size, slot);
+                    let count = (page_size - place.slot).min(self.slots.end - slot);
+                    visit(index, half.offset(place, head), to, count * head_dim);
+                    slot += count;
+                    to += count * head_dim;
+                }
+            }
+        }
+    }
+
     fn plan(&self, plan: &mut Plan, out: Buffer, layer: View<'_>) -> Result<()> {
-        let (_, _, heads, page_size, head_dim) = layer.layout.shape().dims5()?;
-        let start = layer.layout.start_offset();
-        let one_row = Layout::contiguous_with_offset((1, 1, head_dim), start);
-        let unit = Unit::widest(&Heads::new(&one_row), layer.dtype);
-        let in_units = |elements: usize| elements * layer.dtype.size_in_bytes() / unit.bytes();
+        let [keys, _] = Heads::halves(layer.layout);
+        let [_, heads, page_size, head_dim] = keys.dims;
+        let (kernel, unit) = match (layer.dtype, Unit::widest(&keys, layer.dtype)) {
+            (DType::F8E4M3, _) => (kernel!("gather_F8E4M3"), Unit::Bytes1),
+            (_, unit) => (kernel!("gather_"[unit]), unit),
+        };
+        let strides = unit.strides(&keys, layer.dtype);
+        let units = head_dim * layer.dtype.size_in_bytes() / unit.bytes();
         let params = GatherParams {
-            layer_start: in_units(start) as u64,
+            layer_start: strides.start,
+            page_stride: strides.outer,
             heads: heads as u64,
             page_size: page_size as u64,
-            length: self.length as u64,
-            units: in_units(head_dim) as u64,
+            first_slot: self.slots.start as u64,
+            length: self.slots.len() as u64,
+            units: units as u64,
+            key_scale: self.scales.keys,
+            value_scale: self.scales.values,
         };
         plan.upload_pairs(self.pages);
-        let grid = Grid::covering(2 * heads * self.length * in_units(head_dim), THREADS);
-        plan.launch(kernel!("gather_"[unit]), grid, params, [out, layer.buffer, Buffer::Table])
+        let grid = Grid::covering(2 * heads * self.slots.len() * units, THREADS);
+        plan.launch(kernel, grid, params, [out, layer.buffer, Buffer::Table])
     }
 }
 
-// SAFETY: a thread reads a slot below `length` of a listed page, and writes its own unit of the result.
+/// Widens an FP8 layer into the result.
+impl Kernel for (&Gather<'_>, &NewOutput<'_>, &Input<'_>) {
+    type Output = ();
+
+    fn run<S: Simd>(self, simd: S) {
+        let (gather, out, layer) = self;
+        // SAFETY: the output is new.
+        let bytes = unsafe { layer.stored::<E4m3>() };
+        gather.for_each_stretch(layer, |half, from, to, len| {
+            let scale = gather.scales.both()[half] * E4m3::UNIT;
+            // SAFETY: the output is new, and only this thread has it.
+            let to = unsafe { out.elements::<f32>(to, len) };
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    to.map_from(
+                        simd,
+                        Row::new(&bytes[from..][..len]),
+                        #[inline(always)]
+                        |element| simd.mul(element, simd.splat(scale)),
+                    )
+                },
+            );
+        });
+    }
+}
+
+// SAFETY: a thread reads a listed slot of a listed page, and writes its own unit of the result.
 unsafe impl Operator for Gather<'_> {
     fn name(&self) -> &'static str {
         "KvCache::read"
     }
 
-    unsafe fn cpu(&self, _: &[Output<'_>], _: &[Input<'_>]) -> Result<()> {
-        Err(Error::msg("gather: the layer is on the CPU, expected a GPU"))
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        let (out, layer) = (&outputs[0].as_new()?, &inputs[0]);
+        if layer.dtype() == DType::F8E4M3 {
+            InstructionSet::active().run((self, out, layer));
+            return Ok(());
+        }
+        let size = layer.dtype().size_in_bytes();
+        // SAFETY: a stretch lies in a page of the layer, which is contiguous. The stretches fill the result, which
+        // is new and has the layer's dtype.
+        self.for_each_stretch(layer, |_, from, to, len| unsafe {
+            copy_elements(
+                layer.base().add(from * size),
+                out.base().add(to * size),
+                (1, 1),
+                len,
+                size,
+            );
+        });
+        Ok(())
     }
 
     fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
@@ -63,15 +144,18 @@ unsafe impl Operator for Gather<'_> {
     }
 }
 
-// SAFETY: there is a thread for every unit of the result, and none loads from it.
+// SAFETY: every unit of the result has its thread or its stretch, and none is loaded.
 unsafe impl Allocating for Gather<'_> {
     fn result(&self, layer: &Shape, dtype: DType) -> (Shape, DType) {
-        ((2, layer.dims()[2], self.length, layer.dims()[4]).into(), dtype)
+        let shape = (2, layer.dims()[2], self.slots.len(), layer.dims()[4]).into();
+        (shape, if dtype == DType::F8E4M3 { DType::F32 } else { dtype })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use candle_core::Layout;
+
     use super::*;
     use crate::backend::gpu::testing::{assert_launches, view};
 
@@ -80,7 +164,7 @@ mod tests {
         for (head_dim, name) in [(64, "gather_16"), (6, "gather_4"), (5, "gather_2")] {
             let layout = Layout::contiguous((4, 2, 3, 32, head_dim));
             let layer = view(Buffer::Input(0), DType::BF16, &layout);
-            let gather = Gather { pages: &[3, 1], length: 40 };
+            let gather = Gather { pages: &[3, 1], slots: 0..40, scales: Scales::ONE };
             assert_launches(&[name], false, |made| gather.plan(made, Buffer::NewOutput(0), layer));
         }
     }

@@ -9,6 +9,7 @@ pub(crate) mod keep_accepted;
 pub(crate) mod linear;
 pub(crate) mod next_tokens;
 pub(crate) mod packing;
+pub(crate) mod paged_layer;
 pub(crate) mod quantized_linear;
 pub(crate) mod random_sample;
 pub(crate) mod rms_norm;

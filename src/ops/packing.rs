@@ -1,49 +1,48 @@
 //! A step as its kernels see it: whose tokens it packs, where they go, and what each may attend to.
 
+use std::collections::TryReserveError;
 use std::ops::Range;
 
 use crate::DraftTree;
 use crate::backend::gpu::interface::StepToken;
-use crate::layout::Place;
+use crate::layout::{HeldPages, Place};
 
 /// No user can reach this, so kernels may trust it.
 #[derive(Debug, Default)]
 pub(crate) struct Packing {
+    pub(crate) page_size: usize,
     pub(crate) sequences: Vec<PackedSequence>,
-    /// The page numbers of all sequences, end to end, including pages reserved for this step.
-    pages: Vec<u32>,
+    groups: Vec<GroupPages>,
     pub(crate) positions: Vec<u32>,
-    pub(crate) places: Vec<Place>,
     /// For each token, the numbers that a depth-first walk gives it and its descendants, its own first.
     /// A token that is no draft has them all.
     subtrees: Vec<Range<u32>>,
 }
 
 /// Where a group of layers keeps the step's sequences.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct PagesOfLayers<'a> {
+#[derive(Clone, Debug, Default)]
+struct GroupPages {
     /// The place of each new token.
-    pub(crate) places: &'a [Place],
-    /// Each sequence's pages, from its [`PackedSequence::first_page`] on.
-    pub(crate) pages: &'a [u32],
+    places: Vec<Place>,
+    /// The page numbers of all sequences, end to end, including pages reserved for this step.
+    pages: Vec<u32>,
+    /// For each sequence, the index of its first held page, and its part of `pages`.
+    held: Vec<(usize, Range<usize>)>,
 }
 
 #[derive(Debug)]
 pub(crate) struct PackedSequence {
+    /// Where it stands among the step's sequences.
+    pub(crate) index: usize,
     pub(crate) past: usize,
     pub(crate) tokens: Range<usize>,
     /// How many of its tokens, at the end, form a tree.
     drafts: usize,
-    pages: Range<usize>,
 }
 
 impl PackedSequence {
     pub(crate) fn length(&self) -> usize {
         self.past + self.tokens.len()
-    }
-
-    pub(crate) fn first_page(&self) -> usize {
-        self.pages.start
     }
 
     /// The slot of its first draft, or its length if it has none.
@@ -58,28 +57,47 @@ impl PackedSequence {
 }
 
 impl Packing {
-    /// Adds the `new` slots of a sequence, the last of which hold `tree`. `fill` appends the sequence's
-    /// pages, which reach to the last slot. Every slot fits 32 bits.
+    pub(crate) fn new(groups: usize, page_size: usize) -> Self {
+        Self { page_size, groups: vec![GroupPages::default(); groups], ..Self::default() }
+    }
+
+    /// Allocates the lists for this many tokens, and for this many pages in each group.
+    pub(crate) fn make_room(&mut self, tokens: usize, pages: usize) -> Result<(), TryReserveError> {
+        self.positions.try_reserve_exact(tokens)?;
+        self.subtrees.try_reserve_exact(tokens)?;
+        self.groups.iter_mut().try_for_each(|group| {
+            group.places.try_reserve_exact(tokens)?;
+            group.pages.try_reserve_exact(pages)
+        })
+    }
+
+    /// Adds the `new` slots of a sequence, the last of which hold `tree`. Every slot fits 32 bits.
+    ///
+    /// `fill` appends the sequence's pages in a group, and returns the index of the first. They reach from the
+    /// first slot that a new token can see to the last.
     pub(crate) fn push(
         &mut self,
         new: Range<usize>,
         tree: &DraftTree,
-        page_size: usize,
-        fill: impl FnOnce(&mut Vec<u32>),
+        mut fill: impl FnMut(usize, &mut Vec<u32>) -> usize,
     ) {
-        let (first_page, first_token) = (self.pages.len(), self.positions.len());
-        fill(&mut self.pages);
-        let pages = &self.pages[first_page..];
-        self.places.extend(new.clone().map(|slot| Place::in_pages(pages, page_size, slot)));
+        for (index, group) in self.groups.iter_mut().enumerate() {
+            let start = group.pages.len();
+            let first = fill(index, &mut group.pages);
+            let held = HeldPages { first, pages: &group.pages[start..] };
+            group.places.extend(new.clone().map(|slot| held.place(self.page_size, slot)));
+            group.held.push((first, start..group.pages.len()));
+        }
+        let first_token = self.positions.len();
         let undrafted = new.start as u32..(new.end - tree.len()) as u32;
         self.positions.extend(undrafted.clone());
         self.subtrees.resize(self.positions.len(), 0..u32::MAX);
         self.push_drafts(tree.parents(), undrafted.end);
         self.sequences.push(PackedSequence {
+            index: self.sequences.len(),
             past: new.start,
             tokens: first_token..self.positions.len(),
             drafts: tree.len(),
-            pages: first_page..self.pages.len(),
         });
     }
 
@@ -127,12 +145,19 @@ impl Packing {
         })
     }
 
-    pub(crate) fn pages_of_layers(&self) -> PagesOfLayers<'_> {
-        PagesOfLayers { places: &self.places, pages: &self.pages }
+    pub(crate) fn groups(&self) -> usize {
+        self.groups.len()
     }
 
-    pub(crate) fn pages_of(&self, sequence: &PackedSequence) -> &[u32] {
-        &self.pages[sequence.pages.clone()]
+    /// Where each new token goes in a group of layers.
+    pub(crate) fn places(&self, group: usize) -> &[Place] {
+        &self.groups[group].places
+    }
+
+    pub(crate) fn pages_of(&self, group: usize, sequence: &PackedSequence) -> HeldPages<'_> {
+        let group = &self.groups[group];
+        let (first, part) = group.held[sequence.index].clone();
+        HeldPages { first, pages: &group.pages[part] }
     }
 
     /// The first position that `token` sees through a window that counts the token itself.
@@ -168,11 +193,18 @@ impl Packing {
 impl Packing {
     /// Sequences with these pasts and numbers of new tokens, in consecutive pages of 32.
     pub(crate) fn of_sequences(sequences: &[(usize, usize)]) -> Self {
-        let mut packing = Self::default();
+        Self::in_groups(sequences, &[usize::MAX])
+    }
+
+    /// The same, with a group for each window.
+    pub(crate) fn in_groups(sequences: &[(usize, usize)], windows: &[usize]) -> Self {
+        let mut packing = Self::new(windows.len(), 32);
         for &(past, new) in sequences {
-            packing.push(past..past + new, &DraftTree::default(), 32, |pages| {
-                let first = pages.len() as u32;
-                pages.extend(first..first + (past + new).div_ceil(32) as u32);
+            packing.push(past..past + new, &DraftTree::default(), |group, pages| {
+                let first = (past + 1).saturating_sub(windows[group]) / 32;
+                let next = (1000 * group + pages.len()) as u32;
+                pages.extend((next..).take((past + new).div_ceil(32) - first));
+                first
             });
         }
         packing

@@ -9,6 +9,7 @@ pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
 pub(crate) mod dispatch;
+pub(crate) mod e4m3;
 pub(crate) mod integers;
 mod lanes;
 pub(crate) mod math;
@@ -163,11 +164,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
     }
 }
 
-/// Which of the three float types a [`Float`] is.
+/// Which float type a [`Float`] is.
 pub(crate) enum Format {
     F32,
     F16,
     BF16,
+    E4m3,
 }
 
 /// An element type that kernels widen to `f32`.

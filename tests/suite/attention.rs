@@ -289,3 +289,43 @@ fn a_decode_step_with_more_pieces_than_blocks() {
         AttentionCase::plain([256, 1, 2], shares).check(device)
     });
 }
+
+/// Six sinks, from one that weighs nothing to one that outweighs all keys, as a view with gaps.
+pub fn sinks(dtype: DType, device: &Device) -> Result<Tensor> {
+    let scores = [0.5, f32::NEG_INFINITY, -3.0, 6.0, 0.0, 9.0].map(|score| [f32::NAN, score]);
+    tensor(scores.as_flattened(), (6, 2), dtype, device)?.narrow(1, 1, 1)?.squeeze(1)
+}
+
+#[test]
+fn sinks_join_the_sum_once_and_have_no_value() {
+    let shares = vec![Share::plain(0, 11), Share::plain(1100, 1), Share::plain(3, 1)];
+    on_every_target(|device| {
+        for (dtype, window, cap) in [
+            (DType::F32, None, None),
+            (DType::BF16, Some(2), None),
+            (DType::F16, Some(9), Some(1.5)),
+        ] {
+            let (sinks, plain) =
+                (Some(sinks(dtype, device)?), AttentionCase::plain([2, 3, 8], shares.clone()));
+            AttentionCase { sinks, window, cap, ..plain }.check(device)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn extreme_and_wrong_sinks() {
+    on_every_device(|device| {
+        let with = |sinks| {
+            AttentionCase { sinks, ..AttentionCase::plain([1, 3, 2], vec![Share::plain(5, 1)]) }
+                .run(device)
+        };
+        let extremes = tensor(&[f32::NEG_INFINITY, 1e30, f32::NAN], 3, DType::F32, device)?;
+        let (found, without) = (values(&with(Some(extremes))?.1)?, values(&with(None)?.1)?);
+        assert_eq!((&found[..2], &found[2..4]), (&without[..2], &[0.0; 2][..]));
+        assert!(found[4..].iter().all(|result| result.is_nan()));
+        assert_refused(with(Some(sinks(DType::F32, device)?)), &["`sinks`", "[6]", "[3]"]);
+        assert_refused(with(Some(Tensor::new(&[0u32; 3], device)?)), &["`sinks`", "U32"]);
+        Ok(())
+    });
+}

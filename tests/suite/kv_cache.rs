@@ -3,10 +3,13 @@ use candle_decode::DraftTree;
 use candle_decode::kv_cache::{CacheConfig, CacheError, Capacity, Draft, KvCache, LayerShape};
 use proptest::prelude::*;
 
+use crate::support::allocator::with_at_most;
 use crate::support::attention::spoiled_cache;
 use crate::support::data::{normal, values};
 use crate::support::views::View;
-use crate::support::{FLOATS, assert_refused, for_all, on_every_device, on_every_target};
+use crate::support::{
+    FLOATS, assert_refused, for_all, on_every_device, on_every_target, on_the_host,
+};
 
 const LAYERS: [(usize, usize); 2] = [(2, 8), (1, 33)];
 const SEQUENCES: usize = 3;
@@ -225,6 +228,69 @@ fn refusals_name_the_argument_and_change_nothing() {
         assert_refused(cache.truncate(id, 4), &["KvCache::truncate", "`length` is 4", "3 tokens"]);
         assert_refused(cache.read(2, id), &["`layer` is 2"]);
         assert_eq!(values(&cache.read(0, id)?.0.transpose(0, 1)?)?, values(&new[0])?);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_tree_is_settled_only_on_one_of_its_paths() {
+    on_every_device(|device| {
+        let mut cache = spoiled_cache([1, 1], DType::F32, Capacity::tokens(64), device)?;
+        let id = cache.add_sequence()?;
+        let mut keep = |parents: &[Option<usize>], calls: &[(usize, &[usize])]| {
+            let (tree, length) = (DraftTree::new(parents.iter().copied())?, parents.len() + 1);
+            let slots = Tensor::from_iter((0..length).map(|slot| slot as f32), device)?
+                .reshape(((), 1, 1))?;
+            cache.reset(id)?;
+            let mut step = cache.begin_draft_step(&[(id, length, &tree)])?;
+            step.append(0, &slots, &slots)?;
+            step.commit()?;
+            for &(drafted, accepted) in calls {
+                cache.keep_accepted(&[(
+                    id,
+                    Draft { length: cache.length(id)?, drafted, accepted },
+                )])?;
+            }
+            cache.fits(&[(id, 1)])?;
+            values(&cache.read(0, id)?.0)
+        };
+        let words = ["drafts[0].accepted", "one path"];
+        for call in [(1, &[0][..]), (2, &[0, 1]), (3, &[0, 1, 2]), (2, &[1, 0]), (3, &[2])] {
+            assert_refused(keep(&[None, None], &[call]), &words);
+        }
+        assert_eq!(keep(&[None, None], &[(1, &[])])?, [0.0, 1.0]);
+        assert_eq!(keep(&[None, None], &[(3, &[0, 2])])?, [0.0, 2.0]);
+
+        // A call that leaves the branch alone may move the drafts after it, which keep their parents.
+        let two_paths = [None, None, Some(0), Some(1)];
+        assert_refused(keep(&two_paths, &[(4, &[2])]), &words);
+        assert_refused(keep(&two_paths, &[(4, &[2, 0])]), &words);
+        assert_refused(keep(&two_paths, &[(2, &[1, 0]), (4, &[0, 2])]), &words);
+        assert_eq!(keep(&two_paths, &[(2, &[1, 0]), (4, &[1, 2])])?, [0.0, 2.0, 4.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn short_memory_is_an_error() {
+    on_every_device(|device| {
+        let config =
+            CacheConfig::new([LayerShape::new(1, 1)], DType::F16, Capacity::tokens(1 << 20));
+        let mut cache = KvCache::new(&config, device)?;
+        let (id, tokens) = (cache.add_sequence()?, 1 << 19);
+        let refused = with_at_most(1 << 20, || cache.begin_step(&[(id, tokens)]).map(drop));
+        assert_refused(refused, &["KvCache::begin_step", "524288", "memory"]);
+        let mut step = cache.begin_step(&[(id, tokens)])?;
+        assert_refused(with_at_most(1 << 20, || step.positions()), &["524288", "memory"]);
+        if on_the_host(device) {
+            let zeros = Tensor::new(0f32, device)?.broadcast_as((tokens, 1, 1))?;
+            step.append(0, &zeros, &zeros)?;
+            step.commit()?;
+            assert_refused(
+                with_at_most(1 << 19, || cache.read(0, id)),
+                &["KvCache::read", "allocate"],
+            );
+        }
         Ok(())
     });
 }

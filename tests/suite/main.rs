@@ -2,6 +2,7 @@
 
 mod attention;
 mod cache_calls;
+mod cache_dtypes;
 mod causal_softmax;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -18,6 +19,7 @@ mod logprobs;
 mod nn;
 #[cfg(all(target_os = "linux", not(any(feature = "cuda", metal_stand_in))))]
 mod pool_sizes;
+mod prefixes;
 mod processors;
 mod promises;
 mod quantized_linear;
@@ -31,3 +33,4 @@ mod support;
 mod tensor_cores;
 mod verification;
 mod verification_statistics;
+mod windows;

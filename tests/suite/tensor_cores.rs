@@ -8,7 +8,7 @@ use candle_decode::nn::Attention;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::attention::{any_share, tree};
+use crate::attention::{any_share, sinks, tree};
 use crate::support::attention::{AttentionCase, Share, spoiled_cache};
 use crate::support::data::{assert_rows_close, normal, tensor, values};
 use crate::support::driver::{assert_attends_with, launched};
@@ -103,6 +103,31 @@ fn every_head_size_in_both_dtypes() -> Result<()> {
             .try_for_each(|dtype| check(&case(dtype, [2, 2, head_dim], mixed_step())))?;
     }
     Ok(())
+}
+
+#[test]
+fn an_fp8_cache_with_every_head_size() -> Result<()> {
+    let device = Device::new_cuda(0)?;
+    for head_dim in [64, 128, 256] {
+        for (dtype, cap) in [(DType::BF16, None), (DType::F16, Some(1.5))] {
+            let case = case(dtype, [2, 2, head_dim], mixed_step());
+            let case = AttentionCase { cache_dtype: DType::F8E4M3, cap, ..case };
+            let ((q, found), kernels) = launched(|| case.run(&device))?;
+            let name = |form| format!("tensor_attention_{form}_{dtype:?}_F8E4M3_{head_dim}");
+            assert_attends_with(kernels, &[&name("narrow"), &name("wide")]);
+            assert_rows_close(&found, &case.expected(&q)?, tolerance(dtype))?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn sinks_join_whole_and_split_rows() -> Result<()> {
+    let device = Device::new_cuda(0)?;
+    let sinks = Some(sinks(DType::BF16, &device)?);
+    let case = AttentionCase { sinks, ..case(DType::BF16, [2, 3, 64], mixed_step()) };
+    let (q, found) = run(&case, &device)?;
+    assert_rows_close(&found, &case.expected(&q)?, tolerance(DType::BF16))
 }
 
 #[test]

@@ -11,6 +11,7 @@ use candle_decode::nn::Attention;
 
 use crate::choices::Choices;
 use crate::support::data::{assert_close_sum, values};
+use crate::support::serving::Serving;
 use crate::tensors::Tensors;
 
 const MOST_CALLS: usize = 24;
@@ -24,6 +25,9 @@ struct Plain {
     tokens: Vec<Token>,
     /// The first slot of a draft tree that does not follow the slot before it.
     branch: Option<usize>,
+    /// While there is a branch, the tokens that lead up to each slot from the tree's first draft on. They are
+    /// named by the slots that they had at the commit.
+    paths: Vec<Vec<usize>>,
 }
 
 struct Model {
@@ -51,6 +55,16 @@ fn path(slot: usize, length: usize, tree: &DraftTree) -> Vec<usize> {
     path.extend(drafts.map(|draft| first_draft + draft));
     path.sort_unstable();
     path
+}
+
+/// Whether each draft among these tokens, and each token after one, follows its parent.
+fn are_one_path(paths: &[Vec<usize>], first_draft: usize) -> bool {
+    let mut previous = None;
+    paths.iter().all(|path| {
+        let (own, parent) = (path.last(), path.iter().nth_back(1));
+        let before = std::mem::replace(&mut previous, own);
+        before.max(own) < Some(&first_draft) || before == parent
+    })
 }
 
 /// One head's result, from the keys and values that it sees.
@@ -88,12 +102,13 @@ impl Model {
         // The sequence and the path of each new token.
         let mut new = Vec::new();
         for (&at, &(_, count, tree)) in members.iter().zip(&shares) {
-            let Plain { tokens, branch, .. } = &mut after[at];
+            let Plain { tokens, branch, paths, .. } = &mut after[at];
             let length = tokens.len() + count;
             new.extend((tokens.len()..length).map(|slot| (at, path(slot, length, tree))));
             tokens.resize(length, Token::new());
             let first =
                 (0..tree.len()).find(|&draft| tree.parents()[draft] != draft.checked_sub(1));
+            *paths = (length - tree.len()..length).map(|slot| path(slot, length, tree)).collect();
             *branch = first.map(|draft| length - tree.len() + draft);
         }
         let positions: Vec<_> = new.iter().map(|(_, path)| path.len() as u32 - 1).collect();
@@ -143,12 +158,25 @@ impl Model {
 
     fn compact(&mut self, c: &mut Choices) {
         let (mut after, mut choices) = (self.sequences.clone(), Vec::new());
+        let mut breaks_a_path = false;
         for at in c.distinct(after.len()) {
-            let Plain { id, tokens, branch } = &mut after[at];
+            let Plain { id, tokens, branch, paths } = &mut after[at];
             let length = tokens.len();
             let drafts = tokens.split_off(length - c.within(0..=length.min(12)));
-            branch.take_if(|slot| *slot >= tokens.len());
             let accepted = c.distinct(drafts.len());
+            if branch.is_some() {
+                let first_draft = length - paths.len();
+                let path_of = |slot: usize| match slot.checked_sub(first_draft) {
+                    Some(draft) => paths[draft].clone(),
+                    None => (0..=slot).collect(),
+                };
+                let slots = (0..tokens.len()).chain(accepted.iter().map(|at| tokens.len() + at));
+                let kept: Vec<_> = slots.map(path_of).collect();
+                if branch.take_if(|slot| *slot >= tokens.len()).is_some() {
+                    breaks_a_path |= !are_one_path(&kept, first_draft);
+                }
+                *paths = kept.into_iter().skip(first_draft).collect();
+            }
             tokens.extend(accepted.iter().map(|&index| drafts[index].clone()));
             choices.push((*id, length, drafts.len(), accepted));
         }
@@ -156,10 +184,11 @@ impl Model {
             .map(|&(id, length, drafted, ref accepted)| (id, Draft { length, drafted, accepted }))
             .collect();
         match self.cache.keep_accepted(&drafts) {
-            Ok(()) => self.sequences = after,
+            Err(CacheError::Other(_)) if breaks_a_path => {}
+            Ok(()) if !breaks_a_path => self.sequences = after,
             Err(CacheError::Full { needed_pages, free_pages, .. }) if needed_pages > free_pages => {
             }
-            Err(other) => panic!("{other}"),
+            other => panic!("{other:?}"),
         }
     }
 
@@ -173,6 +202,7 @@ impl Model {
                     id,
                     tokens: Vec::new(),
                     branch: None,
+                    paths: Vec::new(),
                 }));
             }
             (5, Some(plain)) if has_room => {
@@ -189,6 +219,8 @@ impl Model {
                     self.cache.truncate(plain.id, length).is_ok(),
                     length <= plain.tokens.len()
                 );
+                let dropped = plain.tokens.len().saturating_sub(length);
+                plain.paths.truncate(plain.paths.len().saturating_sub(dropped));
                 plain.tokens.truncate(length);
                 plain.branch.take_if(|slot| *slot >= length);
             }
@@ -225,4 +257,17 @@ pub fn calls(c: &mut Choices) -> Result<()> {
     model.sequences.iter().try_for_each(|plain| model.cache.remove(plain.id))?;
     assert_eq!(model.cache.used_tokens(), 0);
     Ok(())
+}
+
+/// Windows, FP8 and prefixes together.
+pub fn serving(c: &mut Choices) -> Result<()> {
+    let c = std::cell::RefCell::new(c);
+    let mut choose = |range| c.borrow_mut().within(range);
+    let mut serving = Serving::new(&mut choose, &candle_core::Device::Cpu)?;
+    for _ in 0..3 * MOST_CALLS {
+        if c.borrow().are_left() {
+            serving.call()?;
+        }
+    }
+    serving.finish().map(drop)
 }

@@ -17,6 +17,7 @@ mod support {
     pub mod data;
     pub mod ranking;
     pub mod sampling;
+    pub mod serving;
 }
 
 use candle_core::Result;
@@ -24,7 +25,7 @@ use candle_decode::InstructionSet;
 
 use crate::choices::Choices;
 
-const FAMILIES: [fn(&mut Choices) -> Result<()>; 12] = [
+const FAMILIES: [fn(&mut Choices) -> Result<()>; 13] = [
     rows::norms,
     rows::softmax,
     rows::gated,
@@ -33,6 +34,7 @@ const FAMILIES: [fn(&mut Choices) -> Result<()>; 12] = [
     moves::scatter_rows,
     moves::keep_drafts,
     cache::calls,
+    cache::serving,
     sampler::draws,
     sampler::requests,
     refusals::operators,

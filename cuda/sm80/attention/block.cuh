@@ -5,8 +5,10 @@ struct Operands {
     // [tokens, heads, HEAD_DIM]
     char *out;
     const char *queries;
-    // [pages, 2, kv_heads, page_size, HEAD_DIM]
+    // [pages, 2, kv_heads, page_size, HEAD_DIM], with `page_bytes` from one page to the next.
     const char *cache;
+    // [heads], if the layer has any.
+    const char *sinks;
     // The step's table, which starts with a `StepToken` for each token.
     const u32 *table;
     // For each item's tokens, [splits, tokens, heads, PARTIAL_PITCH] from `WorkItem::first_partial` on.
@@ -34,7 +36,7 @@ INLINE void copy_queries(const TensorAttentionParams &p, const Operands &operand
         const char *query = operands.queries + p.query_start + token * p.query_token_stride + head * p.query_head_stride;
         UNROLL for (int column_tile = 0; column_tile < S::HEAD_DIM / 16; column_tile++) {
             const u32 chunk = 2 * column_tile + threadIdx.x % 2;
-            copy_async(shared_address(chunk_offset<S>(i, chunk)), query + chunk * CHUNK, i >= piece.rows);
+            copy_async(shared_address(chunk_offset<S>(i, chunk, S::QUERY_PITCH)), query + chunk * CHUNK, i >= piece.rows);
         }
     }
     commit_copies();
@@ -117,7 +119,7 @@ INLINE void finish_piece(const TensorAttentionParams &p, const Operands &operand
                                 ? read_strip<S>(partial, column)
                                 : merge_strips<S, S::KEY_WARPS>(partial, S::ROWS * S::PARTIAL_PITCH, S::KEY_WARPS, column);
         if (splits == 1) {
-            write_output<S>(operands.out, output_row, column, strip);
+            write_output<S>(p, operands.out, operands.sinks, output_row, column, strip);
         } else {
             write_strip<S>(split_partial(item.split, output_row), column, strip);
         }
@@ -130,7 +132,7 @@ INLINE void finish_piece(const TensorAttentionParams &p, const Operands &operand
     NO_UNROLL for (u32 i = threadIdx.x; i < piece.rows * STRIPS; i += S::THREADS) {
         const u32 output_row = block_rows[i / STRIPS].output_row, column = i % STRIPS * STRIP;
         const Strip strip = merge_strips<S, BATCH>(split_partial(first_split, output_row), split_stride, splits, column);
-        write_output<S>(operands.out, output_row, column, strip);
+        write_output<S>(p, operands.out, operands.sinks, output_row, column, strip);
     }
 }
 
@@ -151,7 +153,7 @@ INLINE void attend_piece(const TensorAttentionParams &p, const Operands &operand
     range.unmasked_end = min(first_slot + 1, item.first_draft);
 
     // The pages, the tokens and the queries are all requested before any of them is used.
-    const u32 *pages = operands.table + (operands.table[p.page_list_at] + item.first_page);
+    const u32 *pages = pages_of(operands.table, p.origins_at, item.sequence);
     const u32 first_copied = range.begin / S::TILE_KEYS * S::TILE_KEYS + threadIdx.x / WARP * S::COPIED_KEYS;
     TileCopier<S> copier = {p, operands.cache, pages, piece.kv_head, range.begin, range.end, first_copied};
     copier.look_up_pages();

@@ -15,6 +15,7 @@
 // tests/sass compares it with the code that was timed.
 
 #include "../../../kernels/scoring.h"
+#include "../../../kernels/attention_common.h"
 
 #include "instructions.cuh"
 #include "tiling.cuh"
@@ -23,12 +24,16 @@
 #include "partials.cuh"
 #include "block.cuh"
 
-// The host's table of tilings calls this for each of its rows.
-#define ATTENTION_KERNEL(T, form, HEAD_DIM, RESIDENT_BLOCKS, HOST_SHARED_BYTES, ...)                    \
-    KERNEL_WITHIN(ATTENTION_THREADS, RESIDENT_BLOCKS, tensor_attention_##form##_##T##_##HEAD_DIM,       \
-                  TensorAttentionParams) {                                                              \
-        typedef Tiling<T, HEAD_DIM, __VA_ARGS__> S;                                                     \
+#define TENSOR_KERNEL(name, T, FP8, HEAD_DIM, RESIDENT_BLOCKS, HOST_SHARED_BYTES, ...)                  \
+    KERNEL_WITHIN(ATTENTION_THREADS, RESIDENT_BLOCKS, name, TensorAttentionParams) {                    \
+        typedef Tiling<T, FP8, HEAD_DIM, __VA_ARGS__> S;                                                \
         static_assert(S::THREADS == ATTENTION_THREADS, "the host launches other blocks");               \
         static_assert(S::SHARED_BYTES == HOST_SHARED_BYTES, "the host asks for other shared memory");   \
-        attend<S>(p, Operands{out, queries, cache, table, partials, arrivals});                         \
+        attend<S>(p, Operands{out, queries, cache + p.cache_start, sinks, table, partials, arrivals});  \
     }
+
+// The host's tables of tilings call these for each of their rows. `T` is the type of the queries.
+#define ATTENTION_KERNEL(T, form, HEAD_DIM, ...) \
+    TENSOR_KERNEL(tensor_attention_##form##_##T##_##HEAD_DIM, T, false, HEAD_DIM, __VA_ARGS__)
+#define FP8_ATTENTION_KERNEL(T, form, HEAD_DIM, ...) \
+    TENSOR_KERNEL(tensor_attention_##form##_##T##_F8E4M3_##HEAD_DIM, T, true, HEAD_DIM, __VA_ARGS__)

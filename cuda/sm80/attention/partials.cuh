@@ -7,8 +7,10 @@ template <typename S> INLINE void write_warp_partials(float *partials, Sums<S> &
     EACH_ROW(r) {
         float *partial = partials + 8 * r * S::PARTIAL_PITCH;
         UNROLL for (int block = 0; block < S::HEAD_DIM / 8; block++) {
-            const float2 pair = make_float2(sums.value(r, 2 * block), sums.value(r, 2 * block + 1));
-            *(float2 *)(partial + (8 * block + 2 * lane_in_row)) = pair;
+            // With FP8, two blocks hold the even and the odd ones of 16 columns.
+            const int first = S::FP8 ? block / 2 * 4 + block % 2 : 2 * block, second = first + (S::FP8 ? 2 : 1);
+            const u32 column = S::FP8 ? block / 2 * 16 + 4 * lane_in_row + block % 2 * 2 : 8 * block + 2 * lane_in_row;
+            *(float2 *)(partial + column) = make_float2(sums.value(r, first), sums.value(r, second));
         }
         if (lane_in_row == 0) {
             *(float2 *)(partial + S::HEAD_DIM) = make_float2(sums.weight(r), sums.max[r]);
@@ -64,8 +66,10 @@ template <typename S, int BATCH> INLINE Strip merge_strips(const float *partial,
 }
 
 // Divides by the weight, and rounds. A row that saw only scores of `-inf` gives zeros.
-template <typename S> INLINE void write_output(char *out, u32 output_row, u32 column, const Strip &strip) {
-    const float factor = strip.weight == 0.0f ? 0.0f : approximate_reciprocal(strip.weight);
+template <typename S>
+INLINE void write_output(const TensorAttentionParams &p, char *out, const char *sinks, u32 output_row, u32 column, const Strip &strip) {
+    const float total = with_sink(p.finish, sinks, output_row % (p.kv_heads * p.group), strip.weight, strip.max);
+    const float factor = strip.weight == 0.0f ? 0.0f : p.finish.value_scale * approximate_reciprocal(total);
     u32 pairs[STRIP / 2];
     UNROLL for (int i = 0; i < STRIP / 2; i++) {
         pairs[i] = S::Core::round_pair(strip.values[2 * i] * factor, strip.values[2 * i + 1] * factor);

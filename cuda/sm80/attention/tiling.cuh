@@ -26,16 +26,19 @@ struct alignas(16) BlockRow {
 // A row is copied and swizzled in chunks of this many bytes, which is also a row of an 8 × 8 block.
 constexpr int CHUNK = 16;
 
-template <typename T, int HEAD_DIM_, int ROW_WARPS_, int KEY_WARPS_, int ROW_TILES_, int KEYS_, int STAGES_>
+// `T` is the type of the queries, and also that of the cache unless it holds FP8.
+template <typename T, bool FP8_, int HEAD_DIM_, int ROW_WARPS_, int KEY_WARPS_, int ROW_TILES_, int KEYS_, int STAGES_>
 struct Tiling {
     typedef TensorCore<T> Core;
+    static constexpr bool FP8 = FP8_;
     static constexpr int HEAD_DIM = HEAD_DIM_, ROW_WARPS = ROW_WARPS_, KEY_WARPS = KEY_WARPS_;
     static constexpr int ROW_TILES = ROW_TILES_, KEYS = KEYS_, STAGES = STAGES_;
 
     static constexpr int WARPS = ROW_WARPS * KEY_WARPS, THREADS = WARP * WARPS;
     static constexpr int ROWS = 16 * ROW_TILES * ROW_WARPS;
     static constexpr int TILE_KEYS = KEYS * KEY_WARPS;
-    static constexpr int ROW_BYTES = 2 * HEAD_DIM;
+    // The bytes of one key or value.
+    static constexpr int ROW_BYTES = FP8 ? HEAD_DIM : 2 * HEAD_DIM;
 
     // Each warp copies an equal share of a tile, in runs of keys that are short enough to lie in one page.
     static constexpr int COPIED_KEYS = TILE_KEYS / WARPS;
@@ -43,13 +46,14 @@ struct Tiling {
     static constexpr int RUNS = COPIED_KEYS / RUN;
 
     // The eight rows of a block must fall in different banks. Rows of whole 128-byte lines are swizzled
-    // for that. The others are padded, which works for any width but costs 7% of the bandwidth.
-    static constexpr bool PADDED = ROW_BYTES % 128 != 0;
+    // for that. The others and FP8 are padded, which works for any width but costs 7% of the bandwidth.
+    static constexpr bool PADDED = FP8 || ROW_BYTES % 128 != 0;
     static constexpr int PITCH = ROW_BYTES + (PADDED ? CHUNK : 0);
+    static constexpr int QUERY_PITCH = 2 * HEAD_DIM + (PADDED ? CHUNK : 0);
     // A partial result, in floats: [ sums: HEAD_DIM | weight | max | padding ].
     static constexpr int PARTIAL_PITCH = HEAD_DIM + PARTIAL_TAIL;
 
-    static constexpr int RING_AT = ROWS * PITCH;
+    static constexpr int RING_AT = ROWS * QUERY_PITCH;
     static constexpr int STAGE_BYTES = 2 * TILE_KEYS * PITCH;
     static constexpr int RING_END = RING_AT + STAGES * STAGE_BYTES;
     static constexpr int PARTIALS_END = KEY_WARPS * ROWS * PARTIAL_PITCH * sizeof(float);
@@ -67,8 +71,8 @@ extern __shared__ __align__(128) char shared[];
 INLINE u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
 
 // The byte offset of a chunk within a tile. A swizzled row's chunks trade places within their line.
-template <typename S> INLINE u32 chunk_offset(u32 row, u32 chunk) {
-    return row * S::PITCH + (S::PADDED ? chunk : chunk ^ (row & 7)) * CHUNK;
+template <typename S> INLINE u32 chunk_offset(u32 row, u32 chunk, u32 pitch = S::PITCH) {
+    return row * pitch + (S::PADDED ? chunk : chunk ^ (row & 7)) * CHUNK;
 }
 
 // A lane's own chunk offset, moved by a constant one. Splitting the constant leaves the compiler a few

@@ -4,14 +4,34 @@ use std::borrow::Cow;
 use std::marker::PhantomData;
 
 use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, DType, Device, Error, Layout, Result, Shape, WithDType};
+use candle_core::{CpuStorage, DType, Device, Error, Layout, Result, Shape, Tensor, WithDType};
+use half::{bf16, f16};
 
 use super::{unexpected_dtype, with_float};
 use crate::backend::storage::{Memory, Operand, Operands, Storage, cannot_allocate};
 use crate::backend::{Allocating, Operator};
 use crate::layout::Rows;
 use crate::simd::Float;
+use crate::simd::e4m3::E4m3;
 use crate::simd::row::{Row, RowMut};
+
+/// An element of a cache.
+///
+/// # Safety
+/// A storage of the dtype `STORED_AS` holds values of this type.
+pub(crate) unsafe trait Stored: Float {
+    const STORED_AS: DType;
+}
+
+macro_rules! impl_stored {
+    ($($type:ty: $dtype:ident),*) => {$(
+        // SAFETY: the floats are candle's own types, and its FP8 is one byte with the fields of `E4m3`.
+        unsafe impl Stored for $type {
+            const STORED_AS: DType = DType::$dtype;
+        }
+    )*};
+}
+impl_stored!(f32: F32, f16: F16, bf16: BF16, E4m3: F8E4M3);
 
 /// A view whose elements all lie inside its storage, which stays locked while the view exists.
 pub(crate) struct View<'a, const WRITABLE: bool> {
@@ -83,6 +103,16 @@ impl Input<'_> {
     pub(crate) unsafe fn storage<T: WithDType>(&self) -> &[T] {
         assert_eq!(self.dtype(), T::DTYPE);
         // SAFETY: the memory is a vector of `T`, which stays locked and which nothing writes.
+        unsafe { std::slice::from_raw_parts(self.base().cast(), self.memory.len) }
+    }
+
+    /// [`Self::storage`] of a cache.
+    ///
+    /// # Safety
+    /// No output of the call is in this storage.
+    pub(crate) unsafe fn stored<T: Stored>(&self) -> &[T] {
+        assert_eq!(self.dtype(), T::STORED_AS);
+        // SAFETY: the memory holds values of `T`, stays locked, and is not written.
         unsafe { std::slice::from_raw_parts(self.base().cast(), self.memory.len) }
     }
 }
@@ -255,12 +285,43 @@ pub(crate) fn fits_in_memory<T>(len: usize) -> bool {
 
 /// `len` zeros, or `None` if memory is short. The system commits their pages when they are written.
 pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Option<Vec<T>> {
+    // SAFETY: that is what the bound says.
+    unsafe { zero_bits(len) }
+}
+
+/// # Safety
+/// Zero bits are a valid `T`.
+unsafe fn zero_bits<T>(len: usize) -> Option<Vec<T>> {
     let layout = std::alloc::Layout::array::<T>(len).ok()?;
     if layout.size() == 0 {
-        return Some((0..len).map(|_| T::zeroed()).collect());
+        // SAFETY: the caller's promise.
+        return Some((0..len).map(|_| unsafe { std::mem::zeroed() }).collect());
     }
     // SAFETY: the size is not zero.
     let first = unsafe { std::alloc::alloc_zeroed(layout) }.cast::<T>();
     // SAFETY: the global allocator gave this layout of `len` elements, and zeros are a valid `T`.
     (!first.is_null()).then(|| unsafe { Vec::from_raw_parts(first, len, len) })
+}
+
+/// [`zeroed`] as a tensor in a cache's dtype, which starts at a multiple of `alignment` bytes.
+pub(crate) fn aligned_zeros(len: usize, dtype: DType, alignment: usize) -> Result<Tensor> {
+    /// The variant names the element type, which candle does not export for FP8.
+    fn of<T: WithDType>(
+        _: fn(Vec<T>) -> CpuStorage,
+        len: usize,
+        alignment: usize,
+    ) -> Result<Tensor> {
+        let padded = len + alignment / size_of::<T>();
+        // SAFETY: the elements of a `CpuStorage` are plain numbers.
+        let zeros = unsafe { zero_bits::<T>(padded) }.ok_or_else(|| Error::msg("out of memory"))?;
+        let skipped = zeros.as_ptr().addr().wrapping_neg() % alignment / size_of::<T>();
+        Tensor::from_vec(zeros, padded, &Device::Cpu)?.narrow(0, skipped, len)
+    }
+    match dtype {
+        DType::F32 => of(CpuStorage::F32, len, alignment),
+        DType::F16 => of(CpuStorage::F16, len, alignment),
+        DType::BF16 => of(CpuStorage::BF16, len, alignment),
+        DType::F8E4M3 => of(CpuStorage::F8E4M3, len, alignment),
+        other => Err(unexpected_dtype(other)),
+    }
 }

@@ -12,7 +12,9 @@ use std::ops::Range;
 use candle_core::{DType, Error, Result};
 
 pub(crate) use copy::{copy_elements, swap_elements};
-pub(crate) use memory::{Input, InputRows, NewOutput, Output, fits_in_memory, zeroed};
+pub(crate) use memory::{
+    Input, InputRows, NewOutput, Output, aligned_zeros, fits_in_memory, zeroed,
+};
 pub(crate) use scratch::Scratch;
 pub(crate) use threads::{Claims, share_out, share_runs, split, threads_for};
 pub(crate) use widen::Widen;
@@ -43,6 +45,20 @@ macro_rules! with_float {
     };
 }
 pub(crate) use with_float;
+
+/// [`with_float`] for the dtypes of a cache, whose element types are [`Stored`].
+macro_rules! with_stored {
+    ($dtype:expr, $name:ident => $body:expr) => {
+        match $dtype {
+            candle_core::DType::F8E4M3 => {
+                type $name = $crate::simd::e4m3::E4m3;
+                $body
+            }
+            float => $crate::backend::cpu::with_float!(float, $name => $body),
+        }
+    };
+}
+pub(crate) use with_stored;
 
 /// Operators check dtypes first, so only a storage that contradicts its tensor gets here.
 #[cold]

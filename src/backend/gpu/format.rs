@@ -43,6 +43,22 @@ impl Format {
     }
 }
 
+/// A dtype that a cache may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CacheFormat {
+    Float(Format),
+    F8E4M3,
+}
+
+impl CacheFormat {
+    pub(crate) fn of(dtype: DType) -> Result<Self> {
+        match dtype {
+            DType::F8E4M3 => Ok(Self::F8E4M3),
+            other => Format::of(other).map(Self::Float),
+        }
+    }
+}
+
 /// The bytes that a thread moves with one load and one store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Unit {

@@ -74,8 +74,9 @@ pub(in crate::backend) const fn starts_with(text: &str, start: &str) -> bool {
 
 /// A `&'static Kernel` without dynamic shared memory, from the parts of its name.
 ///
-/// A part is a literal, a [`Format`](super::Format) in braces, or a [`Unit`](super::Unit) in brackets. The
-/// last two become a `match` over constants, as in `kernel!("rms_norm_" {x} "_" {weight})`.
+/// A part is a literal, a [`Format`](super::Format) in braces, a [`CacheFormat`](super::CacheFormat) in
+/// parentheses, or a [`Unit`](super::Unit) in brackets. The last three become a `match` over constants, as in
+/// `kernel!("rms_norm_" {x} "_" {weight})`.
 macro_rules! kernel {
     (@ ($($done:literal)*)) => {
         const { &$crate::backend::gpu::Kernel::new(concat!($($done),*), 0) }
@@ -88,6 +89,14 @@ macro_rules! kernel {
             $crate::backend::gpu::Format::F32 => kernel!(@ ($($done)* "F32") $($rest)*),
             $crate::backend::gpu::Format::F16 => kernel!(@ ($($done)* "F16") $($rest)*),
             $crate::backend::gpu::Format::BF16 => kernel!(@ ($($done)* "BF16") $($rest)*),
+        }
+    };
+    (@ ($($done:literal)*) ($cache:expr) $($rest:tt)*) => {
+        match $cache {
+            $crate::backend::gpu::CacheFormat::Float(format) => {
+                kernel!(@ ($($done)*) {format} $($rest)*)
+            }
+            $crate::backend::gpu::CacheFormat::F8E4M3 => kernel!(@ ($($done)* "F8E4M3") $($rest)*),
         }
     };
     (@ ($($done:literal)*) [$unit:expr] $($rest:tt)*) => {

@@ -18,7 +18,7 @@ mod target;
 
 use candle_core::{DType, Layout, Result};
 
-pub(crate) use self::format::{Format, Unit};
+pub(crate) use self::format::{CacheFormat, Format, Unit};
 use self::interface::CachePlace;
 pub(crate) use self::kernel::{Kernel, kernel};
 #[cfg(any(feature = "metal", metal_stand_in))]

@@ -4,7 +4,7 @@ use candle_core::Result;
 
 use super::RotateAndAppend;
 use crate::backend::gpu::interface::{PACK, RotateAndAppendParams};
-use crate::backend::gpu::{Grid, Plan, Unit, View, is_dense_row, kernel};
+use crate::backend::gpu::{CacheFormat, Format, Grid, Plan, Unit, View, is_dense_row, kernel};
 use crate::layout::{Heads, Rows};
 use crate::ops::rope::gpu::rotation;
 
@@ -22,11 +22,11 @@ pub(super) struct Call<'a> {
 
 enum Form {
     /// There is one dtype, and every part of every row is made of aligned packs.
-    Dense,
-    Strided,
+    Dense(Format),
+    Strided(CacheFormat),
 }
 
-fn choose(call: &Call<'_>) -> Form {
+fn choose(call: &Call<'_>) -> Result<Form> {
     let dtype = call.layer.dtype;
     let has_dense_heads = |view: &View<'_>| {
         view.dtype == dtype && Unit::widest(&Heads::new(view.layout), dtype) == Unit::Bytes16
@@ -36,8 +36,12 @@ fn choose(call: &Call<'_>) -> Form {
         is_dense_row(&rows, view.dtype) && rows.len.is_multiple_of(PACK)
     };
     let is_dense = call.heads.iter().all(has_dense_heads)
-        && call.angles.iter().chain([&call.layer]).all(has_whole_packs);
-    if is_dense { Form::Dense } else { Form::Strided }
+        && call.angles.iter().chain([&call.layer]).all(has_whole_packs)
+        && Unit::widest(&Heads::halves(call.layer.layout)[0], dtype) == Unit::Bytes16;
+    Ok(match is_dense {
+        true => Form::Dense(Format::of(dtype)?),
+        false => Form::Strided(CacheFormat::of(dtype)?),
+    })
 }
 
 pub(super) fn plan(plan: &mut Plan, operator: &RotateAndAppend<'_>, call: &Call<'_>) -> Result<()> {
@@ -52,19 +56,22 @@ pub(super) fn plan(plan: &mut Plan, operator: &RotateAndAppend<'_>, call: &Call<
         k: (&Heads::new(k.layout)).into(),
         v: (&Heads::new(v.layout)).into(),
         cache_start: layer.layout.start_offset() as u64,
+        page_stride: layer.layout.stride()[0] as u64,
+        key_scale: operator.scales.keys,
+        value_scale: operator.scales.values,
         tokens: tokens as u64,
         heads: heads as u32,
         kv_heads: kv_heads as u32,
         page_size: page_size as u32,
-        places_at: operator.layout.page_list().places_at,
+        places_at: operator.layout.group(operator.group).places_at,
         q_format: q.format()?.code() as u32,
         k_format: k.format()?.code() as u32,
         v_format: v.format()?.code() as u32,
         converts: (k.dtype != layer.dtype || v.dtype != layer.dtype).into(),
     };
-    let kernel = match choose(call) {
-        Form::Dense => kernel!("rotate_and_append_dense_" {layer.format()?}),
-        Form::Strided => kernel!("rotate_and_append_strided_" {layer.format()?}),
+    let kernel = match choose(call)? {
+        Form::Dense(format) => kernel!("rotate_and_append_dense_" {format}),
+        Form::Strided(format) => kernel!("rotate_and_append_strided_"(format)),
     };
     let grid = Grid::covering(tokens * (heads + 2 * kv_heads) * rotation.pieces as usize, THREADS);
     let buffers = [rotated, layer, q, k, v, cos, sin, table].map(|view| view.buffer);
@@ -80,13 +87,15 @@ mod tests {
     use crate::backend::gpu::Target;
     use crate::backend::gpu::testing::{assert_launches, view};
     use crate::ops::packing::Packing;
+    use crate::ops::paged_layer::Scales;
     use crate::ops::step_table::TableLayout;
 
     #[test]
     fn a_fused_projection_in_the_caches_dtype_is_dense() -> Result<()> {
         let packing = Packing::of_sequences(&[(4, 3)]);
-        let (layout, _) = TableLayout::new(&packing, &[packing.pages_of_layers()], &Target::METAL)?;
-        let operator = RotateAndAppend { interleaved: false, layout: &layout };
+        let (layout, _) = TableLayout::new(&packing, &Target::METAL)?;
+        let operator =
+            RotateAndAppend { interleaved: false, layout: &layout, group: 0, scales: Scales::ONE };
         for (dtype, start, pairs, name) in [
             (DType::BF16, 0, 32, "rotate_and_append_dense_BF16"),
             (DType::BF16, 8, 16, "rotate_and_append_dense_BF16"),

@@ -5,6 +5,7 @@ mod gpu;
 use candle_core::{Error, Result, Tensor};
 
 use super::apart::apart_from;
+use super::paged_layer::{PagedLayer, Scales};
 use super::rope::Rope;
 use super::step_table::{StepTable, TableLayout};
 use crate::backend::cpu::{Input, Output};
@@ -16,25 +17,34 @@ use crate::backend::{self, Allocating, Operator};
 /// The results have the bits of two rotations and a scatter.
 ///
 /// # Safety
-/// `layer` is a contiguous `[pages, 2, heads, page_size, head_dim]` of floats, and `table` describes a step
-/// over its pages. `q` and `k` have passed [`Rope::check`] for that step's positions. All three are floats
+/// `table` describes a step over the layer's pages.
+/// `q` and `k` have passed [`Rope::check`] for that step's positions. All three are floats
 /// with the step's tokens and the layer's `head_dim`, and `k` and `v` with the layer's heads. `q` has at
 /// most 2¹⁶ heads. Everything is on one GPU.
 pub(crate) unsafe fn rotate_and_append(
     rope: &Rope,
     [q, k, v]: [&Tensor; 3],
-    layer: &Tensor,
+    layer: &PagedLayer,
     table: &StepTable,
 ) -> Result<Tensor> {
     // No gradient flows into the cache, so only the other inputs can make the result track one.
     let (k, v) = (k.detach(), v.detach());
-    let apart = |input| apart_from(input, &[layer]);
+    let apart = |input| apart_from(input, &[&layer.tensor]);
     let [cos, sin] = rope.tables();
     let (q, k, v, cos, sin) = (apart(q)?, apart(&k)?, apart(&v)?, apart(cos)?, apart(sin)?);
-    let operator = RotateAndAppend { interleaved: rope.is_interleaved(), layout: &table.layout };
+    let operator = RotateAndAppend {
+        interleaved: rope.is_interleaved(),
+        layout: &table.layout,
+        group: layer.group,
+        scales: layer.scales,
+    };
     // SAFETY: the caller's promise, and the inputs are now apart from the layer.
     unsafe {
-        backend::allocate_and_write(&operator, &[layer], &[&q, &k, &v, &cos, &sin, &table.words])
+        backend::allocate_and_write(
+            &operator,
+            &[&layer.tensor],
+            &[&q, &k, &v, &cos, &sin, &table.words],
+        )
     }
 }
 
@@ -43,6 +53,8 @@ pub(crate) unsafe fn rotate_and_append(
 struct RotateAndAppend<'a> {
     interleaved: bool,
     layout: &'a TableLayout,
+    group: usize,
+    scales: Scales,
 }
 
 // SAFETY: a thread reads one row of the inputs and of the tables, whose position has been checked. It writes

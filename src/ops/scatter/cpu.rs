@@ -5,15 +5,21 @@ use std::ops::Range;
 
 use candle_core::Result;
 
-use crate::backend::cpu::{Input, Output, copy_elements, split, with_float};
+use crate::backend::cpu::{Input, Output, copy_elements, split, with_float, with_stored};
 use crate::layout::{Heads, Place};
 use crate::simd::dispatch::{InstructionSet, Kernel};
+use crate::simd::e4m3::E4m3;
 use crate::simd::row::{Row, RowMut};
-use crate::simd::{Float, Simd};
+use crate::simd::{Float, Format, Simd};
 
 /// # Safety
 /// The runs do not overlap, and the new rows are apart from the cache.
-pub(super) unsafe fn run(cache: &Output<'_>, new: &Input<'_>, places: &[Place]) -> Result<()> {
+pub(super) unsafe fn run(
+    cache: &Output<'_>,
+    new: &Input<'_>,
+    places: &[Place],
+    scale: f32,
+) -> Result<()> {
     let (to, from) = (Heads::new(cache.layout()), Heads::new(new.layout()));
     let [runs, heads, tokens, head_dim] = from.dims;
     assert!(runs == places.len() && heads == to.dims[1] && head_dim == to.dims[3]);
@@ -27,8 +33,8 @@ pub(super) unsafe fn run(cache: &Output<'_>, new: &Input<'_>, places: &[Place]) 
         return Ok(());
     }
     let set = InstructionSet::active();
-    with_float!(new.dtype(), F => with_float!(cache.dtype(), T => {
-        split(tasks, work, |tasks| set.run(Convert::<F, T> { job: &job, tasks, types: PhantomData }));
+    with_float!(new.dtype(), F => with_stored!(cache.dtype(), T => {
+        split(tasks, work, |tasks| set.run(Convert::<F, T> { job: &job, tasks, scale, types: PhantomData }));
         Ok(())
     }))
 }
@@ -83,7 +89,40 @@ impl Job<'_> {
 struct Convert<'a, F, T> {
     job: &'a Job<'a>,
     tasks: Range<usize>,
+    scale: f32,
     types: PhantomData<(F, T)>,
+}
+
+/// What a cache of `T` rounds and stores for `x`. FP8 is scaled, and finite values stay finite in f16.
+#[inline(always)]
+fn for_cache<S: Simd, T: Float>(simd: S, x: S::Vector, scale: f32) -> S::Vector {
+    match T::FORMAT {
+        Format::F32 | Format::BF16 => x,
+        Format::E4m3 => simd.mul(simd.div(x, simd.splat(scale)), simd.splat(1.0 / E4m3::UNIT)),
+        Format::F16 => {
+            // An infinity is its own bound.
+            let if_highest = simd.keep(simd.equal(x, simd.splat(f32::INFINITY)), x);
+            let if_lowest = simd.keep(simd.equal(x, simd.splat(f32::NEG_INFINITY)), x);
+            let highest = simd.max(simd.splat(half::f16::MAX.to_f32_const()), if_highest);
+            let lowest = simd.min(simd.splat(half::f16::MIN.to_f32_const()), if_lowest);
+            simd.min(highest, simd.max(lowest, x))
+        }
+    }
+}
+
+#[inline(always)]
+fn write_row<S: Simd, F: Float, T: Float>(
+    simd: S,
+    to: RowMut<'_, T>,
+    from: Row<'_, F>,
+    scale: f32,
+) {
+    to.map_from(
+        simd,
+        from,
+        #[inline(always)]
+        |x| for_cache::<S, T>(simd, x, scale),
+    );
 }
 
 impl<F: Float, T: Float> Kernel for Convert<'_, F, T> {
@@ -107,8 +146,8 @@ impl<F: Float, T: Float> Kernel for Convert<'_, F, T> {
                             )
                         };
                         match (from.dense(), to.dense()) {
-                            (Some(from), Some(to)) => to.convert_from(simd, from),
-                            _ => to.convert_from(simd, from),
+                            (Some(from), Some(to)) => write_row(simd, to, from, self.scale),
+                            _ => write_row(simd, to, from, self.scale),
                         }
                     },
                 )

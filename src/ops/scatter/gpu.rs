@@ -6,7 +6,7 @@ use super::Scatter;
 use crate::backend::gpu::interface::{
     CachePlace, PACK, ScatterHalf, ScatterParams, TOKENS_PER_THREAD,
 };
-use crate::backend::gpu::{Buffer, Format, Grid, Plan, Unit, View, kernel};
+use crate::backend::gpu::{Buffer, CacheFormat, Grid, Plan, Unit, View, kernel};
 use crate::layout::Heads;
 
 const THREADS: usize = 256;
@@ -16,18 +16,18 @@ enum Form {
     /// The new rows have the caches' dtype, and keep their bits.
     Copying(Unit),
     /// The caches have this format, and some new rows another.
-    Converting(Format),
+    Converting(CacheFormat),
 }
 
 fn choose(caches: &[View<'_>], new: &[View<'_>]) -> Result<Form> {
     if new.iter().zip(caches).any(|(new, cache)| new.dtype != cache.dtype) {
-        return Ok(Form::Converting(caches[0].format()?));
+        return Ok(Form::Converting(CacheFormat::of(caches[0].dtype)?));
     }
     let widest = |view: &View<'_>| Unit::widest(&Heads::new(view.layout), view.dtype);
     Ok(Form::Copying(caches.iter().chain(new).map(widest).fold(Unit::Bytes16, Unit::min)))
 }
 
-fn half(form: Form, cache: &View<'_>, new: &View<'_>) -> Result<ScatterHalf> {
+fn half(form: Form, cache: &View<'_>, new: &View<'_>, scale: f32) -> Result<ScatterHalf> {
     let (from, to) = (Heads::new(new.layout), Heads::new(cache.layout));
     let head_dim = from.dims[3];
     Ok(match form {
@@ -42,7 +42,8 @@ fn half(form: Form, cache: &View<'_>, new: &View<'_>) -> Result<ScatterHalf> {
             to: (&to).into(),
             pieces: head_dim.div_ceil(PACK) as u64,
             head_dim: head_dim as u64,
-            format: new.format()?.code(),
+            format: new.format()?.code() as u32,
+            scale,
         },
     })
 }
@@ -56,8 +57,8 @@ pub(super) fn plan(
 ) -> Result<()> {
     let (new, last) = (&inputs[..caches.len()], caches.len() - 1);
     let form = choose(caches, new)?;
-    let keys = half(form, &caches[0], &new[0])?;
-    let values = half(form, &caches[last], &new[last])?;
+    let keys = half(form, &caches[0], &new[0], scatter.scales[0])?;
+    let values = half(form, &caches[last], &new[last], scatter.scales[last])?;
 
     let [runs, heads, tokens, _] = Heads::new(new[0].layout).dims;
     let rows = runs * heads * tokens.div_ceil(TOKENS_PER_THREAD);
@@ -71,7 +72,7 @@ pub(super) fn plan(
     let [key_blocks, runs, heads, tokens] = [blocks[0], runs, heads, tokens].map(|n| n as u64);
     let kernel = match form {
         Form::Copying(unit) => kernel!("scatter_"[unit]),
-        Form::Converting(format) => kernel!("scatter_" {format}),
+        Form::Converting(format) => kernel!("scatter_"(format)),
     };
     plan.launch(
         kernel,
@@ -92,11 +93,13 @@ mod tests {
     #[test]
     fn equal_dtypes_are_copied_and_others_converted() {
         let (cache, new) = (Layout::contiguous((4, 2, 32, 12)), Layout::contiguous((1, 2, 12)));
-        let scatter = Scatter { places: &[Place { page: 1, slot: 5 }], places_at: None };
+        let scatter =
+            Scatter { places: &[Place { page: 1, slot: 5 }], places_at: None, scales: &[1.0] };
         for (cache_dtype, new_dtype, name) in [
             (DType::F32, DType::F32, "scatter_16"),
             (DType::F8E4M3, DType::F8E4M3, "scatter_4"),
             (DType::F16, DType::F32, "scatter_F16"),
+            (DType::F8E4M3, DType::BF16, "scatter_F8E4M3"),
         ] {
             let caches = [view(Buffer::AliasedOutput(0), cache_dtype, &cache)];
             let inputs = [view(Buffer::Input(0), new_dtype, &new)];

@@ -6,6 +6,7 @@ mod gpu;
 use candle_core::{DType, Result, Tensor};
 
 use super::apart::apart_from;
+use super::paged_layer::Scales;
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Operator};
@@ -89,7 +90,7 @@ pub fn scatter(
         places.push(Place { page, slot });
     }
     // SAFETY: the checks have passed, and each run has a page of its own.
-    unsafe { write_runs([k_cache, v_cache], [k, v], &places, None) }
+    unsafe { write_runs([k_cache, v_cache], [k, v], Scales::ONE, &places, None) }
 }
 
 fn read_lengths(lengths: &Tensor) -> Result<Vec<i64>> {
@@ -104,32 +105,35 @@ fn read_lengths(lengths: &Tensor) -> Result<Vec<i64>> {
 
 /// Copies run `n` of the new keys and values to the slots from `places[n]` on.
 ///
-/// `uploaded` is a table on the GPU that holds the places, and the word at which they start. Without it,
-/// the call uploads them.
+/// Floats are divided by `scales` on their way into FP8. `uploaded` is a table on the GPU that holds the places,
+/// and the word at which they start. Without it, the call uploads them.
 ///
 /// # Safety
 /// The caches are `[pages, H, page_size, D]`, writable and apart. New rows are `[runs, H, T, D]`, or
-/// `[runs, H, D]` for runs of one token, in the cache's dtype or, for floats, any other float. The runs
+/// `[runs, H, D]` for runs of one token, in the cache's dtype or, for floats and FP8, any float. The runs
 /// fit their pages and do not overlap. All tensors are on one device.
 pub(crate) unsafe fn write_runs(
     caches: [&Tensor; 2],
     new: [&Tensor; 2],
+    scales: Scales,
     places: &[Place],
     uploaded: Option<(&Tensor, u32)>,
 ) -> Result<()> {
     let new = [apart_from(new[0], &caches)?, apart_from(new[1], &caches)?];
-    let mut halves = caches.into_iter().zip(&new).filter(|(_, new)| !new.dims().contains(&0));
+    let halves = caches.into_iter().zip(&new).zip(scales.both());
+    let mut halves = halves.filter(|((_, new), _)| !new.dims().contains(&0));
     let (table, places_at) = uploaded.unzip();
     // SAFETY: the caller's promise, and what is left of the new rows is apart from the caches.
-    let write = |caches: &[&Tensor], inputs: &[&Tensor]| unsafe {
-        backend::write(&Scatter { places, places_at }, caches, inputs)
+    let write = |caches: &[&Tensor], inputs: &[&Tensor], scales: &[f32]| unsafe {
+        backend::write(&Scatter { places, places_at, scales }, caches, inputs)
     };
     if backend::runs_on_host(caches[0].device()) {
-        return halves.try_for_each(|(cache, new)| write(&[cache], &[new]));
+        return halves.try_for_each(|((cache, new), scale)| write(&[cache], &[new], &[scale]));
     }
-    let (caches, mut inputs): (Vec<_>, Vec<_>) = halves.map(|(cache, new)| (cache, &**new)).unzip();
+    let (caches, mut inputs, scales): (Vec<_>, Vec<_>, Vec<_>) =
+        halves.map(|((cache, new), scale)| (cache, &**new, scale)).collect();
     inputs.extend(table);
-    if caches.is_empty() { Ok(()) } else { write(&caches, &inputs) }
+    if caches.is_empty() { Ok(()) } else { write(&caches, &inputs, &scales) }
 }
 
 /// Copies between views of four dimensions.
@@ -138,14 +142,17 @@ pub(crate) unsafe fn write_runs(
 /// They have one shape, dtype and device, are apart and are not empty. `to` is writable.
 pub(super) unsafe fn copy_heads(to: &Tensor, from: &Tensor) -> Result<()> {
     let places: Vec<_> = (0..from.dim(0)?).map(|page| Place { page, slot: 0 }).collect();
+    let scatter = Scatter { places: &places, places_at: None, scales: &[1.0] };
     // SAFETY: the caller's promise, and each run fills a page of its own.
-    unsafe { backend::write(&Scatter { places: &places, places_at: None }, &[to], &[from]) }
+    unsafe { backend::write(&scatter, &[to], &[from]) }
 }
 
 /// Each input goes into the output of its index. With `places_at`, the table that holds the places follows.
 struct Scatter<'a> {
     places: &'a [Place],
     places_at: Option<u32>,
+    /// The scale of each output.
+    scales: &'a [f32],
 }
 
 // SAFETY: the geometry comes from the views, and each run fits its page.
@@ -155,9 +162,11 @@ unsafe impl Operator for Scatter<'_> {
     }
 
     unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        let mut halves = outputs.iter().zip(inputs);
+        let mut halves = outputs.iter().zip(inputs).zip(self.scales);
         // SAFETY: the caller's promise.
-        halves.try_for_each(|(cache, new)| unsafe { cpu::run(cache, new, self.places) })
+        halves.try_for_each(|((cache, new), &scale)| unsafe {
+            cpu::run(cache, new, self.places, scale)
+        })
     }
 
     fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {

@@ -2,7 +2,7 @@
 
 #[cfg(feature = "cuda")]
 mod faulty_passes;
-mod model;
+pub mod model;
 #[cfg(feature = "cuda")]
 mod replays;
 

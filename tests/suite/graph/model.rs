@@ -62,6 +62,12 @@ impl Model {
         KvCache::new(&CacheConfig::new(layers, self.embedding.dtype(), capacity), self.device())
     }
 
+    /// One whose second layer frees what its window has passed.
+    pub fn windowed_cache(&self, dtype: DType, capacity: Capacity) -> Result<KvCache> {
+        let shape = LayerShape::new(1, self.head_dim).scales(0.25, 0.5);
+        KvCache::new(&CacheConfig::new([shape, shape.window(40)], dtype, capacity), self.device())
+    }
+
     pub fn forward(&self, ids: &Tensor, step: &mut Step<'_>) -> Result<Tensor> {
         let mut x = self.embedding.index_select(ids, 0)?;
         for (qkv, attention) in &self.layers {

@@ -8,6 +8,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use super::model::{Model, Twins, VOCABULARY};
+use crate::support::data::normal;
 use crate::support::driver::{self, assert_attends_with, launched};
 
 /// One model for each attention kernel, and one device for each kind of stream.
@@ -158,6 +159,26 @@ fn counted_a_replayed_step_with_sampling_is_one_graph_one_copy_and_two_uploads()
                 assert_eq!([allocations, gemms, waits], [2, 0, 0]);
             }
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn replays_serve_windows_fp8_and_sinks() -> Result<()> {
+    for (mut model, _) in models()? {
+        let sinks = normal(2, DType::F32, 1, model.device())?;
+        model.layers[1].1 = model.layers[1].1.clone().sinks(sinks);
+        let capacity = Capacity::tokens(224).page_size(16);
+        let (mut runner, mut twins) = (model.runner(), Twins::new(&model, capacity, 0)?);
+        for cache in &mut twins.caches {
+            *cache = model.windowed_cache(DType::F8E4M3, capacity)?;
+        }
+        (0..2).try_for_each(|_| twins.add(None))?;
+        twins.extend(0, 30)?;
+        twins.extend(1, 120)?;
+        // The sequences come to hold more tokens than would fit without the window.
+        twins.decode(&mut runner, 2, 50)?;
+        assert_eq!(runner.replayed_passes(), 48);
     }
     Ok(())
 }

@@ -6,6 +6,15 @@ use std::cell::Cell;
 thread_local! {
     static ALLOCATED: Cell<usize> = const { Cell::new(0) };
     static FREED: Cell<usize> = const { Cell::new(0) };
+    static LARGEST: Cell<usize> = const { Cell::new(usize::MAX) };
+}
+
+/// Runs `work` as if memory were short: this thread's allocations of more than `bytes` fail.
+pub fn with_at_most<R>(bytes: usize, work: impl FnOnce() -> R) -> R {
+    LARGEST.set(bytes);
+    let result = work();
+    LARGEST.set(usize::MAX);
+    result
 }
 
 /// All that this thread has asked for so far.
@@ -20,15 +29,21 @@ pub fn live_bytes() -> isize {
 
 struct Counting;
 
-// SAFETY: every call goes to the system's allocator unchanged.
+// SAFETY: every call fails, or goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.size() > LARGEST.get() {
+            return std::ptr::null_mut();
+        }
         ALLOCATED.set(ALLOCATED.get().wrapping_add(layout.size()));
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        if layout.size() > LARGEST.get() {
+            return std::ptr::null_mut();
+        }
         ALLOCATED.set(ALLOCATED.get().wrapping_add(layout.size()));
         // SAFETY: the caller's promise.
         unsafe { System.alloc_zeroed(layout) }

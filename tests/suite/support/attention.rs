@@ -10,6 +10,9 @@ use rand::{SeedableRng, rngs::SmallRng};
 use super::data::{assert_close_sum, normal, normal_values, tensor, values};
 use super::views::View;
 
+/// The scales of an FP8 cache's keys and values.
+const FP8_SCALES: [f32; 2] = [0.25, 0.5];
+
 /// An empty cache that hands its pages out in a random order, with NaN in every slot.
 pub fn spoiled_cache(
     shape: [usize; 2],
@@ -19,12 +22,17 @@ pub fn spoiled_cache(
 ) -> Result<KvCache> {
     let [heads, head_dim] = shape;
     let mut cache = KvCache::new(
-        &CacheConfig::new([LayerShape::new(heads, head_dim)], dtype, capacity),
+        &CacheConfig::new(
+            [LayerShape::new(heads, head_dim).scales(FP8_SCALES[0], FP8_SCALES[1])],
+            dtype,
+            capacity,
+        ),
         device,
     )?;
     let (tokens, page_size) = (cache.free_tokens(), cache.page_size());
     let fillers = (0..tokens / page_size).map(|_| Ok((cache.add_sequence()?, page_size)));
     let mut fillers = fillers.collect::<Result<Vec<_>>>()?;
+    let dtype = if dtype == DType::F8E4M3 { DType::F32 } else { dtype };
     let nan = tensor(&vec![f32::NAN; head_dim], head_dim, dtype, device)?
         .broadcast_left((tokens, heads))?;
     let mut step = cache.begin_step(&fillers)?;
@@ -76,6 +84,8 @@ pub struct AttentionCase {
     pub scale: Option<f32>,
     pub window: Option<usize>,
     pub cap: Option<f32>,
+    /// On the device that the case runs on.
+    pub sinks: Option<Tensor>,
     /// Off by default, since the plain kernel is held to tighter tolerances.
     pub tensor_cores: bool,
     pub shares: Vec<Share>,
@@ -94,6 +104,7 @@ impl AttentionCase {
             scale: None,
             window: None,
             cap: None,
+            sinks: None,
             tensor_cores: false,
             shares,
         }
@@ -101,7 +112,7 @@ impl AttentionCase {
 
     pub fn layer(&self) -> Attention {
         let layer = Attention::new(0).sliding_window(self.window).soft_cap(self.cap);
-        let layer = layer.tensor_cores(self.tensor_cores);
+        let layer = layer.sinks(self.sinks.clone()).tensor_cores(self.tensor_cores);
         self.scale.into_iter().fold(layer, Attention::scale)
     }
 
@@ -123,7 +134,12 @@ impl AttentionCase {
         let half = |half: u64, spread| {
             let values =
                 normal_values(dims.0 * dims.1 * dims.2, spread, 2 * sequence as u64 + half);
-            tensor(&values, dims, self.cache_dtype, device)
+            if self.cache_dtype != DType::F8E4M3 {
+                return tensor(&values, dims, self.cache_dtype, device);
+            }
+            let scale = f64::from(FP8_SCALES[half as usize % 2]);
+            let stored = (tensor(&values, dims, DType::F32, &Device::Cpu)? / scale)?;
+            (stored.to_dtype(DType::F8E4M3)?.to_dtype(DType::F32)? * scale)?.to_device(device)
         };
         Ok([half(10, 1.0)?, half(11, 2.0)?])
     }
@@ -160,6 +176,7 @@ impl AttentionCase {
         let (queries, mut expected) = (values(q)?, Vec::new());
         let mut queries = queries.chunks(self.head_dim);
         let scale = self.scale.map_or((self.head_dim as f64).powf(-0.5), f64::from);
+        let sinks = self.sinks.as_ref().map(values).transpose()?;
         for (index, share) in self.shares.iter().enumerate() {
             let [k, v] = self.keys_and_values(index, &Device::Cpu)?;
             let (k, v) = (values(&k)?, values(&v)?);
@@ -175,7 +192,8 @@ impl AttentionCase {
                         self.cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh())
                     });
                     let weights: Vec<_> = scores.map(f64::exp).collect();
-                    let total: f64 = weights.iter().sum();
+                    let sink = sinks.as_ref().map_or(0.0, |sinks| sinks[head].exp());
+                    let total = weights.iter().sum::<f64>() + sink;
                     expected.extend((0..self.head_dim).map(|at| {
                         seen.iter()
                             .zip(&weights)

@@ -7,6 +7,7 @@ pub mod driver;
 pub mod ranking;
 pub mod rows;
 pub mod sampling;
+pub mod serving;
 pub mod views;
 
 use std::fmt::{Debug, Display};

@@ -31,8 +31,8 @@ super::interface! {
         /// The tokens of its sequence in this step.
         first_token: u32,
         end_token: u32,
-        /// Where its sequence starts in a list of pages.
-        first_page: u32,
+        /// Where its sequence stands among the step's.
+        sequence: u32,
         /// The token has one item for each of its splits, from this one on.
         first_item: u32,
         splits: u32,
@@ -45,6 +45,16 @@ super::interface! {
         split_tokens: u32,
     }
 
+    /// What makes a row's result of its sums.
+    struct Finish {
+        /// These two are in elements.
+        sink_start: u64,
+        sink_stride: u64,
+        sink_format: u64,
+        has_sinks: u32,
+        value_scale: f32,
+    }
+
     /// Where the plain kernel's lists are.
     struct PlainLists {
         counts_at: u32,
@@ -55,16 +65,18 @@ super::interface! {
     }
 
     struct AttentionParams for Portable attention(
-        out: New<char>, q: Read<char>, cache: Read<char>, table: Read<u32>, partials: New<float>
+        out: New<char>, q: Read<char>, cache: Read<char>, sinks: Read<char>, table: Read<u32>,
+        partials: New<float>
     ) {
         lists: PlainLists,
+        finish: Finish,
         queries: HeadStrides,
         keys: HeadStrides,
         to_values: u64,
         /// The format of the queries and the output.
         format: u64,
-        /// This word says where the layer's list of pages starts.
-        page_list_at: u32,
+        /// Each sequence's origin in the layer's list of pages.
+        origins_at: u32,
         page_size: u32,
         head_dim: u32,
         kv_heads: u32,
@@ -91,8 +103,8 @@ super::interface! {
         first_slot: u32,
         /// The slot of the sequence's first draft, or its length if it has none.
         first_draft: u32,
-        /// Where the sequence starts in a list of pages.
-        first_page: u32,
+        /// Where the sequence stands among the step's.
+        sequence: u32,
         /// The item covers the keys from `split * split_keys` on.
         split: u32,
         split_keys: u32,
@@ -102,13 +114,17 @@ super::interface! {
 
     /// Blocks hand partial results to each other, so the compiler must not take that buffer for private.
     struct TensorAttentionParams for Sm80 tensor_attention(
-        out: New<char>, queries: Read<char>, cache: Read<char>, table: Read<u32>,
+        out: New<char>, queries: Read<char>, cache: Read<char>, sinks: Read<char>, table: Read<u32>,
         partials: Aliased<float>, arrivals: Aliased<u32>
     ) {
-        /// These three are in bytes, and multiples of 16.
+        /// These five are in bytes, and multiples of 16.
         query_start: u64,
         query_token_stride: u64,
         query_head_stride: u64,
+        cache_start: u64,
+        page_bytes: u32,
+        unused: u32,
+        finish: Finish,
         /// `u64::MAX / page_size + 1`, whose product with any `u32` has the exact quotient in its high half.
         page_reciprocal: u64,
         items_at: u32,
@@ -116,8 +132,8 @@ super::interface! {
         item_room: u32,
         /// Enough blocks for the rows of the item with most tokens.
         row_blocks: u32,
-        /// This word says where the layer's list of pages starts.
-        page_list_at: u32,
+        /// Each sequence's origin in the layer's list of pages.
+        origins_at: u32,
         kv_heads: u32,
         group: u32,
         page_size: u32,

@@ -26,9 +26,10 @@ super::interface! {
         to: HeadStrides,
         /// How many threads share a row.
         pieces: u64,
-        /// These two matter only when converting. The format is that of the new rows.
+        /// These three matter only when converting. The format is that of the new rows.
         head_dim: u64,
-        format: u64,
+        format: u32,
+        scale: f32,
     }
 
     /// The two caches are often halves of one buffer, and a call with one cache binds it twice.
@@ -80,6 +81,9 @@ super::interface! {
         k: HeadStrides,
         v: HeadStrides,
         cache_start: u64,
+        page_stride: u64,
+        key_scale: f32,
+        value_scale: f32,
         tokens: u64,
         heads: u32,
         kv_heads: u32,
@@ -95,10 +99,15 @@ super::interface! {
 
     struct GatherParams for Portable gather(out: New<char>, layer: Read<char>, pages: Read<u32>) {
         layer_start: u64,
+        page_stride: u64,
         heads: u64,
         page_size: u64,
+        /// The tokens start at this slot of the first page.
+        first_slot: u64,
         length: u64,
         /// The units in a head's row.
         units: u64,
+        key_scale: f32,
+        value_scale: f32,
     }
 }

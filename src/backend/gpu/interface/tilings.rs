@@ -72,9 +72,21 @@ pub(crate) const TILINGS: [HeadTilings; 5] = [
     heads_of(256, Tiling::narrow(1, 2, 73_984), Tiling::wide(1, 32, 99_328)),
 ];
 
+/// The same for an FP8 cache, whose tiles are half as large. These have not been timed.
+pub(crate) const FP8_TILINGS: [HeadTilings; 3] = [
+    heads_of(64, Tiling::narrow(3, 4, 33_280), Tiling::wide(2, 64, 40_960)),
+    // Wide tiles of 64 keys would spill ten times as many registers.
+    heads_of(128, Tiling::narrow(3, 3, 59_904), Tiling::wide(2, 32, 71_680)),
+    heads_of(256, Tiling::narrow(2, 2, 78_336), Tiling::wide(1, 32, 69_632)),
+];
+
 pub(super) fn declarations() -> String {
-    let mut text = String::from("#define FOR_EACH_TILING(X, T)");
-    for HeadTilings { head_dim, narrow, wide } in TILINGS {
+    list("FOR_EACH_TILING", &TILINGS) + &list("FOR_EACH_FP8_TILING", &FP8_TILINGS)
+}
+
+fn list(name: &str, tilings: &[HeadTilings]) -> String {
+    let mut text = format!("#define {name}(X, T)");
+    for &HeadTilings { head_dim, narrow, wide } in tilings {
         for (form, tiling) in [("narrow", narrow), ("wide", wide)] {
             let Tiling { row_warps, key_warps, row_tiles, keys, stages, .. } = tiling;
             let launch = format!("{}, {}", tiling.resident_blocks, tiling.shared_bytes);

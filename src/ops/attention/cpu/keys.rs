@@ -6,8 +6,8 @@ use candle_core::Result;
 
 use super::softmax::{Sums, TILE, cap, runs_of_ones};
 use super::{Attention, Block, Job, ROWS_PER_BLOCK};
-use crate::backend::cpu::with_float;
-use crate::layout::Place;
+use crate::backend::cpu::with_stored;
+use crate::layout::{HeldPages, Place};
 use crate::simd::products::{Ahead, Matrix, add_weighted_rows, dot_products};
 use crate::simd::{Float, Simd};
 
@@ -28,7 +28,7 @@ pub(super) struct Keys<'a> {
 struct Half<'a, T> {
     /// From this head's rows in page 0 on.
     elements: &'a [T],
-    pages: &'a [u32],
+    pages: HeldPages<'a>,
     page_stride: usize,
     page_size: usize,
     head_dim: usize,
@@ -41,7 +41,7 @@ impl<'a, T: Float> Half<'a, T> {
         if slots.is_empty() {
             return (&self.elements[..0], 0);
         }
-        let Place { page, slot } = Place::in_pages(self.pages, self.page_size, slots.start);
+        let Place { page, slot } = self.pages.place(self.page_size, slots.start);
         let count = slots.len().min(self.page_size - slot).min(KEYS_PER_RUN);
         (
             &self.elements[page * self.page_stride + slot * self.head_dim..]
@@ -76,12 +76,12 @@ impl Keys<'_> {
         sums: &mut Sums<'_>,
     ) -> Result<()> {
         let (job, block) = (self.job, self.block);
-        with_float!(job.layer.dtype(), T => {
+        with_stored!(job.layer.dtype(), T => {
             // SAFETY: the output is new.
-            let storage = unsafe { job.layer.storage::<T>() };
+            let storage = unsafe { job.layer.stored::<T>() };
             let halves = job.halves.map(|half| Half {
                 elements: &storage[half.offset(Place { page: 0, slot: 0 }, block.kv_head)..],
-                pages: job.attention.packing.pages_of(block.sequence),
+                pages: job.attention.packing.pages_of(job.attention.group, block.sequence),
                 page_stride: half.strides[0],
                 page_size: half.dims[2],
                 head_dim: job.head_dim,
@@ -112,7 +112,7 @@ impl Keys<'_> {
             let scores = (&mut self.scores[run.start - tile..], TILE);
             dot_products(simd, queries, keys, scores, Ahead::new(values.run(run).0));
         });
-        if let (_, Some(factor)) = scoring.factors(job.head_dim) {
+        if let Some(factor) = job.cap_factor {
             cap(simd, self.scores, factor);
         }
 

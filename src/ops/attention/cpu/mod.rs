@@ -6,9 +6,10 @@ mod keys;
 mod softmax;
 mod spreading;
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use candle_core::{Result, WithDType};
+use candle_core::{DType, Result, WithDType};
 
 use self::keys::Keys;
 use self::softmax::{Sums, TILE};
@@ -18,6 +19,7 @@ use crate::backend::cpu::{Input, NewOutput, Scratch, share_out, threads_for, wit
 use crate::layout::Heads;
 use crate::ops::packing::PackedSequence;
 use crate::simd::dispatch::{InstructionSet, Kernel};
+use crate::simd::e4m3::E4m3;
 use crate::simd::row::RowMut;
 use crate::simd::{Float, Simd};
 
@@ -30,11 +32,28 @@ pub(super) fn run(
     out: &NewOutput<'_>,
     q: &Input<'_>,
     layer: &Input<'_>,
+    sinks: Option<&Input<'_>>,
 ) -> Result<()> {
     let halves = Heads::halves(layer.layout());
     let ([_, kv_heads, _, head_dim], heads) = (halves[0].dims, q.layout().dims()[1]);
     assert_eq!(halves[0].strides[2..], [head_dim, 1]);
-    let job = Job { attention, out, q, layer, halves, heads, group: heads / kv_heads, head_dim };
+    let unit = if layer.dtype() == DType::F8E4M3 { E4m3::UNIT } else { 1.0 };
+    let [key_scale, value_scale] = attention.scales.both().map(|scale| scale * unit);
+    let (query_factor, cap_factor) = attention.scoring.factors(head_dim, key_scale);
+    let job = Job {
+        attention,
+        out,
+        q,
+        layer,
+        sinks,
+        halves,
+        heads,
+        group: heads / kv_heads,
+        head_dim,
+        query_factor,
+        cap_factor,
+        value_scale,
+    };
 
     let blocks = job.blocks();
     let cost = |block| {
@@ -79,10 +98,16 @@ struct Job<'a> {
     out: &'a NewOutput<'a>,
     q: &'a Input<'a>,
     layer: &'a Input<'a>,
+    sinks: Option<&'a Input<'a>>,
     halves: [Heads; 2],
     heads: usize,
     group: usize,
     head_dim: usize,
+    /// See `Scoring::factors`.
+    query_factor: f32,
+    cap_factor: Option<f32>,
+    /// What a value is multiplied by, once it has been widened.
+    value_scale: f32,
 }
 
 impl<'a> Job<'a> {
@@ -175,7 +200,6 @@ impl<'a> Job<'a> {
     ) {
         // SAFETY: the output is new.
         let queries = unsafe { self.q.rows::<Q>() };
-        let (factor, _) = self.attention.scoring.factors(self.head_dim);
         for (index, to) in self.row_indices(block).zip(to.chunks_mut(self.head_dim)) {
             simd.vectorize(
                 #[inline(always)]
@@ -184,7 +208,7 @@ impl<'a> Job<'a> {
                         simd,
                         queries.get(index),
                         #[inline(always)]
-                        |query| simd.mul(query, simd.splat(factor)),
+                        |query| simd.mul(query, simd.splat(self.query_factor)),
                     )
                 },
             );
@@ -207,12 +231,19 @@ impl<'a> Job<'a> {
         then(&mut Keys { job: self, block, queries, scores })
     }
 
+    /// A head's sink in powers of two. Without one, that is a score that weighs nothing.
+    fn sink(&self, head: usize) -> Result<f32> {
+        let Some(sinks) = self.sinks else { return Ok(f32::NEG_INFINITY) };
+        // SAFETY: the output is new.
+        with_float!(sinks.dtype(), T => Ok(unsafe { sinks.row::<T>(0) }.get(head) * LOG2_E))
+    }
+
     fn store_results<S: Simd>(&self, simd: S, block: &Block<'_>, sums: &Sums<'_>) -> Result<()> {
         with_float!(self.out.dtype(), Q => {
             for (row, index) in self.row_indices(block).enumerate() {
                 // SAFETY: the output is new. Blocks share no row, and one task stores each block.
                 let out = unsafe { self.out.elements::<Q>(index * self.head_dim, self.head_dim) };
-                sums.store_average(simd, row, out);
+                sums.store_average(simd, row, self.sink(index % self.heads)?, self.value_scale, out);
             }
             Ok(())
         })

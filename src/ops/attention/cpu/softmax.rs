@@ -94,12 +94,22 @@ impl<'a> Sums<'a> {
         );
     }
 
-    /// Stores a row's result, which is zeros if all its scores were `-inf`.
-    pub(super) fn store_average<S: Simd, T: Float>(&self, simd: S, row: usize, out: RowMut<'_, T>) {
+    /// Stores a row's result times `scale`, which is zeros if all its scores were `-inf`. The sink is one more
+    /// score, without a value.
+    pub(super) fn store_average<S: Simd, T: Float>(
+        &self,
+        simd: S,
+        row: usize,
+        sink: f32,
+        scale: f32,
+        out: RowMut<'_, T>,
+    ) {
         let stride = Self::stride(self.head_dim);
         let (values, weights) = self.floats[row * stride..].split_at(stride - 2 * MAX_LANES);
         let total: f32 = weights[..S::LANES].iter().sum();
-        let factor = if total == 0.0 { 0.0 } else { 1.0 / total };
+        let max = weights[MAX_LANES];
+        let sink_weight = if sink == f32::NEG_INFINITY { 0.0 } else { (sink - max).exp2() };
+        let factor = if total == 0.0 { 0.0 } else { scale / (total + sink_weight) };
         simd.vectorize(
             #[inline(always)]
             || {

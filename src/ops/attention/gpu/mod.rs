@@ -8,9 +8,11 @@ use candle_core::{DType, Result};
 pub(crate) use self::tensor_cores::Arrivals;
 pub(super) use self::tensor_cores::takes_view;
 use super::Scoring;
+use crate::backend::gpu::interface::Finish;
 use crate::backend::gpu::{Plan, Target, View};
 use crate::ops::packing::Packing;
-use crate::ops::step_table::{TableLayout, Words};
+use crate::ops::paged_layer::Scales;
+use crate::ops::step_table::{GroupLayout, TableLayout, Words};
 
 /// A sequence with more new tokens is a prefill. This limit has not been tuned.
 const MAX_DECODE_TOKENS: usize = 8;
@@ -21,7 +23,8 @@ const MAX_DECODE_TOKENS: usize = 8;
 pub(super) struct Problem {
     pub(super) query_dtype: DType,
     pub(super) cache_dtype: DType,
-    pub(super) kv_heads: usize,
+    /// From the start of one page to that of the next.
+    pub(super) page_bytes: usize,
     pub(super) page_size: usize,
     pub(super) head_dim: usize,
     pub(super) allows_tensor_cores: bool,
@@ -75,17 +78,36 @@ impl Work {
 
 /// What both kernels are given.
 pub(super) struct Call<'a> {
-    pub(super) scoring: Scoring,
+    pub(super) scoring: &'a Scoring,
+    pub(super) scales: Scales,
     pub(super) layout: &'a TableLayout,
+    /// Where the table has the layer's pages.
+    pub(super) pages: GroupLayout,
     pub(super) out: View<'a>,
     pub(super) q: View<'a>,
     pub(super) layer: View<'a>,
+    /// Any view, unless the scoring has sinks.
+    pub(super) sinks: View<'a>,
     pub(super) table: View<'a>,
 }
 
 impl Call<'_> {
     fn window(&self) -> u32 {
         self.scoring.window().try_into().unwrap_or(u32::MAX)
+    }
+
+    fn finish(&self) -> Result<Finish> {
+        let without_sinks = Finish { value_scale: self.scales.values, ..Finish::default() };
+        if self.scoring.sinks.is_none() {
+            return Ok(without_sinks);
+        }
+        Ok(Finish {
+            has_sinks: 1,
+            sink_format: self.sinks.format()?.code(),
+            sink_start: self.sinks.layout.start_offset() as u64,
+            sink_stride: self.sinks.layout.stride()[0] as u64,
+            ..without_sinks
+        })
     }
 }
 
@@ -113,7 +135,7 @@ mod tests {
     const LLAMA_8B: Problem = Problem {
         query_dtype: DType::BF16,
         cache_dtype: DType::BF16,
-        kv_heads: 8,
+        page_bytes: 2 * 8 * 32 * 128 * 2,
         page_size: 32,
         head_dim: 128,
         allows_tensor_cores: true,
@@ -121,19 +143,22 @@ mod tests {
 
     /// The plan for sequences of these pasts and new tokens, with four query heads to a key head.
     fn planned(target: Target, problem: Problem, sequences: &[(usize, usize)]) -> Plan {
-        let Problem { kv_heads, page_size, head_dim, .. } = problem;
+        let Problem { page_size, head_dim, .. } = problem;
+        let kv_heads = 8;
         let packing = Packing::of_sequences(sequences);
-        let (layout, _) =
-            TableLayout::new(&packing, &[packing.pages_of_layers()], &target).unwrap();
+        let (layout, _) = TableLayout::new(&packing, &target).unwrap();
         let queries = Layout::contiguous((packing.tokens(), 4 * kv_heads, head_dim));
         let layer = Layout::contiguous((1 << 14, 2, kv_heads, page_size, head_dim));
         let call = Call {
-            scoring: Scoring::default(),
+            scoring: &Scoring::default(),
+            scales: Scales::ONE,
+            pages: layout.group(0),
+            sinks: view(Input(2), problem.cache_dtype, &layer),
             layout: &layout,
             out: view(NewOutput(0), problem.query_dtype, &queries),
             q: view(Input(0), problem.query_dtype, &queries),
             layer: view(Input(1), problem.cache_dtype, &layer),
-            table: view(Input(2), DType::U32, &queries),
+            table: view(Input(3), DType::U32, &queries),
         };
         let arrivals = view(AliasedOutput(1), DType::U32, &queries);
         let mut made = Plan::new(target);
@@ -173,6 +198,22 @@ mod tests {
     }
 
     #[test]
+    fn an_fp8_cache_has_kernels_of_its_own() {
+        let fp8 = Problem { cache_dtype: DType::F8E4M3, ..LLAMA_8B };
+        for (problem, expected) in [
+            (fp8, "tensor_attention_narrow_BF16_F8E4M3_128"),
+            (
+                Problem { query_dtype: DType::F16, head_dim: 256, ..fp8 },
+                "tensor_attention_narrow_F16_F8E4M3_256",
+            ),
+            (Problem { query_dtype: DType::F32, ..fp8 }, "attention_F8E4M3_128"),
+            (Problem { head_dim: 80, ..fp8 }, "attention_F8E4M3_128"),
+        ] {
+            assert_eq!(kernels(Target::SM_86, problem, &[(900, 1)])[0], expected);
+        }
+    }
+
+    #[test]
     fn everything_else_falls_back() {
         let is_plain = |target, problem| matches!(choose(&target, &problem), Choice::Plain);
         for problem in [
@@ -183,7 +224,7 @@ mod tests {
             Problem { head_dim: 112, ..LLAMA_8B },
             Problem { head_dim: 512, ..LLAMA_8B },
             Problem { page_size: 24, ..LLAMA_8B },
-            Problem { page_size: 1 << 28, ..LLAMA_8B },
+            Problem { page_size: 1 << 20, page_bytes: 1 << 32, ..LLAMA_8B },
             Problem { allows_tensor_cores: false, ..LLAMA_8B },
         ] {
             assert!(is_plain(Target::SM_90, problem), "{problem:?}");

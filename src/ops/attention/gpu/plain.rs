@@ -6,7 +6,7 @@ use super::{Call, MAX_DECODE_TOKENS};
 use crate::backend::gpu::interface::{
     AttentionParams, PlainLists, ROWS_PER_WARP, TokenWork, WARP, WIDEST_ROWS_PER_WARP, WorkCounts,
 };
-use crate::backend::gpu::{Buffer, Grid, Plan, check_blocks, kernel};
+use crate::backend::gpu::{Buffer, CacheFormat, Grid, Plan, check_blocks, kernel};
 use crate::layout::Heads;
 use crate::ops::packing::{PackedSequence, Packing};
 use crate::ops::step_table::Words;
@@ -58,7 +58,7 @@ impl Work {
                     token_work[token] = TokenWork {
                         first_token: sequence.tokens.start as u32,
                         end_token: sequence.tokens.end as u32,
-                        first_page: sequence.first_page() as u32,
+                        sequence: sequence.index as u32,
                         first_item: items.len() as u32,
                         splits: splits as u32,
                         split_keys: split_keys as u32,
@@ -96,12 +96,12 @@ pub(super) fn plan(plan: &mut Plan, call: &Call<'_>) -> Result<()> {
     let [_, kv_heads, page_size, head_dim] = keys.dims;
     let heads = queries.dims[1];
     let group = heads / kv_heads;
-    let format = call.layer.format()?;
+    let format = CacheFormat::of(call.layer.dtype)?;
     let (attend, rows) = match head_dim {
-        ..=64 => (kernel!("attention_" {format} "_64"), ROWS_PER_WARP),
-        65..=128 => (kernel!("attention_" {format} "_128"), ROWS_PER_WARP),
-        129..=256 => (kernel!("attention_" {format} "_256"), ROWS_PER_WARP),
-        257.. => (kernel!("attention_" {format} "_512"), WIDEST_ROWS_PER_WARP),
+        ..=64 => (kernel!("attention_" (format) "_64"), ROWS_PER_WARP),
+        65..=128 => (kernel!("attention_" (format) "_128"), ROWS_PER_WARP),
+        129..=256 => (kernel!("attention_" (format) "_256"), ROWS_PER_WARP),
+        257.. => (kernel!("attention_" (format) "_512"), WIDEST_ROWS_PER_WARP),
     };
 
     let pieces = work.item_room * kv_heads * group.div_ceil(rows);
@@ -111,14 +111,15 @@ pub(super) fn plan(plan: &mut Plan, call: &Call<'_>) -> Result<()> {
         true => pieces.min(DECODE_BLOCKS_PER_MULTIPROCESSOR * plan.target.multiprocessors),
         false => pieces,
     };
-    let (query_factor, cap_factor) = call.scoring.factors(head_dim);
+    let (query_factor, cap_factor) = call.scoring.factors(head_dim, call.scales.keys);
     let params = AttentionParams {
         lists: work.lists,
+        finish: call.finish()?,
         queries: (&queries).into(),
         keys: (&keys).into(),
         to_values: (values.start - keys.start) as u64,
         format: call.q.format()?.code(),
-        page_list_at: call.layout.page_list().start_at,
+        origins_at: call.pages.origins_at,
         page_size: page_size as u32,
         head_dim: head_dim as u32,
         kv_heads: kv_heads as u32,
@@ -135,7 +136,7 @@ pub(super) fn plan(plan: &mut Plan, call: &Call<'_>) -> Result<()> {
     // A partial result is a row of sums, their weight, and the highest score.
     plan.reserve_scratch(work.partial_room * heads * (head_dim + 2) * size_of::<f32>());
     let [out, q, layer, table] = [call.out, call.q, call.layer, call.table].map(|view| view.buffer);
-    let buffers = [out, q, layer, table, Buffer::Scratch];
+    let buffers = [out, q, layer, call.sinks.buffer, table, Buffer::Scratch];
     plan.launch(attend, Grid { blocks, threads: WARP }, params, buffers)?;
     if work.split_token_room > 0 {
         let grid = Grid::covering(work.split_token_room * heads * head_dim, MERGE_THREADS);

@@ -3,12 +3,13 @@
 
 use std::cmp::Reverse;
 
+use candle_core::DType::{BF16, F8E4M3, F16};
 use candle_core::{DType, Device, Error, Layout, Result, Tensor};
 
 use super::{Call, MAX_DECODE_TOKENS, Problem};
 use crate::backend::gpu::interface::{
-    ATTENTION_THREADS, HeadTilings, PAGE_MULTIPLE, PARTIAL_TAIL, SPLIT_MULTIPLE, TILINGS,
-    TensorAttentionParams, WorkItem,
+    ATTENTION_THREADS, FP8_TILINGS, HeadTilings, PAGE_MULTIPLE, PARTIAL_TAIL, SPLIT_MULTIPLE,
+    TILINGS, TensorAttentionParams, WorkItem,
 };
 use crate::backend::gpu::{Buffer, Grid, Kernel, Plan, Target, Unit, View, check_blocks};
 use crate::layout::Heads;
@@ -35,15 +36,12 @@ pub(in crate::ops::attention) struct Kernels {
 }
 
 macro_rules! kernels_in {
-    ($dtype:literal) => {
-        kernels_in!($dtype: 0 64, 1 80, 2 96, 3 128, 4 256)
-    };
-    ($dtype:literal: $($index:literal $head_dim:literal),*) => {
-        [$({
-            let tilings = TILINGS[$index];
+    ($dtypes:literal, $tilings:ident: $($index:literal $head_dim:literal),*) => {
+        &[$({
+            let tilings = $tilings[$index];
             assert!(tilings.head_dim == $head_dim);
-            let narrow = concat!("tensor_attention_narrow_", $dtype, "_", $head_dim);
-            let wide = concat!("tensor_attention_wide_", $dtype, "_", $head_dim);
+            let narrow = concat!("tensor_attention_narrow_", $dtypes, "_", $head_dim);
+            let wide = concat!("tensor_attention_wide_", $dtypes, "_", $head_dim);
             Kernels {
                 tilings,
                 narrow: Kernel::new(narrow, tilings.narrow.shared_bytes),
@@ -53,19 +51,24 @@ macro_rules! kernels_in {
     };
 }
 
-static KERNELS: [(DType, [Kernels; TILINGS.len()]); 2] =
-    [(DType::BF16, kernels_in!("BF16")), (DType::F16, kernels_in!("F16"))];
+/// The dtypes of the queries and of the cache, and their kernels.
+static KERNELS: [([DType; 2], &[Kernels]); 4] = [
+    ([BF16, BF16], kernels_in!("BF16", TILINGS: 0 64, 1 80, 2 96, 3 128, 4 256)),
+    ([F16, F16], kernels_in!("F16", TILINGS: 0 64, 1 80, 2 96, 3 128, 4 256)),
+    ([BF16, F8E4M3], kernels_in!("BF16_F8E4M3", FP8_TILINGS: 0 64, 1 128, 2 256)),
+    ([F16, F8E4M3], kernels_in!("F16_F8E4M3", FP8_TILINGS: 0 64, 1 128, 2 256)),
+];
 
 /// The kernels that can serve `problem` on `target`, if there are any.
 pub(super) fn supporting(target: &Target, problem: &Problem) -> Option<&'static Kernels> {
-    let &Problem { query_dtype, cache_dtype, kv_heads, page_size, head_dim, .. } = problem;
-    let (_, by_head_dim) = KERNELS.iter().find(|(dtype, _)| *dtype == cache_dtype)?;
+    let &Problem { query_dtype, cache_dtype, page_size, head_dim, .. } = problem;
+    let (_, by_head_dim) =
+        KERNELS.iter().find(|(dtypes, _)| *dtypes == [query_dtype, cache_dtype])?;
     let kernels = by_head_dim.iter().find(|kernels| kernels.tilings.head_dim == head_dim)?;
     let runs = |kernel: &Kernel<_>| kernel.entry.build_for(target).is_some();
-    let supported = query_dtype == cache_dtype
-        && page_size.is_multiple_of(PAGE_MULTIPLE)
-        // The kernel counts a page's rows in 32 bits.
-        && u32::try_from(2 * kv_heads * page_size).is_ok()
+    let supported = page_size.is_multiple_of(PAGE_MULTIPLE)
+        // The kernel counts the bytes from one page to the next in 32 bits.
+        && u32::try_from(problem.page_bytes).is_ok()
         && runs(&kernels.narrow)
         && runs(&kernels.wide);
     supported.then_some(kernels)
@@ -138,7 +141,7 @@ impl Work {
                     tokens: tokens as u32,
                     first_slot: first_slot as u32,
                     first_draft: sequence.first_draft() as u32,
-                    first_page: sequence.first_page() as u32,
+                    sequence: sequence.index as u32,
                     split: split as u32,
                     split_keys: split_keys as u32,
                     first_partial: partials as u32,
@@ -187,7 +190,7 @@ impl Arrivals {
     }
 }
 
-/// The queries pass [`takes_view`], the layer fills its buffer in order, and `arrivals` has a counter for
+/// The queries pass [`takes_view`], each page of the layer is contiguous, and `arrivals` has a counter for
 /// every query.
 pub(super) fn plan(
     plan: &mut Plan,
@@ -201,13 +204,14 @@ pub(super) fn plan(
     // The kernel numbers the queries in 32 bits.
     check_blocks("attention", tokens * heads)?;
     let queries = Unit::Bytes1.strides(&Heads::new(call.q.layout), call.q.dtype);
-    let (query_factor, cap_factor) = match call.scoring.factors(head_dim) {
+    let keys = Unit::Bytes1.strides(&Heads::halves(call.layer.layout)[0], call.layer.dtype);
+    let (query_factor, cap_factor) = match call.scoring.factors(head_dim, call.scales.keys) {
         (query_factor, Some(cap_factor)) => (query_factor, cap_factor),
         (query_factor, None) => (query_factor.max(MIN_QUERY_FACTOR), 0.0),
     };
     plan.reserve_scratch(work.partial_room * heads * (head_dim + PARTIAL_TAIL) * size_of::<f32>());
     let [out, q, layer, table] = [call.out, call.q, call.layer, call.table].map(|view| view.buffer);
-    let buffers = [out, q, layer, table, Buffer::Scratch, arrivals.buffer];
+    let buffers = [out, q, layer, call.sinks.buffer, table, Buffer::Scratch, arrivals.buffer];
 
     let HeadTilings { narrow, wide, .. } = kernels.tilings;
     let resident = narrow.resident_blocks.min(plan.target.shared_bytes / narrow.shared_bytes);
@@ -226,11 +230,15 @@ pub(super) fn plan(
             query_start: queries.start,
             query_token_stride: queries.outer,
             query_head_stride: queries.head,
+            cache_start: keys.start,
+            page_bytes: keys.outer as u32,
+            unused: 0,
+            finish: call.finish()?,
             page_reciprocal: u64::MAX / page_size as u64 + 1,
             items_at: list.at,
             item_room: list.room as u32,
             row_blocks: row_blocks as u32,
-            page_list_at: call.layout.page_list().start_at,
+            origins_at: call.pages.origins_at,
             kv_heads: kv_heads as u32,
             group: (heads / kv_heads) as u32,
             page_size: page_size as u32,

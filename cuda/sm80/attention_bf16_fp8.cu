@@ -1,0 +1,3 @@
+#include "attention/kernel.cuh"
+
+FOR_EACH_FP8_TILING(FP8_ATTENTION_KERNEL, BF16)

@@ -1,0 +1,235 @@
+//! Reuse of the pages that earlier sequences computed. This uses only the cache's public calls.
+
+mod tree;
+
+use std::collections::HashMap;
+use std::fmt;
+
+use candle_core::Result;
+
+use self::tree::{Edge, NodeId, Tree};
+use super::{CacheError, KvCache, SequenceId};
+use crate::error::Check;
+
+/// Starts each sequence on the pages that earlier ones computed for the same tokens.
+///
+/// It serves one [`KvCache`], and holds none of its memory. A page that no sequence uses counts as free, so
+/// no step fails for its sake. The cache overwrites such pages when it has no others: the least recently used
+/// first, and a sequence's later pages before its earlier ones.
+///
+/// On the CPU, a hit changes no bit of the results. On a GPU it is like a prefill in other chunks.
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor};
+/// use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape, PrefixCache};
+///
+/// let config = CacheConfig::new([LayerShape::new(1, 8)], DType::F16, Capacity::tokens(1024));
+/// let mut cache = KvCache::new(&config, &Device::Cpu)?;
+/// let mut prefixes = PrefixCache::new();
+/// let chat: Vec<u32> = (0..150).collect();
+/// for (prompt, expected) in [(&chat[..100], 0), (&chat[..], 96)] {
+///     let sequence = prefixes.add_sequence(&mut cache, "base model", prompt)?;
+///     let cached = cache.length(sequence)?;
+///     assert_eq!(cached, expected);
+///
+///     // A model would feed `prompt[cached..]` here.
+///     let new = prompt.len() - cached;
+///     let mut step = cache.begin_step(&[(sequence, new)])?;
+///     let k = Tensor::ones((new, 1, 8), DType::F32, &Device::Cpu)?;
+///     step.append(0, &k, &k)?;
+///     step.commit()?;
+///
+///     prefixes.learn(&mut cache, sequence, prompt)?;
+///     prefixes.remove(&mut cache, sequence)?;
+/// }
+/// assert_eq!(prefixes.stats(&cache).cached_tokens, 96);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Default)]
+pub struct PrefixCache {
+    tree: Tree,
+    cursors: HashMap<SequenceId, Cursor>,
+    /// When there are more cursors than this, those of sequences that were removed elsewhere are dropped.
+    max_cursors: usize,
+    stats: PrefixStats,
+}
+
+/// How far a sequence has been learnt.
+#[derive(Clone, Copy)]
+struct Cursor {
+    /// The node of its key.
+    root: NodeId,
+    /// The node of its last learnt page, or the root. The cursor pins it.
+    node: NodeId,
+    pages: usize,
+    /// The sequence's revision when those pages were learnt.
+    revision: u64,
+}
+
+/// What a [`PrefixCache`] has done so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PrefixStats {
+    /// The calls of [`PrefixCache::add_sequence`] that succeeded.
+    pub lookups: u64,
+    /// The lookups that found at least a page.
+    pub hits: u64,
+    /// The tokens of all prompts.
+    pub prompt_tokens: u64,
+    /// The tokens of prompts that did not have to be fed.
+    pub cached_tokens: u64,
+    /// The cache's [`KvCache::evictions`].
+    pub evictions: u64,
+}
+
+impl PrefixCache {
+    /// One that has learnt nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a sequence that holds the longest run of whole pages that is known for the start of `prompt`.
+    ///
+    /// [`KvCache::length`] tells how many tokens that is, and at least one is left to feed. Sequences share
+    /// pages only if their keys are equal. Put into the key all that changes keys and values beside the tokens,
+    /// such as an adapter or an image, and the tenant if tenants must not learn of each other's prompts.
+    ///
+    /// The time is in proportion to the prompt, whatever the cache holds.
+    ///
+    /// # Errors
+    /// As [`KvCache::add_sequence`], and if the pages were learnt from another cache.
+    pub fn add_sequence(
+        &mut self,
+        cache: &mut KvCache,
+        key: impl AsRef<[u8]>,
+        prompt: &[u32],
+    ) -> std::result::Result<SequenceId, CacheError> {
+        let page_size = cache.page_size();
+        let root = self.tree.find_or_add(Edge::Key(key.as_ref()));
+        let mut path = vec![root];
+        for tokens in prompt[..prompt.len().saturating_sub(1)].chunks_exact(page_size) {
+            let Some(node) = self.tree.find(Edge::Page(path[path.len() - 1], tokens)) else {
+                break;
+            };
+            path.push(node);
+        }
+        let sequence = cache.add_sequence_on(path[1..].iter().map(|&node| self.tree.page(node)))?;
+        let reusable = cache.reusable(sequence)?;
+        let (pages, revision) = (reusable.pages, reusable.revision);
+        self.track(cache, sequence, Cursor { root, node: path[pages], pages, revision });
+
+        self.stats.lookups += 1;
+        self.stats.hits += u64::from(pages > 0);
+        self.stats.prompt_tokens += prompt.len() as u64;
+        self.stats.cached_tokens += (pages * page_size) as u64;
+        Ok(sequence)
+    }
+
+    /// [`KvCache::fork`], for a fork whose pages are to be learnt too, under the same key.
+    ///
+    /// # Errors
+    /// As [`KvCache::fork`], and if the sequence did not come from this prefix cache.
+    pub fn fork(
+        &mut self,
+        cache: &mut KvCache,
+        sequence: SequenceId,
+    ) -> std::result::Result<SequenceId, CacheError> {
+        let cursor = self.cursor(Check("PrefixCache::fork"), cache, sequence)?;
+        let fork = cache.fork(sequence)?;
+        self.track(cache, fork, cursor);
+        Ok(fork)
+    }
+
+    /// Learns the pages that the sequence has filled since the last call, of its prompt and its answer alike.
+    ///
+    /// `tokens` starts with all that the sequence was fed or started on, without rejected drafts. Call this
+    /// after each commit, or after the `keep_accepted` that follows it. Then other requests gain at once, and
+    /// pages are caught as they leave a window. Only [reusable](super::Reusable) pages are learnt, and the time
+    /// is in proportion to the new ones.
+    ///
+    /// # Errors
+    /// If the sequence did not come from this prefix cache or has been removed, or `tokens` is too short.
+    pub fn learn(
+        &mut self,
+        cache: &mut KvCache,
+        sequence: SequenceId,
+        tokens: &[u32],
+    ) -> Result<()> {
+        const CHECK: Check = Check("PrefixCache::learn");
+        let mut cursor = self.cursor(CHECK, cache, sequence)?;
+        let (pages, page_size) = (cache.reusable(sequence)?.pages, cache.page_size());
+        if tokens.len() < pages * page_size {
+            let found = format_args!("holds {} IDs", tokens.len());
+            let expected = format_args!("at least the {} in whole pages", pages * page_size);
+            return Err(CHECK.refusal("tokens", found, expected));
+        }
+        if cursor.pages == pages {
+            return Ok(());
+        }
+        for index in cursor.pages..pages {
+            let tokens = &tokens[index * page_size..][..page_size];
+            cursor.node = self.tree.find_or_add(Edge::Page(cursor.node, tokens));
+            cache.save_page(sequence, index, self.tree.page_mut(cursor.node))?;
+        }
+        self.track(cache, sequence, Cursor { pages, ..cursor });
+        Ok(())
+    }
+
+    /// [`KvCache::remove`], after which the sequence's learnt pages are the most recently used.
+    ///
+    /// The cache's own call works too. But if two sequences computed the same pages side by side, only this
+    /// one keeps the later copy.
+    ///
+    /// # Errors
+    /// If the sequence did not come from this prefix cache, or has been removed.
+    pub fn remove(&mut self, cache: &mut KvCache, sequence: SequenceId) -> Result<()> {
+        let cursor = self.cursor(Check("PrefixCache::remove"), cache, sequence)?;
+        let mut node = cursor.node;
+        for index in (0..cursor.pages).rev() {
+            cache.save_page(sequence, index, self.tree.page_mut(node))?;
+            node = self.tree.parent(node).unwrap_or(cursor.root);
+        }
+        self.cursors.remove(&sequence).inspect(|cursor| self.tree.unpin(cursor.node));
+        cache.remove(sequence)
+    }
+
+    /// Its counts of hits, and the cache's of evictions.
+    pub fn stats(&self, cache: &KvCache) -> PrefixStats {
+        PrefixStats { evictions: cache.evictions(), ..self.stats }
+    }
+
+    /// A sequence's cursor. It is back at the root if the sequence has dropped tokens that it could have learnt.
+    fn cursor(&self, check: Check, cache: &KvCache, sequence: SequenceId) -> Result<Cursor> {
+        let (Some(&cursor), Ok(reusable)) = (self.cursors.get(&sequence), cache.reusable(sequence))
+        else {
+            let expected = "a sequence that this prefix cache added, and that has not been removed";
+            return Err(check.refusal("sequence", format_args!("is {sequence:?}"), expected));
+        };
+        Ok(match reusable.revision {
+            revision if revision == cursor.revision => cursor,
+            revision => Cursor { node: cursor.root, pages: 0, revision, ..cursor },
+        })
+    }
+
+    /// Sets a sequence's cursor, and does a share of the tidying up.
+    fn track(&mut self, cache: &KvCache, sequence: SequenceId, cursor: Cursor) {
+        self.tree.pin(cursor.node);
+        self.cursors.insert(sequence, cursor).inspect(|earlier| self.tree.unpin(earlier.node));
+        if self.cursors.len() > self.max_cursors {
+            let removed = self.cursors.extract_if(|&id, _| cache.length(id).is_err());
+            removed.for_each(|(_, cursor)| self.tree.unpin(cursor.node));
+            self.max_cursors = 2 * self.cursors.len();
+        }
+        self.tree.sweep(|page| cache.holds(page));
+    }
+}
+
+/// This leaves the tokens out, which are the users' prompts.
+impl fmt::Debug for PrefixCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PrefixCache")
+            .field("nodes", &self.tree.len())
+            .field("sequences", &self.cursors.len())
+            .finish_non_exhaustive()
+    }
+}

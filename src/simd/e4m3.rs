@@ -1,0 +1,74 @@
+//! The 8-bit floats of an FP8 cache.
+//!
+//! ```text
+//! byte     s eeee mmm             bias 7, no infinity, and NaN where all of e and m are set
+//! as f16   s 0eeee mmm0000000     bias 15, so 1/256 of the value, for subnormal numbers too
+//! ```
+//!
+//! Every processor widens f16 in one instruction. So kernels see that 256th, and fold the factor into a scale
+//! that they apply anyway.
+
+use half::f16;
+
+use super::{Float, Format, MAX_LANES, Simd};
+
+const NAN: u8 = 0x7f;
+const LARGEST: f32 = 448.0;
+const SMALLEST_NORMAL: f32 = 1.0 / 64.0;
+
+/// The sum of a sign-extended byte's shifted fields and this carries into [`TOP_EXPONENT_BIT`] only for NaN.
+pub(super) const CARRY_IF_NAN: i16 = 0x0080;
+/// In f16, this bit has to be set for NaN and clear otherwise.
+pub(super) const TOP_EXPONENT_BIT: i16 = 0x4000;
+
+/// A byte of candle's `F8E4M3`, as a [`Float`] of its value divided by [`E4m3::UNIT`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(transparent)]
+pub(crate) struct E4m3(pub(super) u8);
+
+impl E4m3 {
+    pub(crate) const UNIT: f32 = 256.0;
+}
+
+// SAFETY: the format is this type's own.
+unsafe impl Float for E4m3 {
+    const FORMAT: Format = Format::E4m3;
+    const ZERO: Self = Self(0);
+    /// The format has no infinity, so this is its lowest value.
+    const NEG_INFINITY: Self = Self(0xfe);
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        // The shift leaves a copy of the sign in the top bit of the exponent.
+        let fields = i16::from(self.0.cast_signed()) << 7;
+        let bits = fields ^ (fields.wrapping_add(CARRY_IF_NAN) & TOP_EXPONENT_BIT);
+        f16::from_bits(bits.cast_unsigned()).to_f32()
+    }
+
+    /// Rounds to nearest even, and saturates. `kernels/elements.h` takes the same steps.
+    #[inline(always)]
+    fn round_from(value: f32) -> Self {
+        let size = (value.abs() * Self::UNIT).min(LARGEST);
+        let bits = size.to_bits();
+        let normal = ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20).wrapping_sub((127 - 7) << 3);
+        // The last place of 2¹⁴ is the step between subnormal numbers, so this sum rounds to that.
+        let subnormal = (size + 16384.0).to_bits();
+        let magnitude = if size < SMALLEST_NORMAL { subnormal } else { normal } as u8;
+        Self(if value.is_nan() { NAN } else { (value.to_bits() >> 24) as u8 & 0x80 | magnitude })
+    }
+}
+
+/// Stores the first `count` lanes, in a loop that the compiler vectorises. Only an append does this.
+///
+/// # Safety
+/// `count <= S::LANES`, and `to` is valid for writing `count` bytes.
+#[inline(always)]
+pub(super) unsafe fn store<S: Simd>(simd: S, to: *mut E4m3, count: usize, a: S::Vector) {
+    let mut lanes = [0f32; MAX_LANES];
+    // SAFETY: `lanes` holds at least a whole vector.
+    unsafe { simd.store(lanes.as_mut_ptr(), a) };
+    for (at, &lane) in lanes[..count].iter().enumerate() {
+        // SAFETY: `at < count`.
+        unsafe { to.add(at).write(E4m3::round_from(lane)) };
+    }
+}
