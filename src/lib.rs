@@ -4,6 +4,7 @@
 //! | For | Use |
 //! |---|---|
 //! | Keys and values | [`kv_cache::KvCache`], or [`kv_cache::scatter`] on your own tensors |
+//! | Prompts that were seen before | [`kv_cache::PrefixCache`] |
 //! | Attention | [`nn::Attention`] and [`Rope`], or [`causal_softmax`] between your own products |
 //! | Projections | [`nn::Linear`], or [`nn::QuantizedLinear`] for GGUF weights |
 //! | Normalisation | [`nn::RmsNorm`], [`rms_norm`], [`add_rms_norm`] |

@@ -83,6 +83,20 @@ fn a_request_gives_the_same_tokens_alone_in_a_batch_and_after_preemption() -> Re
 }
 
 #[test]
+fn an_fp8_cache_answers_alike_alone_and_in_a_batch() -> Result<()> {
+    let model = tiny::folder()?;
+    let lines = [3, 40].map(|id| {
+        json!({"id": id, "prompt": "ab".repeat(id), "max_tokens": 6, "logprobs": true}).to_string()
+    });
+    let answers = |file: &str, flags| run(model.path(), file, flags).map(|(_, answers)| answers);
+    let fp8 = "--device cpu --cache-dtype fp8";
+    let alone = by_id([answers(&lines[0], fp8)?, answers(&lines[1], fp8)?].concat());
+    assert_eq!(by_id(answers(&lines.join("\n"), fp8)?), alone);
+    assert_ne!(by_id(answers(&lines.join("\n"), "--device cpu")?), alone);
+    Ok(())
+}
+
+#[test]
 fn bad_lines_fail_alone_and_name_their_line_and_field() -> Result<()> {
     let model = tiny::folder()?;
     let too_long = format!(r#"{{"id": 1, "prompt": "{}"}}"#, "a".repeat(65));

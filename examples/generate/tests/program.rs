@@ -92,6 +92,23 @@ fn penalties_biases_and_logprobs_reach_the_sampler() -> Result<()> {
 }
 
 #[test]
+fn the_cache_dtype_rounds_the_keys_and_follows_the_weights_by_default() -> Result<()> {
+    let model = tiny::folder()?;
+    let logprob = |flags: &str| -> Result<f64> {
+        let flags = format!("--max-tokens 1 --temperature 0 --logprobs {flags}");
+        Ok(run(model.path(), "hello", &flags)?.0.logprobs[0]["logprob"].as_f64().unwrap())
+    };
+    let exact = logprob("--cache-dtype f32")?;
+    assert_eq!(logprob("")?, exact);
+    assert_eq!(logprob("--dtype bf16")?, logprob("--dtype bf16 --cache-dtype bf16")?);
+    let error = |dtype| Ok((logprob(&format!("--cache-dtype {dtype}"))? - exact).abs());
+    let errors = ["f16", "bf16", "fp8"].map(error).into_iter().collect::<Result<Vec<_>>>()?;
+    assert!(0.0 < errors[0] && errors[0] < errors[1] && errors[1] < errors[2], "{errors:?}");
+    assert_fails(model.path(), "a", "--cache-dtype f8", "f32, bf16, f16, fp8");
+    Ok(())
+}
+
+#[test]
 fn lookup_branches_where_earlier_continuations_differ() -> Result<()> {
     let (tree, drafts) = crate::lookup::draft(&[1, 2, 3, 4, 5, 9, 1, 2, 3, 4, 6, 8, 1, 2, 3], 5)?;
     assert_eq!((tree.parents(), &drafts[..]), (&[None, Some(0), Some(0)][..], &[4, 6, 5][..]));
@@ -127,6 +144,7 @@ fn the_default_device_answers_as_the_cpu_does() -> Result<()> {
         "--temperature 0",
         "--top-k 20 --top-p 0.9",
         "--temperature 0 --dtype f16",
+        "--temperature 0 --cache-dtype fp8",
         r#"--draft lookup --logit-bias {"7":60,"8":60}"#,
     ] {
         assert_eq!(
