@@ -14,7 +14,8 @@ impl KvCache {
     ///
     /// This is [`keep_accepted`](super::keep_accepted) followed by a truncation to
     /// `length - drafted + accepted.len()`. Each draft's `length` must be its sequence's, which
-    /// catches a draft that is applied twice or to the wrong sequence.
+    /// catches a draft that is applied twice or to the wrong sequence. Once no branches are left, all of the
+    /// sequence's tokens count as sure to stay, so its windows move on.
     ///
     /// # Errors
     /// If a sequence is listed twice or is not in this cache, or a draft does not fit it. If the call would
@@ -63,8 +64,8 @@ impl KvCache {
         }
         // SAFETY: the places are in each sequence's pages, and it now has those that it writes to itself.
         unsafe { self.storage.make_moves(&moves) }?;
-        for ((id, draft), change) in drafts.iter().zip(changes) {
-            self.sequences.settle(*id, draft.length - draft.drafted, change);
+        for ((id, _), change) in drafts.iter().zip(changes) {
+            self.sequences.apply(*id, change);
         }
         Ok(())
     }
@@ -106,6 +107,7 @@ impl KvCache {
         written.dedup();
         writes.extend(written.into_iter().map(|page| (id, page..page + 1)));
         let first_moved = (0..draft.accepted.len()).find(|&at| draft.accepted[at] != at);
-        Ok(Change { length, sure: None, branches, first_moved: first_moved.map(|at| base + at) })
+        let sure = branches.is_none().then_some(length);
+        Ok(Change { length, sure, branches, first_moved: first_moved.map(|at| base + at) })
     }
 }

@@ -11,7 +11,7 @@ use super::{CacheError, SequenceId};
 use crate::error::Check;
 use crate::ops::keep_accepted::Moves;
 
-/// Kernels count a sequence's slots in 32 bits. One that outgrows its cache through windows stops here.
+/// Kernels reach a windowed layer's pages through a signed 32-bit origin, which falls as pages are freed.
 const MAX_WINDOWED_LENGTH: usize = 1 << 31;
 
 /// A sequence is about to write these of its pages in every group, by their indices. Any that it lacks come last.
@@ -120,7 +120,8 @@ impl Sequences {
             return Err(self.full(end - 1, Some(id)));
         }
         let held = sequence.lists.iter().map(|list| end - list.first());
-        let is_too_long = end > self.geometry.pages && length > MAX_WINDOWED_LENGTH;
+        let has_window = self.windows.iter().any(|&window| window != usize::MAX);
+        let is_too_long = has_window && length > MAX_WINDOWED_LENGTH;
         if held.fold(0, usize::saturating_add) > self.pages.total() || is_too_long {
             return Err(self.full(end - sequence.lists[0].end(), Some(id)));
         }
@@ -186,5 +187,22 @@ impl Sequences {
         let written = claims.iter().map(|claim| claim.page).chain(demand.in_place);
         written.for_each(|page| self.pages.note_write(page));
         Ok(Reservation(claims))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::config::Geometry;
+    use super::*;
+
+    #[test]
+    fn a_window_limits_the_length_even_in_a_larger_cache() {
+        let geometry = Geometry { pages: 3 << 30, page_size: 1, dense: false, bytes: 0 };
+        for (window, is_limited) in [(8, true), (usize::MAX, false)] {
+            let mut sequences = Sequences::new(geometry, vec![window]);
+            let id = sequences.add(sequences.empty()).unwrap();
+            assert!(sequences.growth(id, 1 << 31).is_ok());
+            assert_eq!(sequences.growth(id, (1 << 31) + 1).is_err(), is_limited);
+        }
     }
 }

@@ -148,15 +148,8 @@ impl Sequences {
         self.apply(id, change);
     }
 
-    /// Ends a compaction that began at slot `base`. It makes the kept tokens sure, unless it leaves earlier
-    /// drafts undecided.
-    pub(super) fn settle(&mut self, id: SequenceId, base: usize, change: Change) {
-        let sure = (base <= self.live[&id].sure).then_some(change.length);
-        self.apply(id, Change { sure, ..change });
-    }
-
     /// Changes a live sequence, and gives back the pages that it no longer needs at either end.
-    fn apply(&mut self, id: SequenceId, change: Change) {
+    pub(super) fn apply(&mut self, id: SequenceId, change: Change) {
         let Some(sequence) = self.live.get_mut(&id) else { return };
         let page_size = self.geometry.page_size;
         let was_reusable = sequence.reusable_pages(page_size);
@@ -170,7 +163,9 @@ impl Sequences {
 
         // The last pages go first. Blank ones are then taken again in their order, and saved ones are
         // evicted before those that lead up to them.
-        for end in (change.length.div_ceil(page_size)..sequence.lists[0].end()).rev() {
+        let first_held = sequence.lists.iter().map(PageList::first).fold(usize::MAX, usize::min);
+        let first_dropped = change.length.div_ceil(page_size).max(first_held);
+        for end in (first_dropped..sequence.lists[0].end()).rev() {
             sequence.lists.iter_mut().for_each(|list| list.truncate(end, &mut self.pages));
         }
         for (list, &window) in sequence.lists.iter_mut().zip(&self.windows) {

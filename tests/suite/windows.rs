@@ -106,6 +106,22 @@ fn rejected_drafts_do_not_cost_a_window_its_oldest_keys() {
 }
 
 #[test]
+fn a_window_moves_on_when_the_certain_token_is_the_root_of_each_tree() {
+    on_every_device(|device| {
+        let mut twins = Twins::new(&[(1, Some(5))], 48, device)?;
+        for _ in 0..6 {
+            twins.step(12, &DraftTree::chain(12))?;
+            twins.keep(11, &[0, 1, 2, 3, 4, 5, 6, 7, 8])?;
+        }
+        assert_eq!(
+            (twins.caches[0].length(twins.ids[0])?, twins.caches[0].used_tokens()),
+            (60, 16)
+        );
+        Ok(())
+    });
+}
+
+#[test]
 fn a_sequence_runs_on_past_the_size_of_the_cache() {
     on_every_device(|device| {
         let mut twins = Twins::new(&[(1, Some(40)), (1, Some(7))], 80, device)?;
