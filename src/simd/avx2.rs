@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::e4m3::{self, CARRY_IF_NAN, TOP_EXPONENT_BIT};
+use super::e4m3;
 use super::{Float, Format, Simd, register_ops};
 
 #[derive(Clone, Copy, Debug)]
@@ -26,12 +26,6 @@ impl Avx2 {
     register_ops! {
         fn widen_bf16(halves: __m128i) -> __m256 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves)))
-        }
-        fn widen_e4m3(bytes: __m128i) -> __m256 {
-            let fields = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(bytes));
-            let carried = _mm_add_epi16(fields, _mm_set1_epi16(CARRY_IF_NAN));
-            let top_bit = _mm_and_si128(carried, _mm_set1_epi16(TOP_EXPONENT_BIT));
-            _mm256_cvtph_ps(_mm_xor_si128(fields, top_bit))
         }
         fn bf16_in_high_half(a: __m256) -> __m256i {
             let bits = _mm256_castps_si256(a);
@@ -151,7 +145,7 @@ impl Simd for Avx2 {
                 Format::F32 => _mm256_loadu_ps(from.cast()),
                 Format::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
                 Format::BF16 => self.widen_bf16(_mm_loadu_si128(from.cast())),
-                Format::E4m3 => self.widen_e4m3(_mm_loadu_si64(from.cast())),
+                Format::E4m3 => e4m3::load(self, from.cast(), Self::LANES),
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::avx2::Avx2;
-use super::e4m3::{self, CARRY_IF_NAN, TOP_EXPONENT_BIT};
+use super::e4m3;
 use super::{Float, Format, Simd, register_ops};
 
 #[derive(Clone, Copy, Debug)]
@@ -22,12 +22,6 @@ impl Avx512 {
     register_ops! {
         fn widen_bf16(halves: __m256i) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves)))
-        }
-        fn widen_e4m3(bytes: __m128i) -> __m512 {
-            let fields = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(bytes));
-            let carried = _mm256_add_epi16(fields, _mm256_set1_epi16(CARRY_IF_NAN));
-            let top_bit = _mm256_and_si256(carried, _mm256_set1_epi16(TOP_EXPONENT_BIT));
-            _mm512_cvtph_ps(_mm256_xor_si256(fields, top_bit))
         }
         fn bf16_in_high_half(a: __m512) -> __m512i {
             let bits = _mm512_castps_si512(a);
@@ -132,7 +126,7 @@ impl Simd for Avx512 {
                 Format::F32 => _mm512_loadu_ps(from.cast()),
                 Format::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
                 Format::BF16 => self.widen_bf16(_mm256_loadu_si256(from.cast())),
-                Format::E4m3 => self.widen_e4m3(_mm_loadu_si128(from.cast())),
+                Format::E4m3 => e4m3::load(self, from.cast(), Self::LANES),
             }
         }
     }
@@ -159,7 +153,7 @@ impl Simd for Avx512 {
                 Format::F32 => _mm512_maskz_loadu_ps(first, from.cast()),
                 Format::F16 => _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first, from.cast())),
                 Format::BF16 => self.widen_bf16(_mm256_maskz_loadu_epi16(first, from.cast())),
-                Format::E4m3 => self.widen_e4m3(_mm_maskz_loadu_epi8(first, from.cast())),
+                Format::E4m3 => e4m3::load(self, from.cast(), count),
             };
             _mm512_mask_mov_ps(self.splat(fill.widen()), first, loaded)
         }

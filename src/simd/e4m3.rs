@@ -10,6 +10,7 @@
 
 use half::f16;
 
+use super::lanes::gather;
 use super::{Float, Format, MAX_LANES, Simd};
 
 const NAN: u8 = 0x7f;
@@ -17,9 +18,9 @@ const LARGEST: f32 = 448.0;
 const SMALLEST_NORMAL: f32 = 1.0 / 64.0;
 
 /// The sum of a sign-extended byte's shifted fields and this carries into [`TOP_EXPONENT_BIT`] only for NaN.
-pub(super) const CARRY_IF_NAN: i16 = 0x0080;
+const CARRY_IF_NAN: i16 = 0x0080;
 /// In f16, this bit has to be set for NaN and clear otherwise.
-pub(super) const TOP_EXPONENT_BIT: i16 = 0x4000;
+const TOP_EXPONENT_BIT: i16 = 0x4000;
 
 /// A byte of candle's `F8E4M3`, as a [`Float`] of its value divided by [`E4m3::UNIT`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +29,28 @@ pub(crate) struct E4m3(pub(super) u8);
 
 impl E4m3 {
     pub(crate) const UNIT: f32 = 256.0;
+
+    #[inline(always)]
+    fn to_f16(self) -> f16 {
+        // The shift leaves a copy of the sign in the top bit of the exponent.
+        let fields = i16::from(self.0.cast_signed()) << 7;
+        let bits = fields ^ (fields.wrapping_add(CARRY_IF_NAN) & TOP_EXPONENT_BIT);
+        f16::from_bits(bits.cast_unsigned())
+    }
+
+    /// Widens a run of bytes in a loop that the compiler vectorises. Its integer steps take twice as many
+    /// elements at once as a vector of `f32` holds, and are done once for all the tiles that read the run.
+    #[inline(never)]
+    pub(crate) fn widen_run<S: Simd>(simd: S, from: &[Self], to: &mut [f16]) {
+        simd.vectorize(
+            #[inline(always)]
+            move || {
+                for (to, from) in to.iter_mut().zip(from) {
+                    *to = from.to_f16();
+                }
+            },
+        );
+    }
 }
 
 // SAFETY: the format is this type's own.
@@ -39,10 +62,7 @@ unsafe impl Float for E4m3 {
 
     #[inline(always)]
     fn widen(self) -> f32 {
-        // The shift leaves a copy of the sign in the top bit of the exponent.
-        let fields = i16::from(self.0.cast_signed()) << 7;
-        let bits = fields ^ (fields.wrapping_add(CARRY_IF_NAN) & TOP_EXPONENT_BIT);
-        f16::from_bits(bits.cast_unsigned()).to_f32()
+        self.to_f16().to_f32()
     }
 
     /// Rounds to nearest even, and saturates. `kernels/elements.h` takes the same steps.
@@ -56,6 +76,18 @@ unsafe impl Float for E4m3 {
         let magnitude = if size < SMALLEST_NORMAL { subnormal } else { normal } as u8;
         Self(if value.is_nan() { NAN } else { (value.to_bits() >> 24) as u8 & 0x80 | magnitude })
     }
+}
+
+/// Loads the first `count` lanes, and zeros. A hot loop uses [`E4m3::widen_run`] instead.
+///
+/// # Safety
+/// `from` is valid for reading `count` bytes.
+#[inline(always)]
+pub(super) unsafe fn load<S: Simd>(simd: S, from: *const E4m3, count: usize) -> S::Vector {
+    // SAFETY: the caller's promise, with a stride of one.
+    let lanes = unsafe { gather::<S, _>(from, 1, count, E4m3::ZERO) }.map(E4m3::to_f16);
+    // SAFETY: `lanes` holds at least a whole vector.
+    unsafe { simd.load(lanes.as_ptr()) }
 }
 
 /// Stores the first `count` lanes, in a loop that the compiler vectorises. Only an append does this.

@@ -2,7 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use super::e4m3::{self, CARRY_IF_NAN, TOP_EXPONENT_BIT};
+use super::e4m3;
 use super::{Float, Format, Simd, register_ops};
 
 #[derive(Clone, Copy, Debug)]
@@ -15,12 +15,6 @@ impl Neon {
     }
 
     register_ops! {
-        fn widen_e4m3(bytes: u32) -> float32x4_t {
-            let fields = vget_low_s16(vshll_n_s8::<7>(vreinterpret_s8_u32(vdup_n_u32(bytes))));
-            let carried = vadd_s16(fields, vdup_n_s16(CARRY_IF_NAN));
-            let top_bit = vand_s16(carried, vdup_n_s16(TOP_EXPONENT_BIT));
-            vcvt_f32_f16(vreinterpret_f16_s16(veor_s16(fields, top_bit)))
-        }
         fn bf16_in_high_half(a: float32x4_t) -> uint32x4_t {
             let bits = vreinterpretq_u32_f32(a);
             let odd = vandq_u32(vshrq_n_u32::<16>(bits), vdupq_n_u32(1));
@@ -124,7 +118,7 @@ impl Simd for Neon {
                 Format::F32 => vld1q_f32(from.cast()),
                 Format::F16 => vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from.cast()))),
                 Format::BF16 => vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.cast()))),
-                Format::E4m3 => self.widen_e4m3(from.cast::<u32>().read_unaligned()),
+                Format::E4m3 => e4m3::load(self, from.cast(), Self::LANES),
             }
         }
     }

@@ -46,12 +46,6 @@ impl<'a, T: Float> Matrix<'a, T> {
         Self { first: self.row(rows.start), rows: rows.len(), ..self }
     }
 
-    /// Hints that the first elements will be read.
-    #[inline(always)]
-    pub(crate) fn fetch_start<S: Simd>(self, simd: S) {
-        simd.prefetch(self.first.cast());
-    }
-
     #[inline(always)]
     fn row(self, index: usize) -> *const T {
         self.first.wrapping_add(index * self.stride)

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use candle_core::Result;
+use half::f16;
 
+use super::operands::Operands;
 use super::softmax::{Sums, TILE, cap, runs_of_ones};
 use super::{Attention, Block, Job, ROWS_PER_BLOCK};
 use crate::backend::cpu::with_stored;
@@ -12,7 +14,7 @@ use crate::simd::products::{Ahead, Matrix, add_weighted_rows, dot_products};
 use crate::simd::{Float, Simd};
 
 /// Every row of a block passes over this many keys before the next, while they are in the first cache.
-const KEYS_PER_RUN: usize = 32;
+pub(super) const KEYS_PER_RUN: usize = 32;
 
 pub(super) struct Keys<'a> {
     pub(super) job: &'a Job<'a>,
@@ -21,6 +23,8 @@ pub(super) struct Keys<'a> {
     pub(super) queries: &'a [f32],
     /// A tile for each row.
     pub(super) scores: &'a mut [f32],
+    /// Room for one run of FP8 keys or values.
+    pub(super) widened: &'a mut [f16],
 }
 
 /// The keys or the values of a block's head.
@@ -52,16 +56,9 @@ impl<'a, T: Float> Half<'a, T> {
 
     /// Calls `visit` with each run's slots and rows.
     #[inline(always)]
-    fn for_each_run(
-        &self,
-        mut slots: Range<usize>,
-        mut visit: impl FnMut(Range<usize>, Matrix<'a, T>),
-    ) {
+    fn for_each_run(&self, mut slots: Range<usize>, mut visit: impl FnMut(Range<usize>, &'a [T])) {
         while let (rows, count @ 1..) = self.run(slots.clone()) {
-            visit(
-                slots.start..slots.start + count,
-                Matrix::new(rows, [count, self.head_dim], self.head_dim),
-            );
+            visit(slots.start..slots.start + count, rows);
             slots.start += count;
         }
     }
@@ -93,7 +90,7 @@ impl Keys<'_> {
         })
     }
 
-    fn attend_to_tile<S: Simd, T: Float>(
+    fn attend_to_tile<S: Simd, T: Operands>(
         &mut self,
         simd: S,
         [keys, values]: [Half<'_, T>; 2],
@@ -106,9 +103,10 @@ impl Keys<'_> {
         // The addresses of a distant page are slow to translate. One early fetch takes that off the path.
         let later = tile + 2 * TILE..block.slots.end.min(tile + 3 * TILE);
         for half in [keys, values] {
-            half.for_each_run(later.clone(), |_, rows| rows.fetch_start(simd));
+            half.for_each_run(later.clone(), |_, rows| simd.prefetch(rows.as_ptr().cast()));
         }
         keys.for_each_run(slots, |run, keys| {
+            let keys = T::matrix(simd, keys, [run.len(), job.head_dim], self.widened);
             let scores = (&mut self.scores[run.start - tile..], TILE);
             dot_products(simd, queries, keys, scores, Ahead::new(values.run(run).0));
         });
@@ -130,6 +128,7 @@ impl Keys<'_> {
             sums.weigh(simd, scores, alike[0]);
             for visible in runs_of_ones(alike[0]) {
                 values.for_each_run(tile + visible.start..tile + visible.end, |run, values| {
+                    let values = T::matrix(simd, values, [run.len(), job.head_dim], self.widened);
                     let weights =
                         Matrix::new(&scores[run.start - tile..], [rows.len(), run.len()], TILE);
                     let (next, _) = keys.run(run.start + TILE..block.slots.end);

@@ -3,6 +3,7 @@
 //! long one is spread over several threads, its bits stay the same.
 
 mod keys;
+mod operands;
 mod softmax;
 mod spreading;
 
@@ -11,7 +12,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, WithDType};
 
-use self::keys::Keys;
+use self::keys::{KEYS_PER_RUN, Keys};
 use self::softmax::{Sums, TILE};
 use self::spreading::{Cost, Wave};
 use super::Attention;
@@ -222,13 +223,18 @@ impl<'a> Job<'a> {
         block: &Block<'_>,
         then: impl FnOnce(&mut Keys<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut scratch = Scratch::new("attention", self.rows(block) * (TILE + self.head_dim))?;
+        let run =
+            if self.layer.dtype() == DType::F8E4M3 { KEYS_PER_RUN / 2 * self.head_dim } else { 0 };
+        let mut scratch =
+            Scratch::new("attention", run + self.rows(block) * (TILE + self.head_dim))?;
+        let (widened, scratch) = scratch.split_at_mut(run);
+        let widened = bytemuck::cast_slice_mut(widened);
         let (scores, queries) = scratch.split_at_mut(self.rows(block) * TILE);
         with_float!(self.q.dtype(), Q => {
             self.load_queries::<S, Q>(simd, block, queries);
             Ok(())
         })?;
-        then(&mut Keys { job: self, block, queries, scores })
+        then(&mut Keys { job: self, block, queries, scores, widened })
     }
 
     /// A head's sink in powers of two. Without one, that is a score that weighs nothing.
