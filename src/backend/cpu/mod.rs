@@ -46,7 +46,7 @@ macro_rules! with_float {
 }
 pub(crate) use with_float;
 
-/// [`with_float`] for the dtypes of a cache, whose element types are [`Stored`].
+/// [`with_float`] for the dtypes of a cache, whose element types are [`memory::Stored`].
 macro_rules! with_stored {
     ($dtype:expr, $name:ident => $body:expr) => {
         match $dtype {
