@@ -203,7 +203,8 @@ mod tests {
     #[test]
     fn a_kernel_for_compute_80_is_refused_elsewhere() {
         for (target, runs_sm80) in Target::ALL {
-            let buffers = [NewOutput(0), Input(0), Input(1), Input(2), Scratch, AliasedOutput(1)];
+            let buffers =
+                [NewOutput(0), Input(0), Input(1), Input(2), Input(3), Scratch, AliasedOutput(1)];
             let kernel = kernel!("tensor_attention_narrow_F16_64");
             let params = TensorAttentionParams::default();
             assert_eq!(
