@@ -104,7 +104,7 @@ fn the_cache_dtype_rounds_the_keys_and_follows_the_weights_by_default() -> Resul
     let error = |dtype| Ok((logprob(&format!("--cache-dtype {dtype}"))? - exact).abs());
     let errors = ["f16", "bf16", "fp8"].map(error).into_iter().collect::<Result<Vec<_>>>()?;
     assert!(0.0 < errors[0] && errors[0] < errors[1] && errors[1] < errors[2], "{errors:?}");
-    assert_fails(model.path(), "a", "--cache-dtype f8", "f32, bf16, f16, fp8");
+    assert_fails(model.path(), "a", "--cache-dtype f8", "'f8' for '--cache-dtype");
     Ok(())
 }
 
