@@ -51,6 +51,35 @@ INLINE void apply_edits(LOCAL Pack<LANE_LOGITS> &pack, Pack<LANE_LOGITS> raw, u3
     }
 }
 
+// The first of the changes from `begin` to `end` that is of a later token, or of `token` after `visit`.
+INLINE u32 first_change_after(GLOBAL const EditChange *changes, u32 begin, u32 end, u32 token, u64 visit) {
+    while (begin < end) {
+        const u32 middle = begin + (end - begin) / 2, found = changes[middle].edit.token;
+        if (found < token || (found == token && changes[middle].visit <= visit)) {
+            begin = middle + 1;
+        } else {
+            end = middle;
+        }
+    }
+    return begin;
+}
+
+// Overwrites those of `pack` whose edits the drafts have changed, each by its last change up to the node's visit.
+INLINE void apply_changes(LOCAL Pack<LANE_LOGITS> &pack, Pack<LANE_LOGITS> raw, u32 at, GLOBAL const u64 *table,
+                          GLOBAL const NodeSettings &node) {
+    GLOBAL const EditChange *changes = items_of<EditChange>(table, node.changes);
+    const u32 count = u32(node.changes.count);
+    // No change belongs to the root, whose visit is 0.
+    const u32 begin = first_change_after(changes, 0, count, at, 0);
+    const u32 end = first_change_after(changes, begin, count, at + LANE_LOGITS, 0);
+    UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
+        const u32 after = first_change_after(changes, begin, end, at + i, node.visit);
+        if (after > begin && changes[after - 1].edit.token == at + i) {
+            pack.values[i] = edited(raw.values[i], changes[after - 1].edit, node.penalties);
+        }
+    }
+}
+
 // The best of the lanes' ranks.
 INLINE u64 warp_best_rank(u64 own) {
     const u32 own_order = ~u32(own >> 24), order = warp_max(own_order);
@@ -106,7 +135,7 @@ INLINE void process_tile(Thread self, UNIFORM NextTokensParams &p, GLOBAL const 
     }
     Pack<LANE_LOGITS> pack = raw;
     apply_edits(pack, raw, at, table, node.edits, node.penalties);
-    apply_edits(pack, raw, at, table, node.path_edits, node.penalties);
+    apply_changes(pack, raw, at, table, node);
     const u32 allowed = at / 32 < node.mask.count ? items_of<u32>(table, node.mask)[at / 32] >> (at % 32) : ~0u;
     UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
         const float masked = (allowed >> i & 1) != 0 ? pack.values[i] : -INFINITE;

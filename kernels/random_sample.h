@@ -144,7 +144,7 @@ INLINE void draw_token(Thread self, UNIFORM RandomSampleParams &p, GLOBAL const 
     const Logits logits = {buffer,       tiles + self.block * p.tiles, logits_row(p, self.block),
                            u32(p.tiles), selection.max_order,          make_weigher(selection)};
     const bool greedy = selection.method == METHOD_GREEDY || selection.max_order == POSITIVE_INFINITY_ORDER;
-    u32 token = NOBODY;
+    u32 token = selection.max_order == NAN_ORDER ? selection.nan_token : NOBODY;
     if (has_weights(selection) || selection.max_order == POSITIVE_INFINITY_ORDER) {
         if (greedy || selection.method == METHOD_BY_INDEX) {
             const u64 mass = greedy ? 0 : portion(selection.uniform, row_mass(self, logits, true, space));

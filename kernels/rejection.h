@@ -9,6 +9,12 @@ struct Stretch {
     u32 end;
 };
 
+INLINE Stretch own_stretch(Thread self, GLOBAL char *scratch, Row row) {
+    const u32 len = u32(row.len), each = (len / LANE_LOGITS + self.count - 1) / self.count * LANE_LOGITS;
+    const u32 begin = self.index * each;
+    return Stretch{scratch, row, begin, begin + each < len ? begin + each : len};
+}
+
 INLINE bool holds(Stretch own, u32 token) { return token >= own.begin && token < own.end; }
 
 INLINE Size block_sum(Thread self, Size own, SHARED Workspace &space) {
@@ -20,8 +26,13 @@ INLINE u32 share(Thread self, bool own_is_answer, u32 own_value, SHARED Workspac
     return publish(self, own_is_answer, Answer{own_value, Size{0, 0}}, Size{0, 0}, space).value;
 }
 
-// Replaces logits by the odds of those that the filters keep, and returns their mass.
-INLINE u64 keep_odds(Stretch own, GLOBAL const RowSelection &selection, u64 last_rank) {
+// Replaces the stretch's logits by the odds of those that the filters keep, and returns their mass. Where the
+// filters go by rank, `last` is the last token that they keep. All threads of the block call this.
+INLINE u64 keep_odds_up_to(Thread self, Stretch own, GLOBAL const RowSelection &selection, u32 last,
+                           SHARED Workspace &space) {
+    const u32 own_order = holds(own, last) ? order_of(load_one<F32>(own.scratch, own.row, last)) : 0;
+    const u32 last_order = share(self, holds(own, last), own_order, space);
+    const u64 last_rank = selection.method == METHOD_BY_INDEX ? LAST_RANK : rank_of(last_order, last);
     const Weigher weigher = make_weigher(selection);
     u64 mass = 0;
     for (u32 at = own.begin; at < own.end; at += LANE_LOGITS) {
@@ -85,14 +96,9 @@ INLINE void reject_drafts(Thread self, UNIFORM NextTokensParams &p, GLOBAL const
         return;
     }
     const Row row = processed_row(p, self.block);
-    const u32 len = u32(row.len), each = (len / LANE_LOGITS + self.count - 1) / self.count * LANE_LOGITS;
-    const u32 begin = self.index * each;
-    const Stretch own = {scratch, row, begin, begin + each < len ? begin + each : len};
-
+    const Stretch own = own_stretch(self, scratch, row);
     const u32 drawn = tokens[self.block];
-    const u32 own_order = holds(own, drawn) ? order_of(load_one<F32>(scratch, row, drawn)) : 0;
-    const u64 drawn_rank = rank_of(share(self, holds(own, drawn), own_order, space), drawn);
-    u64 own_mass = keep_odds(own, selection, selection.method == METHOD_BY_INDEX ? LAST_RANK : drawn_rank);
+    u64 own_mass = keep_odds_up_to(self, own, selection, drawn, space);
     u64 mass = block_sum(self, Size{0, own_mass}, space).mass;
 
     u32 token = NOBODY;

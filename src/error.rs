@@ -47,6 +47,18 @@ impl Check {
         self.value(holds, argument, value, "a finite value of 0 or more")
     }
 
+    /// Checks that every token is below `vocabulary`.
+    pub(crate) fn tokens(self, argument: &str, tokens: &[u32], vocabulary: usize) -> Result<()> {
+        let Some(at) = tokens.iter().position(|&token| token as usize >= vocabulary) else {
+            return Ok(());
+        };
+        Err(self.refusal(
+            format_args!("{argument}[{at}]"),
+            format_args!("is {}", tokens[at]),
+            format_args!("less than the vocabulary's {vocabulary}"),
+        ))
+    }
+
     pub(crate) fn wrong_shape(
         self,
         argument: impl Display,

@@ -3,6 +3,7 @@
 //!
 //! | For | Use |
 //! |---|---|
+//! | A whole server's batching | [`scheduler::Scheduler`] |
 //! | Keys and values | [`kv_cache::KvCache`], or [`kv_cache::scatter`] on your own tensors |
 //! | Prompts that were seen before | [`kv_cache::PrefixCache`] |
 //! | Attention | [`nn::Attention`] and [`Rope`], or [`causal_softmax`] between your own products |
@@ -83,6 +84,7 @@ pub mod graph;
 pub mod kv_cache;
 pub mod nn;
 pub mod sampler;
+pub mod scheduler;
 
 mod backend;
 mod draft_tree;
@@ -103,4 +105,6 @@ pub use simd::dispatch::InstructionSet;
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/porting.md")]
 #[doc = include_str!("../docs/quantized.md")]
+#[doc = include_str!("../docs/scheduler.md")]
+#[doc = include_str!("../docs/sampling.md")]
 struct Readme;

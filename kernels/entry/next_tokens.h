@@ -4,6 +4,7 @@
 #include "../processing.h"
 #include "../logprobs.h"
 #include "../rejection.h"
+#include "../distribution.h"
 
 #define STAGE(name) KERNEL(next_tokens_##name, NextTokensParams)
 
@@ -16,3 +17,8 @@
     }
 
 NEXT_TOKENS(F32) NEXT_TOKENS(F16) NEXT_TOKENS(BF16)
+
+STAGE(distribution) {
+    SHARED_VARIABLE Workspace space;
+    write_distribution(THIS_THREAD, p, *(GLOBAL const u32 *)input, table, scratch, (GLOBAL char *)result, space);
+}

@@ -16,7 +16,7 @@
 //! let model = |ids: &Tensor, step: &mut Step<'_>| {
 //!     let x = embedding.index_select(ids, 0)?.unsqueeze(1)?;
 //!     let y = Attention::new(0).forward(&x, &x, &x, step)?.squeeze(1)?;
-//!     y.index_select(&step.last_tokens()?, 0)?.matmul(&embedding.t()?)
+//!     y.index_select(&step.logit_tokens()?, 0)?.matmul(&embedding.t()?)
 //! };
 //! // SAFETY: the pass uses only its arguments and the embedding, which it borrows and never replaces.
 //! let mut runner = unsafe { GraphRunner::new(100, model) };
@@ -128,17 +128,12 @@ impl<'a> GraphRunner<'a> {
     /// fails. A step that the pass would refuse is refused with the pass's error, replayed or not.
     pub fn forward(&mut self, tokens: &[u32], step: &mut Step<'_>) -> Result<Tensor> {
         const CHECK: Check = Check("GraphRunner::forward");
-        let (expected, vocabulary) = (step.host_positions().len(), self.vocabulary);
+        let expected = step.host_positions().len();
         if tokens.len() != expected {
             let found = format_args!("holds {} IDs", tokens.len());
             return Err(CHECK.refusal("tokens", found, format_args!("the step's {expected}")));
         }
-        if let Some(at) = tokens.iter().position(|&token| token as usize >= vocabulary) {
-            let (argument, found) =
-                (format_args!("tokens[{at}]"), format_args!("is {}", tokens[at]));
-            let expected = format_args!("less than the vocabulary's {vocabulary}");
-            return Err(CHECK.refusal(argument, found, expected));
-        }
+        CHECK.tokens("tokens", tokens, self.vocabulary)?;
         self.run(tokens, step, true)
     }
 

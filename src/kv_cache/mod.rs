@@ -37,6 +37,7 @@ mod cache;
 mod compaction;
 mod config;
 mod error;
+mod forecast;
 mod groups;
 mod layers;
 mod page_list;

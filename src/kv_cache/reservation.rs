@@ -12,7 +12,7 @@ use crate::error::Check;
 use crate::ops::keep_accepted::Moves;
 
 /// Kernels reach a windowed layer's pages through a signed 32-bit origin, which falls as pages are freed.
-const MAX_WINDOWED_LENGTH: usize = 1 << 31;
+pub(super) const MAX_WINDOWED_LENGTH: usize = 1 << 31;
 
 /// A sequence is about to write these of its pages in every group, by their indices. Any that it lacks come last.
 pub(super) type Write = (SequenceId, Range<usize>);

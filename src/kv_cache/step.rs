@@ -47,6 +47,8 @@ pub struct StepSequence {
     pub past: usize,
     /// Where its new tokens stand among the step's.
     pub tokens: Range<usize>,
+    /// How many of those, at their end, are drafts.
+    pub drafts: usize,
 }
 
 impl<'a> Step<'a> {
@@ -90,6 +92,7 @@ impl<'a> Step<'a> {
                 id,
                 past,
                 tokens: packing.tokens()..packing.tokens() + new,
+                drafts: tree.len(),
             });
             packing.push(past..length, tree, |group, pages| {
                 reservation.list_pages(&cache.sequences, id, group, pages)
@@ -198,16 +201,25 @@ impl<'a> Step<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn commit(self) -> Result<()> {
-        let missing = self.appended.iter().position(|appended| !appended);
-        if let Some(layer) = missing.filter(|_| self.packing.tokens() > 0) {
-            let found = format_args!("{layer} has no new keys and values");
-            return Err(Check("Step::commit").refusal("layer", found, "an append to every layer"));
-        }
+        self.commit_and_release().map(drop)
+    }
+
+    /// [`Step::commit`], which hands the cache back for as long as the step had borrowed it.
+    pub(crate) fn commit_and_release(self) -> Result<&'a mut KvCache> {
+        self.check_complete(Check("Step::commit"))?;
         let sequences = &mut self.cache.sequences;
         self.reservation.redeem(sequences);
         for (share, change) in self.sequences.iter().zip(self.changes) {
             sequences.advance(share.id, change);
         }
-        Ok(())
+        Ok(self.cache)
+    }
+
+    /// Checks all that a commit needs.
+    pub(crate) fn check_complete(&self, check: Check) -> Result<()> {
+        let missing = self.appended.iter().position(|appended| !appended);
+        let Some(layer) = missing.filter(|_| self.packing.tokens() > 0) else { return Ok(()) };
+        let found = format_args!("{layer} has no new keys and values");
+        Err(check.refusal("layer", found, "an append to every layer"))
     }
 }

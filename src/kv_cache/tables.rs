@@ -2,15 +2,16 @@
 
 use candle_core::{Result, Shape, Tensor};
 
-use super::Step;
 use super::layers::table_of;
+use super::{Step, StepSequence};
 use crate::error::Check;
 use crate::ops::packing::PackedSequence;
 use crate::ops::step_table::TableLayout;
 
 /// The tables below are U32, on the cache's device. Each call makes a new one, which on a GPU is a
 /// copy or an upload: ask once per step, not in every layer. A [graph](crate::graph) can replay a pass that
-/// asks for `positions`, `last_tokens` or `pages`. One that asks for another, or calls `read`, runs eagerly.
+/// asks for `positions`, `last_tokens`, `logit_tokens` or `pages`. One that asks for another, or calls `read`,
+/// runs eagerly.
 impl Step<'_> {
     /// Each token's position in its own sequence, as `[tokens]`.
     ///
@@ -65,6 +66,35 @@ impl Step<'_> {
     pub fn last_tokens(&self) -> Result<Tensor> {
         let last_tokens = Vec::from_iter(self.packing.last_tokens());
         self.copy_of(|layout| layout.last_tokens_at, last_tokens.len(), &last_tokens)
+    }
+
+    /// The indices of the tokens whose logits a sampler needs: of each sequence, the last new token that is no
+    /// draft, and then every draft. Without drafts, this is [`Step::last_tokens`].
+    ///
+    /// # Errors
+    /// If the device fails.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device};
+    /// # use candle_decode::DraftTree;
+    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
+    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, Capacity::dense(2, 8));
+    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
+    /// # let (first, second) = (cache.add_sequence()?, cache.add_sequence()?);
+    /// let (none, two) = (DraftTree::default(), DraftTree::chain(2));
+    /// let step = cache.begin_draft_step(&[(first, 3, &none), (second, 4, &two)])?;
+    /// assert_eq!(step.logit_tokens()?.to_vec1::<u32>()?, [2, 4, 5, 6]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn logit_tokens(&self) -> Result<Tensor> {
+        let rows = self.sequences().iter().map(|StepSequence { tokens, drafts, .. }| {
+            (tokens.end - tokens.len().min(1 + drafts)) as u32..tokens.end as u32
+        });
+        // The step's table has these on the device already, where a graph finds them too.
+        if rows.clone().all(|rows| rows.len() <= 1) {
+            return self.last_tokens();
+        }
+        self.list(rows.flatten().collect())
     }
 
     /// Where each sequence's new tokens start, and where the last end: flash attention's `seqlens_q`.

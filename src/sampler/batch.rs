@@ -6,11 +6,11 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor, TensorId};
 
 use super::request::{placeholder, request};
-use super::{NO_TOKEN, Proposal, Sample, Sampler, Verdict};
+use super::{Proposal, RowFailure, Sample, Sampler, Verdict};
 use crate::backend::cpu::fits_in_memory;
 use crate::backend::{Spare, check_host_storage};
 use crate::error::Check;
-use crate::ops::next_tokens::{BAD_PROBABILITIES, Outcome, Request, next_tokens};
+use crate::ops::next_tokens::{Outcome, Request, next_tokens};
 use crate::ops::random_sample::check_logits;
 
 pub(super) fn sample<'a>(
@@ -23,7 +23,7 @@ pub(super) fn sample<'a>(
     Ok(verdicts.into_iter().map(|verdict| Ok(verdict?.samples.swap_remove(0))).collect())
 }
 
-pub(super) fn verify(
+pub(crate) fn verify(
     check: Check,
     batch: Vec<(&mut Sampler, Proposal<'_>)>,
     logits: &Tensor,
@@ -97,23 +97,13 @@ fn walk(
     let mut verdict = Verdict { accepted: Vec::new(), samples: Vec::new() };
     let mut next = Some(0);
     while let Some(node) = next {
-        let row = outcome.row(index, node);
-        let token = match outcome.token(index, node) {
-            NO_TOKEN if node > 0 => break,
-            NO_TOKEN => {
-                let found = format_args!(
-                    "holds a NaN, or only tokens that are -inf, masked or banned, in row {row}"
-                );
-                return Err(check.refusal("logits", found, "a token that can be drawn"));
-            }
-            BAD_PROBABILITIES => {
-                let found = format_args!(
-                    "is no distribution for a draft that follows row {row} of the logits"
-                );
-                return Err(check.refusal("probabilities", found, "values from 0 to 1, not all 0"));
-            }
-            token => token,
-        };
+        let token = outcome.token(index, node);
+        match RowFailure::of_token(token) {
+            // The draft that led here becomes the next token, and the request fails a step later.
+            Some(RowFailure::NotANumber | RowFailure::NothingAllowed) if node > 0 => break,
+            Some(failure) => return Err(failure.refusal(check, outcome.row(index, node))),
+            None => {}
+        }
         verdict.accepted.extend(node.checked_sub(1));
         verdict.samples.push(Sample::new(token, outcome.report(index, node).as_ref()));
         next = request.nodes[node].child(token);

@@ -1,7 +1,9 @@
 //! A request's output, and the few tokens whose logits its settings change.
 
+use std::collections::HashMap;
+
 use super::SamplingParams;
-use crate::ops::next_tokens::TokenEdit;
+use crate::ops::next_tokens::{EditChange, Node, TokenEdit};
 
 #[derive(Clone, Debug)]
 pub(super) struct History {
@@ -11,23 +13,42 @@ pub(super) struct History {
     edits: Vec<TokenEdit>,
     counts_prompt: bool,
     counts_output: bool,
+    /// How many of the latest tokens the penalties see, if not all.
+    window: Option<usize>,
+    /// The end of the prompt, as far as a window can ever see it. Without a window, this is empty.
+    prompt_tail: Vec<u32>,
 }
 
-fn search(edits: &[TokenEdit], token: u32) -> Result<usize, usize> {
-    edits.binary_search_by_key(&token, |edit| edit.token)
+/// One place in the text at which a token stands.
+#[derive(Clone, Copy)]
+enum Occurrence {
+    InPrompt(u32),
+    InOutput(u32),
+}
+
+impl Occurrence {
+    fn token(self) -> u32 {
+        match self {
+            Self::InPrompt(token) | Self::InOutput(token) => token,
+        }
+    }
+
+    /// Adds `change` to the count that this occurrence belongs to.
+    fn count(self, edit: &mut TokenEdit, change: i32) {
+        let count = match self {
+            Self::InPrompt(_) => &mut edit.in_prompt,
+            Self::InOutput(_) => &mut edit.count,
+        };
+        *count = count.saturating_add_signed(change);
+    }
 }
 
 fn blank(token: u32) -> TokenEdit {
     TokenEdit { token, ..TokenEdit::default() }
 }
 
-/// Counts `token` once more, starting from `otherwise` if it has no edit yet.
-fn count(edits: &mut Vec<TokenEdit>, token: u32, otherwise: TokenEdit) {
-    let at = search(edits, token).unwrap_or_else(|at| {
-        edits.insert(at, otherwise);
-        at
-    });
-    edits[at].count += 1;
+fn has_effect(edit: &TokenEdit) -> bool {
+    edit.count > 0 || edit.in_prompt > 0 || edit.bias != 0.0
 }
 
 impl History {
@@ -36,10 +57,17 @@ impl History {
         biases.extend(params.banned_tokens.iter().map(|&token| (token, f32::NEG_INFINITY)));
         let edits = biases.into_iter().map(|(token, bias)| TokenEdit { bias, ..blank(token) });
         let penalties = params.penalties();
-        let counts_prompt = penalties.repetition != 1.0;
-        let counts_output =
-            counts_prompt || penalties.frequency != 0.0 || penalties.presence != 0.0;
-        Self { output: Vec::new(), edits: edits.collect(), counts_prompt, counts_output }
+        let sees_any = params.penalty_window != Some(0);
+        let counts_prompt = sees_any && penalties.repetition != 1.0;
+        let is_additive = penalties.frequency != 0.0 || penalties.presence != 0.0;
+        Self {
+            output: Vec::new(),
+            edits: edits.collect(),
+            counts_prompt,
+            counts_output: counts_prompt || (sees_any && is_additive),
+            window: params.penalty_window,
+            prompt_tail: Vec::new(),
+        }
     }
 
     pub(super) fn output(&self) -> &[u32] {
@@ -50,49 +78,128 @@ impl History {
         &self.edits
     }
 
+    /// Appends to the prompt, which stands before all of the output.
     pub(super) fn add_prompt(&mut self, prompt: &[u32]) {
         if !self.counts_prompt {
             return;
         }
-        self.edits.extend(prompt.iter().map(|&token| TokenEdit { in_prompt: 1, ..blank(token) }));
+        let mut seen = prompt;
+        if let Some(window) = self.window {
+            self.prompt_tail.extend(last(prompt, window));
+            self.prompt_tail.drain(..self.prompt_tail.len().saturating_sub(window));
+            // The new tokens may have pushed earlier ones out of the window, so all are counted again.
+            self.edits.iter_mut().for_each(|edit| edit.in_prompt = 0);
+            self.edits.retain(has_effect);
+            seen = last(&self.prompt_tail, window.saturating_sub(self.output.len()));
+        }
+        self.edits.extend(seen.iter().map(|&token| TokenEdit { in_prompt: 1, ..blank(token) }));
         // A stable sort leaves a token's existing edit first, and that is the one that stays.
         self.edits.sort_by_key(|edit| edit.token);
         self.edits.dedup_by(|later, kept| {
             let same = later.token == kept.token;
-            kept.in_prompt |= u32::from(same);
+            kept.in_prompt = kept.in_prompt.saturating_add(u32::from(same));
             same
         });
         self.edits.shrink_to_fit();
     }
 
     pub(super) fn push(&mut self, token: u32) {
-        self.output.push(token);
-        if self.counts_output {
-            count(&mut self.edits, token, blank(token));
+        for (occurrence, change) in self.effects_of(token, &[]) {
+            self.count(occurrence, change);
         }
+        self.output.push(token);
     }
 
     pub(super) fn pop(&mut self) {
-        if let Some(token) = self.output.pop()
-            && self.counts_output
-            && let Ok(at) = search(&self.edits, token)
-        {
-            let edit = &mut self.edits[at];
-            edit.count -= 1;
-            if edit.count == 0 && edit.in_prompt == 0 && edit.bias == 0.0 {
-                self.edits.remove(at);
-            }
+        let Some(token) = self.output.pop() else { return };
+        for (occurrence, change) in self.effects_of(token, &[]) {
+            self.count(occurrence, -change);
         }
     }
 
-    /// The edits that differ from the request's own once the drafts of `path`, and then `token`, are
-    /// in the output.
-    pub(super) fn extend_path(&self, path: &[TokenEdit], token: u32) -> Vec<TokenEdit> {
-        let mut path = path.to_vec();
-        if self.counts_output {
-            let own = search(&self.edits, token).map_or(blank(token), |at| self.edits[at]);
-            count(&mut path, token, own);
+    /// Numbers the nodes of a tree in the order of a depth-first walk, and returns how the edits change along
+    /// that walk. There are at most four changes for each draft, however deep the tree is.
+    pub(super) fn walk_drafts(&self, nodes: &mut [Node<'_>]) -> Vec<EditChange> {
+        let mut changes = Vec::new();
+        if !self.counts_output || nodes.len() == 1 {
+            return changes;
         }
-        path
+        let mut current = HashMap::new();
+        // The walk stands at the last of `ancestors`, each of which has the number of its visited children.
+        let mut ancestors = vec![(0, 0)];
+        let mut path = Vec::new();
+        let mut visit = 1;
+        let mut record = |token, path: &[u32], sign: i32, visit: usize| {
+            for (occurrence, change) in self.effects_of(token, path) {
+                let token = occurrence.token();
+                let edit = current.entry(token).or_insert_with(|| self.edit_of(token));
+                occurrence.count(edit, sign * change);
+                changes.push(EditChange { edit: *edit, visit: visit as u64 });
+            }
+        };
+        while visit < nodes.len()
+            && let Some((node, visited)) = ancestors.last_mut()
+        {
+            if let Some(&(token, child)) = nodes[*node].children.get(*visited) {
+                *visited += 1;
+                record(token, &path, 1, visit);
+                nodes[child].visit = visit;
+                visit += 1;
+                path.push(token);
+                ancestors.push((child, 0));
+            } else {
+                ancestors.pop();
+                path.pop().inspect(|&token| record(token, &path, -1, visit));
+            }
+        }
+        // A stable sort keeps each token's changes in the order of the walk.
+        changes.sort_by_key(|change| change.edit.token);
+        changes
     }
+
+    /// What the penalties begin and cease to see when `token` follows the output and then `drafts`.
+    fn effects_of(
+        &self,
+        token: u32,
+        drafts: &[u32],
+    ) -> impl Iterator<Item = (Occurrence, i32)> + use<> {
+        let entering = self.counts_output.then_some((Occurrence::InOutput(token), 1));
+        let leaving = entering.and_then(|_| self.oldest_in_window(drafts));
+        entering.into_iter().chain(leaving.map(|occurrence| (occurrence, -1)))
+    }
+
+    /// The first token of a full window that ends with the output and then `drafts`.
+    fn oldest_in_window(&self, drafts: &[u32]) -> Option<Occurrence> {
+        let text = self.prompt_tail.len() + self.output.len() + drafts.len();
+        let at = text.checked_sub(self.window?)?;
+        let Some(at) = at.checked_sub(self.prompt_tail.len()) else {
+            return Some(Occurrence::InPrompt(self.prompt_tail[at]));
+        };
+        let token = self.output.get(at).or_else(|| drafts.get(at - self.output.len()));
+        token.copied().map(Occurrence::InOutput)
+    }
+
+    fn search(&self, token: u32) -> Result<usize, usize> {
+        self.edits.binary_search_by_key(&token, |edit| edit.token)
+    }
+
+    fn edit_of(&self, token: u32) -> TokenEdit {
+        self.search(token).map_or(blank(token), |at| self.edits[at])
+    }
+
+    fn count(&mut self, occurrence: Occurrence, change: i32) {
+        let at = self.search(occurrence.token()).unwrap_or_else(|at| {
+            self.edits.insert(at, blank(occurrence.token()));
+            at
+        });
+        occurrence.count(&mut self.edits[at], change);
+        if !has_effect(&self.edits[at]) {
+            self.edits.remove(at);
+        }
+    }
+}
+
+/// The last `count` of `tokens`, or all if there are fewer.
+fn last(tokens: &[u32], count: usize) -> &[u32] {
+    &tokens[tokens.len().saturating_sub(count)..]
 }

@@ -10,8 +10,8 @@
 //! | [`random_sample`] | the lesser of the top k's probability and `top_p`, even if that cuts a token | .533 .400 .067 0 |
 //!
 //! In both, tokens rank by logit and equal logits by lower index. A token at `-inf` is never drawn,
-//! and one at `+inf` wins. A row with a NaN, or with nothing above `-inf`, fails alone. The logits
-//! are never modified.
+//! and one at `+inf` wins. A row with a NaN, or with nothing above `-inf`, fails alone, and
+//! [`RowFailure`] tells which. The logits are never modified.
 //!
 //! Probabilities are summed as integers, in steps of 2⁻⁴⁰ of the best token's. So the same logits,
 //! settings and seed give the same token in any batch, with any number of threads and on any
@@ -21,6 +21,7 @@
 //! [`Sampler::verify`] takes a [`Proposal`] and gives a [`Verdict`]. `docs/sampling.md` is the manual.
 
 mod batch;
+mod failure;
 mod history;
 mod params;
 mod proposal;
@@ -32,13 +33,17 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
+pub(crate) use self::batch::verify as verify_as;
+pub use self::failure::RowFailure;
 use self::history::History;
 pub use self::params::SamplingParams;
 pub use self::proposal::Proposal;
 pub use self::results::{Sample, Verdict};
 use crate::backend::Spare;
 use crate::error::Check;
+use crate::ops::next_tokens::distribution;
 pub use crate::ops::random_sample::{Draw, NO_TOKEN, random_sample};
+use crate::ops::random_sample::{MAX_VOCABULARY, check_logits};
 
 /// One request's settings, history and random stream. A clone replays the stream from where it stands.
 #[derive(Clone)]
@@ -129,6 +134,29 @@ impl Sampler {
         self.history.output()
     }
 
+    /// Appends tokens to the output as if the request had drawn them: the penalties count them, and the random
+    /// stream moves past their positions. This is how a draft model's sampler follows the target's.
+    ///
+    /// # Errors
+    /// If a token is outside the [vocabulary](SamplingParams::vocabulary). Nothing changes then.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_decode::sampler::{Sampler, SamplingParams};
+    /// let logits = Tensor::new(&[0f32; 1000], &Device::Cpu)?;
+    /// let mut first = Sampler::new(SamplingParams::default().presence_penalty(2.0), 0)?;
+    /// let mut second = first.clone();
+    /// second.push(&[first.sample(&logits)?])?;
+    /// assert_eq!(first.sample(&logits)?, second.sample(&logits)?);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn push(&mut self, tokens: &[u32]) -> Result<()> {
+        const CHECK: Check = Check("Sampler::push");
+        CHECK.tokens("tokens", tokens, self.params.vocabulary_within(CHECK, MAX_VOCABULARY)?)?;
+        tokens.iter().for_each(|&token| self.history.push(token));
+        Ok(())
+    }
+
     /// Takes back the last `tokens` tokens of the output: the counts and the random stream are as they
     /// were before those.
     ///
@@ -171,6 +199,35 @@ impl Sampler {
     pub fn sample(&mut self, logits: &Tensor) -> Result<u32> {
         let mut rows = batch::sample(Check("Sampler::sample"), [(self, None)], logits)?;
         rows.swap_remove(0).map(|sample| sample.token())
+    }
+
+    /// The distribution that [`Sampler::sample`] would draw from now, after every setting, as F32 in the shape of
+    /// `logits` and on their device. The request does not change.
+    ///
+    /// This is what a draft model hands to [`Proposal::probabilities`]. A greedy request gives 1 for its token,
+    /// and padding gets 0. Every back end gives the same bits.
+    ///
+    /// # Errors
+    /// As [`Sampler::sample`].
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_decode::sampler::{Sampler, SamplingParams};
+    /// let sampler = Sampler::new(SamplingParams::default().top_k(2), 0)?;
+    /// let probabilities = sampler.probabilities(&Tensor::new(&[3f32, 1., 3.], &Device::Cpu)?)?;
+    /// assert_eq!(probabilities.to_vec1::<f32>()?, [0.5, 0., 0.5]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn probabilities(&self, logits: &Tensor) -> Result<Tensor> {
+        const CHECK: Check = Check("Sampler::probabilities");
+        let width = check_logits(CHECK, logits, 1, "sampler")?;
+        let request = request::last_kept(self, self.params.vocabulary_within(CHECK, width)?);
+        // SAFETY: the logits are one row, which holds the request's vocabulary.
+        let (probabilities, token) = unsafe { distribution(&request, logits) }?;
+        match RowFailure::of_token(token) {
+            Some(failure) => Err(failure.refusal(CHECK, 0)),
+            None => Ok(probabilities),
+        }
     }
 
     /// Draws the next token of each request from its row of `[B, V]` logits, in one call.

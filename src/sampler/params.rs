@@ -29,6 +29,7 @@ pub struct SamplingParams {
     repetition_penalty: f32,
     frequency_penalty: f32,
     presence_penalty: f32,
+    pub(super) penalty_window: Option<usize>,
     pub(super) logit_bias: BTreeMap<u32, f32>,
     pub(super) banned_tokens: BTreeSet<u32>,
     pub(super) logprobs: Option<usize>,
@@ -45,6 +46,7 @@ impl Default for SamplingParams {
             repetition_penalty: 1.0,
             frequency_penalty: 0.0,
             presence_penalty: 0.0,
+            penalty_window: None,
             logit_bias: BTreeMap::new(),
             banned_tokens: BTreeSet::new(),
             logprobs: None,
@@ -176,6 +178,23 @@ impl SamplingParams {
         self
     }
 
+    /// Lets the three penalties see only the last `tokens` tokens of the prompt and the output together, as
+    /// `repeat_last_n` does in candle's examples. With 0 they see none, and by default all.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_decode::sampler::{Sampler, SamplingParams};
+    /// let params = SamplingParams::default().temperature(0.0).repetition_penalty(2.0);
+    /// let mut sampler = Sampler::new(params.penalty_window(1), 0)?.with_prompt(&[1, 0]);
+    /// assert_eq!(sampler.sample(&Tensor::new(&[2f32, 3., 2.5], &Device::Cpu)?)?, 1);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    #[must_use]
+    pub fn penalty_window(mut self, tokens: usize) -> Self {
+        self.penalty_window = Some(tokens);
+        self
+    }
+
     /// Adds a value from -100 to 100 to each of these tokens' logits. Of two for one token, the later
     /// counts. It replaces any earlier list.
     ///
@@ -245,7 +264,7 @@ impl SamplingParams {
         self
     }
 
-    pub(super) fn check(&self, check: Check) -> Result<()> {
+    pub(crate) fn check(&self, check: Check) -> Result<()> {
         check.non_negative("temperature", self.temperature)?;
         check.fraction("top_p", self.top_p)?;
         check.fraction("min_p", self.min_p)?;
@@ -269,7 +288,7 @@ impl SamplingParams {
     }
 
     /// The number of real tokens among `width` logits, if the settings name no others.
-    pub(super) fn vocabulary_within(&self, check: Check, width: usize) -> Result<usize> {
+    pub(crate) fn vocabulary_within(&self, check: Check, width: usize) -> Result<usize> {
         let vocabulary = self.vocabulary.unwrap_or(width);
         let expected = format_args!("1 to {width} tokens");
         check.value((1..=width).contains(&vocabulary), "vocabulary", vocabulary, expected)?;

@@ -10,8 +10,10 @@ const MASK_BITS: usize = u32::BITS as usize;
 /// Drafted tokens for [`Sampler::verify`](super::Sampler::verify), which checks them.
 #[derive(Clone, Copy, Debug)]
 pub struct Proposal<'a> {
-    pub(super) parents: &'a [Option<usize>],
-    pub(super) tokens: &'a [u32],
+    parents: &'a [Option<usize>],
+    /// How many of the first drafts have rows of logits. Only a scheduler feeds fewer than all.
+    fed: usize,
+    pub(crate) tokens: &'a [u32],
     pub(super) probabilities: Option<&'a Tensor>,
     probability_rows: Option<&'a [usize]>,
     masks: Option<&'a [u32]>,
@@ -31,7 +33,7 @@ impl<'a> Proposal<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn new(tree: &'a DraftTree, tokens: &'a [u32]) -> Self {
-        Self { parents: tree.parents(), tokens, ..Self::undrafted(None) }
+        Self { parents: tree.parents(), fed: tree.len(), tokens, ..Self::undrafted(None) }
     }
 
     /// The distributions that the drafts were drawn from, which let more of them be accepted.
@@ -103,18 +105,36 @@ impl<'a> Proposal<'a> {
     }
 
     /// Plain sampling.
-    pub(super) fn undrafted(mask: Option<&'a [u32]>) -> Self {
-        Self { parents: &[], tokens: &[], probabilities: None, probability_rows: None, masks: mask }
+    pub(crate) fn undrafted(mask: Option<&'a [u32]>) -> Self {
+        Self {
+            parents: &[],
+            fed: 0,
+            tokens: &[],
+            probabilities: None,
+            probability_rows: None,
+            masks: mask,
+        }
     }
 
-    /// The root and the drafts, each of which has a row of logits.
-    pub(super) fn nodes(&self) -> usize {
-        1 + self.parents.len()
+    /// Feeds no more than the first `drafts`. The masks and probabilities still cover all.
+    pub(crate) fn feed_at_most(&mut self, drafts: usize) {
+        self.fed = self.fed.min(drafts);
+    }
+
+    /// The parent of each draft that is fed.
+    pub(crate) fn fed_parents(&self) -> &'a [Option<usize>] {
+        &self.parents[..self.fed]
+    }
+
+    /// The root and the drafts that are fed, each of which has a row of logits.
+    pub(crate) fn nodes(&self) -> usize {
+        1 + self.fed
     }
 
     pub(super) fn mask(&self, node: usize, vocabulary: usize) -> Option<&'a [u32]> {
         self.masks.map(|masks| {
-            &masks[masks.len() / self.nodes() * node..][..vocabulary.div_ceil(MASK_BITS)]
+            &masks[masks.len() / (1 + self.parents.len()) * node..]
+                [..vocabulary.div_ceil(MASK_BITS)]
         })
     }
 
@@ -130,13 +150,8 @@ impl<'a> Proposal<'a> {
         width: usize,
         vocabulary: usize,
     ) -> Result<()> {
-        self.check_per_draft(
-            check,
-            "tokens",
-            self.tokens.iter().map(|&token| token as usize),
-            width,
-        )?;
-        let (nodes, words) = (self.nodes(), vocabulary.div_ceil(MASK_BITS));
+        self.check_tokens(check, width)?;
+        let (nodes, words) = (1 + self.parents.len(), vocabulary.div_ceil(MASK_BITS));
         if let Some(len) = self.masks.map(<[u32]>::len)
             && (len / nodes < words || len % nodes != 0)
         {
@@ -162,6 +177,11 @@ impl<'a> Proposal<'a> {
                 format_args!("[rows, {width}]"),
             )),
         }
+    }
+
+    /// Checks that there is a token for each draft, and that each is below `end`.
+    pub(crate) fn check_tokens(&self, check: Check, end: usize) -> Result<()> {
+        self.check_per_draft(check, "tokens", self.tokens.iter().map(|&token| token as usize), end)
     }
 
     fn check_per_draft(

@@ -44,15 +44,15 @@ pub(super) fn request<'a>(
     vocabulary: usize,
     first_probability_row: Option<usize>,
 ) -> Request<'a> {
-    let node = |index, numbers: &mut Numbers, path_edits| Node {
+    let node = |index, numbers: &mut Numbers| Node {
         mask: proposal.mask(index, vocabulary),
-        path_edits,
         ..Node::new(params.selection(numbers.get(Numbers::PLAIN), vocabulary))
     };
     let position = history.output().len();
     let mut by_depth = vec![Numbers::new(*seed, position)];
-    let (mut nodes, mut depths) = (vec![node(0, &mut by_depth[0], Vec::new())], vec![0]);
-    for (draft, (parent, &token)) in proposal.parents.iter().zip(proposal.tokens).enumerate() {
+    let (mut nodes, mut depths) = (vec![node(0, &mut by_depth[0])], vec![0]);
+    for (draft, (parent, &token)) in proposal.fed_parents().iter().zip(proposal.tokens).enumerate()
+    {
         let parent = parent.map_or(0, |parent| 1 + parent);
         let (parent, depth) = (&mut nodes[parent], depths[parent] + 1);
         if let Some(first_row) = first_probability_row {
@@ -69,17 +69,43 @@ pub(super) fn request<'a>(
         if depth == by_depth.len() {
             by_depth.push(Numbers::new(*seed, position + depth));
         }
-        let path_edits = history.extend_path(&parent.path_edits, token);
-        nodes.push(node(1 + draft, &mut by_depth[depth], path_edits));
+        nodes.push(node(1 + draft, &mut by_depth[depth]));
         depths.push(depth);
     }
-    let (penalties, edits) = (params.penalties(), history.edits());
-    Request { vocabulary, penalties, edits, logprobs: params.logprobs, nodes }
+    Request {
+        vocabulary,
+        penalties: params.penalties(),
+        edits: history.edits(),
+        changes: history.walk_drafts(&mut nodes),
+        logprobs: params.logprobs,
+        nodes,
+    }
+}
+
+/// The request whose draw is the last token that the sampler's filters keep.
+pub(super) fn last_kept(
+    Sampler { params, history, .. }: &Sampler,
+    vocabulary: usize,
+) -> Request<'_> {
+    Request {
+        vocabulary,
+        penalties: params.penalties(),
+        edits: history.edits(),
+        changes: Vec::new(),
+        logprobs: None,
+        nodes: vec![Node::new(params.selection(Fraction::ONE, vocabulary))],
+    }
 }
 
 /// The least work that holds the place of a refused request's rows.
 pub(super) fn placeholder(nodes: usize, width: usize) -> Request<'static> {
     let greedy = SamplingParams::default().temperature(0.0);
-    let nodes = (0..nodes).map(|_| Node::new(greedy.selection(Fraction::ONE, width))).collect();
-    Request { vocabulary: width, penalties: greedy.penalties(), edits: &[], logprobs: None, nodes }
+    Request {
+        vocabulary: width,
+        penalties: greedy.penalties(),
+        edits: &[],
+        changes: Vec::new(),
+        logprobs: None,
+        nodes: (0..nodes).map(|_| Node::new(greedy.selection(Fraction::ONE, width))).collect(),
+    }
 }

@@ -68,8 +68,8 @@ impl Sample {
 /// What became of one request's draft.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
-    pub(super) accepted: Vec<usize>,
-    pub(super) samples: Vec<Sample>,
+    pub(crate) accepted: Vec<usize>,
+    pub(crate) samples: Vec<Sample>,
 }
 
 impl Verdict {

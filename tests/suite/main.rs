@@ -17,9 +17,11 @@ mod kv_cache;
 mod linear;
 mod logprobs;
 mod nn;
+mod penalty_windows;
 #[cfg(all(target_os = "linux", not(any(feature = "cuda", metal_stand_in))))]
 mod pool_sizes;
 mod prefixes;
+mod probabilities;
 mod processors;
 mod promises;
 mod quantized_linear;
@@ -28,6 +30,7 @@ mod rms_norm;
 mod rope;
 mod sampler;
 mod scatter;
+mod scheduler;
 mod support;
 #[cfg(feature = "cuda")]
 mod tensor_cores;

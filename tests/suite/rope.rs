@@ -142,3 +142,30 @@ fn refusals_name_the_argument() {
         Ok(())
     });
 }
+
+#[test]
+fn frequencies_turn_late_positions_as_exactly_as_early_ones() {
+    const FREQUENCIES: [f32; 2] = [1.0, 0.3];
+    on_every_device(|device| {
+        let positions = [0, 1, 257, 99_999];
+        let x = Tensor::new(&[[[1f32, 0., 0., 1.]]; 4], device)?;
+        let halves = Rope::halves_from_frequencies(&FREQUENCIES, 100_000, device)?;
+        let interleaved = Rope::interleaved_from_frequencies(&FREQUENCIES, 100_000, device)?;
+        for (rope, order) in [(halves, [0, 2, 1, 3]), (interleaved, [0, 1, 2, 3])] {
+            let expected = positions.into_iter().flat_map(|position| {
+                let [a, b] =
+                    FREQUENCIES.map(|frequency| f64::from(position) * f64::from(frequency));
+                order.map(|at| f64::from([a.cos(), a.sin(), -b.sin(), b.cos()][at] as f32))
+            });
+            assert_eq!(values(&rope.apply(&x, &positions)?)?, Vec::from_iter(expected));
+        }
+        let refused = |frequencies: &[f32], positions, words: &[&str]| {
+            assert_refused(Rope::halves_from_frequencies(frequencies, positions, device), words);
+        };
+        refused(&[], 4, &["Rope::halves_from_frequencies", "radians_per_position"]);
+        refused(&[1.0, f32::NAN], 4, &["radians_per_position[1]", "NaN"]);
+        refused(&FREQUENCIES, 0, &["positions", "0"]);
+        refused(&FREQUENCIES, usize::MAX / 4, &["positions", "memory"]);
+        Ok(())
+    });
+}

@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 
-use super::{NextTokens, Node, Request};
+use super::{NAN_IN_ROW, NextTokens, Node, Request};
 use crate::backend::gpu::Buffer::{self, Scratch, Table};
 use crate::backend::gpu::interface::{
     MAX_THREADS, NextTokensParams, NodeSettings, RandomSampleParams, RawTile, Shared, TILE,
@@ -10,6 +10,7 @@ use crate::backend::gpu::interface::{
 };
 use crate::backend::gpu::{Format, Grid, Plan, View, kernel};
 use crate::layout::Rows;
+use crate::ops::random_sample::Selection;
 use crate::ops::random_sample::gpu::{self as engine, Draws, by_tile, row_params};
 
 pub(super) fn plan(
@@ -28,38 +29,65 @@ pub(super) fn plan(
             && !request.nodes.iter().any(|node| request.processes(node))
     };
     if !reports && probabilities.is_none() && call.requests.iter().all(only_draws) {
-        return engine::plan(plan, result, logits, vocabulary, &selections);
+        return engine::plan(plan, result, logits, vocabulary, &selections, NAN_IN_ROW);
     }
 
-    let width = Rows::new(logits.layout).len;
-    let input = row_params(logits, width);
-    let (rows, tiles) = (selections.len(), (input.rows * input.tiles) as usize);
-    let draws = Draws::new(plan, result, &selections, input);
+    let params = process_and_draw(plan, call, &selections, result, logits)?;
+    let rows = selections.len();
+    let buffers = |input: View<'_>| [input.buffer, Table, Scratch, result];
+    if let Some(probabilities) = probabilities {
+        let input = row_params(probabilities, Rows::new(logits.layout).len);
+        let kernel = kernel!("next_tokens_reject_" {probabilities.format()?});
+        let grid = Grid { blocks: rows, threads: MAX_THREADS };
+        plan.launch(kernel, grid, NextTokensParams { input, ..params }, buffers(probabilities))?;
+    }
+    if reports {
+        let kernel = kernel!("next_tokens_report_" {logits.format()?});
+        plan.launch(kernel, Grid { blocks: rows, threads: WARP }, params, buffers(logits))?;
+    }
+    Ok(())
+}
+
+/// The call has one node. `token` gets the last token that its filters keep.
+pub(super) fn plan_distribution(
+    plan: &mut Plan,
+    call: &NextTokens<'_>,
+    probabilities: Buffer,
+    token: Buffer,
+    logits: View<'_>,
+) -> Result<()> {
+    let selection = call.requests[0].nodes[0].selection;
+    let params = process_and_draw(plan, call, &[selection], token, logits)?;
+    let grid = Grid { blocks: 1, threads: MAX_THREADS };
+    let buffers = [token, Table, Scratch, probabilities];
+    plan.launch(kernel!("next_tokens_distribution"), grid, params, buffers)
+}
+
+/// Leaves the processed rows in the scratch, and a token for each at the start of `result`.
+fn process_and_draw(
+    plan: &mut Plan,
+    call: &NextTokens<'_>,
+    selections: &[Selection],
+    result: Buffer,
+    logits: View<'_>,
+) -> Result<NextTokensParams> {
+    let input = row_params(logits, Rows::new(logits.layout).len);
+    let tiles = (input.rows * input.tiles) as usize;
+    let draws = Draws::new(plan, result, selections, NAN_IN_ROW, input);
     let params = NextTokensParams {
         input,
         nodes: upload_nodes(call, plan),
         raw_tiles: plan.reserve_scratch(tiles * size_of::<RawTile>()),
         processed: plan.reserve_scratch(tiles * TILE * size_of::<f32>()),
     };
-    let buffers = |input: View<'_>| [input.buffer, Table, Scratch, result];
-    let format = logits.format()?;
-    plan.launch(kernel!("next_tokens_process_" {format}), by_tile(input), params, buffers(logits))?;
+    let kernel = kernel!("next_tokens_process_" {logits.format()?});
+    plan.launch(kernel, by_tile(input), params, [logits.buffer, Table, Scratch, result])?;
 
     let start = params.processed / size_of::<f32>() as u64;
     let processed =
         RandomSampleParams { start, row_stride: input.tiles * TILE as u64, stride: 1, ..input };
     draws.finish(plan, Scratch, Format::F32, processed)?;
-    if let Some(probabilities) = probabilities {
-        let params = NextTokensParams { input: row_params(probabilities, width), ..params };
-        let kernel = kernel!("next_tokens_reject_" {probabilities.format()?});
-        let grid = Grid { blocks: rows, threads: MAX_THREADS };
-        plan.launch(kernel, grid, params, buffers(probabilities))?;
-    }
-    if reports {
-        let grid = Grid { blocks: rows, threads: WARP };
-        plan.launch(kernel!("next_tokens_report_" {format}), grid, params, buffers(logits))?;
-    }
-    Ok(())
+    Ok(params)
 }
 
 fn upload<T: Shared>(plan: &mut Plan, items: &[T]) -> TableRange {
@@ -75,13 +103,15 @@ fn upload_nodes(call: &NextTokens<'_>, plan: &mut Plan) -> u64 {
     let mut settings = Vec::new();
     for (request, start) in call.requests.iter().zip(&call.starts) {
         let edits = upload(plan, request.edits);
+        let changes = upload(plan, &request.changes);
         for (index, node) in request.nodes.iter().enumerate() {
             let rejection = node.rejection.as_ref();
             let report = start.report + index * request.report_words();
             settings.push(NodeSettings {
                 penalties: request.penalties,
                 edits,
-                path_edits: upload(plan, &node.path_edits),
+                changes,
+                visit: node.visit as u64,
                 mask: upload_mask(plan, node.mask.unwrap_or_default()),
                 trials: upload(plan, rejection.map_or(&[], |rejection| &rejection.trials)),
                 residual_uniform: rejection.map_or(0, |r| r.residual_uniform.units()),

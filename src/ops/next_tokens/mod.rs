@@ -6,16 +6,20 @@
 //! returns, beside what log-probabilities are made from.
 
 mod cpu;
+mod distribution;
 mod gpu;
 mod report;
 mod request;
 
 use candle_core::{DType, Result, Shape, Tensor};
 
+pub(crate) use self::distribution::distribution;
 pub(crate) use self::report::Report;
 pub(crate) use self::request::{Node, Rejection, Request};
 use crate::backend::cpu::{Input, Output};
-pub(crate) use crate::backend::gpu::interface::{BAD_PROBABILITIES, Penalties, TokenEdit, Trial};
+pub(crate) use crate::backend::gpu::interface::{
+    BAD_PROBABILITIES, EditChange, NAN_IN_ROW, Penalties, TokenEdit, Trial,
+};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator, Spare};
 
@@ -56,7 +60,7 @@ impl Outcome<'_> {
         self.operator.starts[request].row + node
     }
 
-    /// A token, `NO_TOKEN` or [`BAD_PROBABILITIES`].
+    /// A token, `NO_TOKEN`, [`NAN_IN_ROW`] or [`BAD_PROBABILITIES`].
     pub(crate) fn token(&self, request: usize, node: usize) -> u32 {
         self.words[self.row(request, node)]
     }

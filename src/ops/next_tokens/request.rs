@@ -1,6 +1,6 @@
 //! One request's part of a call, in the form that every back end computes with.
 
-use super::{Penalties, TokenEdit, Trial};
+use super::{EditChange, Penalties, TokenEdit, Trial};
 use crate::backend::gpu::interface::REPORT_HEADER;
 use crate::ops::random_sample::selection::Method;
 use crate::ops::random_sample::{Fraction, Selection};
@@ -11,6 +11,9 @@ pub(crate) struct Request<'a> {
     pub(crate) penalties: Penalties,
     /// In ascending order of their tokens. Those outside the vocabulary have no effect.
     pub(crate) edits: &'a [TokenEdit],
+    /// What the drafts make of those edits, sorted by token and then by visit. At a node, a token's last change up
+    /// to the node's visit replaces its edit.
+    pub(crate) changes: Vec<EditChange>,
     /// How many alternatives to report, if log-probabilities are wanted.
     pub(crate) logprobs: Option<usize>,
     /// The root, then the drafts.
@@ -25,7 +28,19 @@ impl Request<'_> {
 
     /// Whether any logit of `node` changes before the draw.
     pub(super) fn processes(&self, node: &Node<'_>) -> bool {
-        !self.edits.is_empty() || !node.path_edits.is_empty() || node.mask.is_some()
+        !self.edits.is_empty() || node.visit > 0 || node.mask.is_some()
+    }
+
+    /// Sets `edits` to those that replace the request's own at `node`, in ascending order of their tokens.
+    pub(super) fn changed_edits(&self, node: &Node<'_>, edits: &mut Vec<TokenEdit>) {
+        edits.clear();
+        let mut rest = &self.changes[..];
+        while let Some(first) = rest.first() {
+            let count = rest.partition_point(|change| change.edit.token == first.edit.token);
+            let made = rest[..count].partition_point(|change| change.visit <= node.visit as u64);
+            edits.extend(rest[..made].last().map(|change| change.edit));
+            rest = &rest[count..];
+        }
     }
 }
 
@@ -33,8 +48,8 @@ pub(crate) struct Node<'a> {
     pub(crate) selection: Selection,
     /// Has a bit for every token of the vocabulary.
     pub(crate) mask: Option<&'a [u32]>,
-    /// For the drafts on the way here, in ascending order. They replace the request's own edits.
-    pub(crate) path_edits: Vec<TokenEdit>,
+    /// The node's number in the walk that the request's changes follow. It is 0 where none applies.
+    pub(crate) visit: usize,
     /// The token and node of each draft that follows this node.
     pub(crate) children: Vec<(u32, usize)>,
     pub(crate) rejection: Option<Rejection>,
@@ -43,13 +58,7 @@ pub(crate) struct Node<'a> {
 impl Node<'_> {
     /// A leaf whose logits nothing of its own changes.
     pub(crate) fn new(selection: Selection) -> Self {
-        Self {
-            selection,
-            mask: None,
-            path_edits: Vec::new(),
-            children: Vec::new(),
-            rejection: None,
-        }
+        Self { selection, mask: None, visit: 0, children: Vec::new(), rejection: None }
     }
 
     /// The node of the first child that guessed `token`.

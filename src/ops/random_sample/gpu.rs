@@ -22,7 +22,7 @@ const _: () = {
     assert!(BIASED_ROUNDER == interface::BIASED_ROUNDER && LOWEST_LEVEL == interface::LOWEST_LEVEL);
 };
 
-fn row_selection(selection: &Selection) -> RowSelection {
+fn row_selection(selection: &Selection, nan_token: u32) -> RowSelection {
     let &Selection { prescale, scale, top_k, top_p, min_level, .. } = selection;
     let (method, needs_masses) = match selection.method() {
         Method::Greedy => (interface::METHOD_GREEDY, false),
@@ -43,20 +43,22 @@ fn row_selection(selection: &Selection) -> RowSelection {
         top_k: top_k.unwrap_or(0),
         method,
         needs_masses: needs_masses.into(),
+        nan_token,
         ..RowSelection::default()
     }
 }
 
-/// Draws from the first `vocabulary` logits of each row.
+/// Draws from the first `vocabulary` logits of each row. A row with a NaN gets `nan_token`.
 pub(crate) fn plan(
     plan: &mut Plan,
     tokens: Buffer,
     logits: View<'_>,
     vocabulary: usize,
     selections: &[Selection],
+    nan_token: u32,
 ) -> Result<()> {
     let params = row_params(logits, vocabulary);
-    let draws = Draws::new(plan, tokens, selections, params);
+    let draws = Draws::new(plan, tokens, selections, nan_token, params);
     let format = logits.format()?;
     let buffers = [logits.buffer, Table, Scratch, tokens];
     plan.launch(kernel!("random_sample_maxima_" {format}), by_tile(params), params, buffers)?;
@@ -93,9 +95,11 @@ impl Draws {
         plan: &mut Plan,
         tokens: Buffer,
         selections: &[Selection],
+        nan_token: u32,
         params: RandomSampleParams,
     ) -> Self {
-        let selections: Vec<_> = selections.iter().map(row_selection).collect();
+        let selections: Vec<_> =
+            selections.iter().map(|selection| row_selection(selection, nan_token)).collect();
         let needs_masses = selections.iter().any(|selection| selection.needs_masses != 0);
         plan.upload(selections);
         plan.reserve_scratch((params.rows * params.tiles) as usize * size_of::<TileSummary>());
@@ -129,7 +133,7 @@ mod tests {
 
     use super::*;
     use crate::backend::gpu::testing::{assert_launches, view};
-    use crate::ops::random_sample::Fraction;
+    use crate::ops::random_sample::{Fraction, NO_TOKEN};
 
     #[test]
     fn masses_are_found_only_for_a_row_that_needs_them() {
@@ -140,7 +144,7 @@ mod tests {
         for (temperature, names) in [(0.0, &[maxima, draw][..]), (1.0, &[maxima, masses, draw])] {
             let selections = [Selection::new(Rule::Nucleus, temperature, Fraction::new(0.5))];
             assert_launches(names, false, |made| {
-                plan(made, Buffer::NewOutput(0), logits, 1000, &selections)
+                plan(made, Buffer::NewOutput(0), logits, 1000, &selections, NO_TOKEN)
             });
         }
     }

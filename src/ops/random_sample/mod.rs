@@ -112,7 +112,7 @@ unsafe impl Operator for RandomSample {
 
     fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
         let vocabulary = Rows::new(inputs[0].layout).len;
-        gpu::plan(plan, outputs[0].buffer, inputs[0], vocabulary, &self.selections)
+        gpu::plan(plan, outputs[0].buffer, inputs[0], vocabulary, &self.selections, NO_TOKEN)
     }
 }
 

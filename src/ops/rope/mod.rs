@@ -2,8 +2,9 @@
 
 mod cpu;
 pub(super) mod gpu;
+mod tables;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
 use super::step_table::StepTable;
 use crate::backend::cpu::{Input, Output, fits_in_memory};
@@ -11,9 +12,10 @@ use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
 use crate::error::Check;
 
-/// Rotary position embeddings from the caller's tables, which is where any frequency scaling goes.
+/// Rotary position embeddings, from the model's frequencies or from tables of your own.
 ///
-/// The tables are `[positions, pairs]`, as candle-nn's `rotary_emb` takes them. The first `2 * pairs`
+/// Frequencies are the safer way: many models make their tables in bf16, which rounds the positions above 256.
+/// Tables are `[positions, pairs]`, as candle-nn's `rotary_emb` takes them. The first `2 * pairs`
 /// elements of a head turn, and any others pass through. Tables that are not contiguous F32 are copied
 /// to that once, so make one `Rope` and clone it for each layer: clones share them.
 #[derive(Clone, Debug)]
@@ -56,6 +58,48 @@ impl Rope {
     /// ```
     pub fn interleaved(cos: &Tensor, sin: &Tensor) -> Result<Self> {
         Self::new(Check("Rope::interleaved"), cos, sin, true)
+    }
+
+    /// [`Rope::halves`] for `positions` positions, in which pair `i` turns by `radians_per_position[i]` from one
+    /// position to the next. Apply any frequency scaling first.
+    ///
+    /// The angles and their cosines and sines are computed in f64, and rounded once to f32.
+    ///
+    /// # Errors
+    /// If there is no frequency or one is not finite, or if `positions` is 0 or the tables do not fit in memory.
+    ///
+    /// ```
+    /// let frequencies = Vec::from_iter((0..32).map(|pair| 1e4f32.powf(pair as f32 / -32.)));
+    /// let rope = candle_decode::Rope::halves_from_frequencies(&frequencies, 2048, &candle_core::Device::Cpu)?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn halves_from_frequencies(
+        radians_per_position: &[f32],
+        positions: usize,
+        device: &Device,
+    ) -> Result<Self> {
+        let check = Check("Rope::halves_from_frequencies");
+        let [cos, sin] = tables::from_frequencies(check, radians_per_position, positions, device)?;
+        Ok(Self { cos, sin, interleaved: false })
+    }
+
+    /// [`Rope::halves_from_frequencies`] with the pairs of [`Rope::interleaved`].
+    ///
+    /// # Errors
+    /// As [`Rope::halves_from_frequencies`].
+    ///
+    /// ```
+    /// let rope = candle_decode::Rope::interleaved_from_frequencies(&[1., 0.01], 2048, &candle_core::Device::Cpu)?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn interleaved_from_frequencies(
+        radians_per_position: &[f32],
+        positions: usize,
+        device: &Device,
+    ) -> Result<Self> {
+        let check = Check("Rope::interleaved_from_frequencies");
+        let [cos, sin] = tables::from_frequencies(check, radians_per_position, positions, device)?;
+        Ok(Self { cos, sin, interleaved: true })
     }
 
     fn new(check: Check, cos: &Tensor, sin: &Tensor, interleaved: bool) -> Result<Self> {

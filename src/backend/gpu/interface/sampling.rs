@@ -21,6 +21,8 @@ super::interface! {
     const LOG2_E: f32 = std::f32::consts::LOG2_E;
     /// In place of a token, if the draft's probabilities are no distribution.
     const BAD_PROBABILITIES: u32 = u32::MAX - 1;
+    /// In place of a `Sampler`'s token, if the row holds a NaN.
+    const NAN_IN_ROW: u32 = u32::MAX - 2;
     /// The words of a report before its alternatives: the token's logit, the maximum, and a mass.
     const REPORT_HEADER: usize = 4;
     ---
@@ -38,7 +40,8 @@ super::interface! {
         needs_masses: u32,
         /// 0 at first, and raised by the first kernel.
         max_order: u32,
-        unused: u32,
+        /// What stands in place of the token if the row holds a NaN.
+        nan_token: u32,
     }
 
     struct TileSummary {
@@ -67,9 +70,15 @@ super::interface! {
         token: u32,
         /// `-inf` bans the token.
         bias: f32,
-        /// In the output.
+        /// How often the penalties see the token in the output, and in the prompt.
         count: u32,
         in_prompt: u32,
+    }
+
+    /// A token's edit from one node on, in a depth-first walk of a request's drafts.
+    struct EditChange {
+        edit: TokenEdit,
+        visit: u64,
     }
 
     struct Penalties {
@@ -97,7 +106,8 @@ super::interface! {
     struct NodeSettings {
         penalties: Penalties,
         edits: TableRange,
-        path_edits: TableRange,
+        changes: TableRange,
+        visit: u64,
         /// Empty if every token is allowed.
         mask: TableRange,
         trials: TableRange,

@@ -10,7 +10,7 @@ use candle_core::{Result, WithDType};
 
 use self::logprobs::RawTiles;
 use self::processing::Processed;
-use super::{NextTokens, Node, Request};
+use super::{NAN_IN_ROW, NextTokens, Node, Request};
 use crate::backend::cpu::{Input, NewOutput, split, with_float};
 use crate::layout::Rows;
 use crate::ops::random_sample::NO_TOKEN;
@@ -84,8 +84,8 @@ fn walk_trees<T: Float + WithDType>(
                 // SAFETY: the only output is a new tensor.
                 let row = unsafe { logits.row::<T>(start.row + at) }.part(0, request.vocabulary);
                 let (node, report) = (&request.nodes[at], &mut reports[at * report_words..]);
-                let task =
-                    Task { request, node, probabilities, report: &mut report[..report_words] };
+                let report = &mut report[..report_words];
+                let task = Task { request, node, probabilities, report, distribution: None };
                 tokens[at] = set.run(DecideRow { row, task, scratch: &mut scratch });
                 next = node.child(tokens[at]);
             }
@@ -95,12 +95,41 @@ fn walk_trees<T: Float + WithDType>(
     Ok(())
 }
 
+/// Fills `result` with the probabilities of the request's only node, and returns the token that the node draws.
+pub(super) fn distribution(
+    request: &Request<'_>,
+    result: &NewOutput<'_>,
+    logits: &Input<'_>,
+) -> Result<u32> {
+    let width = Rows::new(logits.layout()).len;
+    result.expect::<f32>()?;
+    assert_eq!(result.layout().contiguous_offsets(), Some((0, width)));
+    // SAFETY: the result is new and holds this many values, which are zeroed before they are borrowed.
+    let distribution = unsafe {
+        let values = result.base().cast::<f32>();
+        values.write_bytes(0, width);
+        Some(std::slice::from_raw_parts_mut(values, width))
+    };
+    let node = &request.nodes[0];
+    let task = Task { request, node, probabilities: None, report: &mut [], distribution };
+    let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+    let token = with_float!(logits.dtype(), T => {
+        // SAFETY: the only output is a new tensor.
+        let row = unsafe { logits.row::<T>(0) }.part(0, request.vocabulary);
+        Ok(InstructionSet::active().run(DecideRow { row, task, scratch: &mut scratch }))
+    });
+    _ = SCRATCH.try_with(|slot| slot.set(scratch));
+    token
+}
+
 struct Task<'a> {
     request: &'a Request<'a>,
     node: &'a Node<'a>,
     probabilities: Option<&'a Input<'a>>,
     /// Empty unless the request wants log-probabilities.
     report: &'a mut [u32],
+    /// Zeros that are to become the probabilities of the draw, if those are wanted.
+    distribution: Option<&'a mut [f32]>,
 }
 
 struct DecideRow<'a, T> {
@@ -118,13 +147,14 @@ impl<T: Float> Kernel for DecideRow<'_, T> {
             Some(row) => task.decide(simd, row, &mut scratch.row),
             None => task.decide(simd, gather(simd, row, &mut scratch.gathered), &mut scratch.row),
         };
-        token.unwrap_or(NO_TOKEN)
+        let holds_nan = || (0..row.len()).any(|token| row.get(token).is_nan());
+        token.unwrap_or_else(|| if holds_nan() { NAN_IN_ROW } else { NO_TOKEN })
     }
 }
 
 impl Task<'_> {
     fn decide<S: Simd, T: Float>(
-        self,
+        mut self,
         simd: S,
         row: Row<'_, T>,
         RowScratch { raw, processed, choice }: &mut RowScratch,
@@ -145,12 +175,15 @@ impl Task<'_> {
     }
 
     fn choose<S: Simd, T: Float>(
-        &self,
+        &mut self,
         logits: &Logits<'_, S, T>,
         scratch: &mut ChoiceScratch,
     ) -> Option<u32> {
         let selection = self.node.engine_selection();
         let drawn = draw(logits, &selection, &mut scratch.draw)?;
+        if let Some(distribution) = &mut self.distribution {
+            scratch.rejection.distribute(logits, &selection, drawn, distribution)?;
+        }
         match (&self.node.rejection, self.probabilities) {
             (Some(trials), Some(probabilities)) if logits.max < f32::INFINITY => {
                 scratch.rejection.sample(logits, &selection, drawn, trials, probabilities)

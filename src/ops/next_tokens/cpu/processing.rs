@@ -17,6 +17,8 @@ pub(super) struct Processed {
     /// Of the first cache line, since a vector store that straddles two costs double.
     start: usize,
     maxima: Vec<f32>,
+    /// The edits that the drafts on the way to the node have changed.
+    path_edits: Vec<TokenEdit>,
 }
 
 impl Processed {
@@ -45,6 +47,7 @@ pub(super) fn first_pass<S: Simd, T: Float>(
     let tiles = row.len().div_ceil(TILE);
     raw.maxima.resize(tiles, 0.0);
     raw.masses.resize(tiles, 0);
+    request.changed_edits(node, &mut processed.path_edits);
     let copies: &mut [[f32; TILE]] = if request.processes(node) {
         processed.resize(tiles);
         processed.values[processed.start..].as_chunks_mut().0
@@ -53,7 +56,7 @@ pub(super) fn first_pass<S: Simd, T: Float>(
     };
     let (maxima, penalties, weighs) =
         (&mut processed.maxima, request.penalties, request.logprobs.is_some());
-    let (mut edits, mut path_edits) = (request.edits, &node.path_edits[..]);
+    let (mut edits, mut path_edits) = (request.edits, &processed.path_edits[..]);
     simd.vectorize(
         #[inline(always)]
         move || {

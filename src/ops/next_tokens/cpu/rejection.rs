@@ -57,6 +57,32 @@ impl Scratch {
         let mut weights = residual[first..].iter().map(|&odds| weight_of_odds(odds));
         Some((first + weights.position(|weight| reaches(weight, &mut goal))?) as u32)
     }
+
+    /// Turns zeros into the probabilities of the tokens that the filters keep, of which `last` is the last.
+    pub(super) fn distribute<S: Simd, T: Float>(
+        &mut self,
+        logits: &Logits<'_, S, T>,
+        selection: &Selection,
+        last: u32,
+        probabilities: &mut [f32],
+    ) -> Option<()> {
+        if logits.max == f32::INFINITY || selection.method() == Method::Greedy {
+            probabilities[last as usize] = 1.0;
+            return Some(());
+        }
+        kept_odds(logits, selection, last as usize, probabilities);
+        let mass = weigh(logits.simd, probabilities, &mut self.tile_masses)? as f32;
+        logits.simd.vectorize(
+            #[inline(always)]
+            move || {
+                // This is `weight_of_odds` without the trip through an integer, which does not vectorise.
+                for odds in probabilities {
+                    *odds = (*odds * (1u64 << 40) as f32).round_ties_even() / mass;
+                }
+            },
+        );
+        Some(())
+    }
 }
 
 fn load<S: Simd>(simd: S, input: &Input<'_>, row: usize, values: &mut Vec<f32>) -> Result<()> {

@@ -1,0 +1,84 @@
+//! What a scheduler has to know of the cache's room beyond the next step.
+//!
+//! Room is counted in *parts*. A part is one page of one group of layers, so without windows it is a page.
+
+use candle_core::{Device, Result};
+
+use super::reservation::MAX_WINDOWED_LENGTH;
+use super::{KvCache, SequenceId};
+use crate::error::Check;
+
+impl KvCache {
+    pub(crate) fn device(&self) -> &Device {
+        self.storage.device()
+    }
+
+    pub(crate) fn sequence_count(&self) -> usize {
+        self.sequences.live.len()
+    }
+
+    /// How many sequences the cache can hold at once. Only a dense cache has a limit.
+    pub(crate) fn max_sequences(&self) -> usize {
+        let geometry = self.sequences.geometry;
+        if geometry.dense { geometry.pages } else { usize::MAX }
+    }
+
+    /// The length that a sequence is sure to reach if it is alone, and brings one token in each step.
+    pub(crate) fn max_length(&self) -> usize {
+        let windows = &self.sequences.windows;
+        let geometry = self.sequences.geometry;
+        if geometry.dense {
+            return geometry.page_size;
+        }
+        // Groups whose windows are shorter than an equal share leave the rest of theirs to the others.
+        let mut spans = Vec::from_iter(windows.iter().map(|&window| self.span(window, 1)));
+        spans.sort_unstable();
+        let has_window = windows.iter().any(|&window| window != usize::MAX);
+        let limit = if has_window { MAX_WINDOWED_LENGTH } else { usize::MAX };
+        let mut parts = self.sequences.pages.total();
+        for (served, &span) in spans.iter().enumerate() {
+            let share = parts / (spans.len() - served);
+            if span > share {
+                return limit.min(share.saturating_mul(geometry.page_size));
+            }
+            parts -= span;
+        }
+        limit
+    }
+
+    pub(crate) fn free_parts(&self) -> usize {
+        self.sequences.pages.free()
+    }
+
+    /// How many parts make a page that holds its tokens in every layer.
+    pub(crate) fn parts_per_page(&self) -> usize {
+        self.sequences.groups()
+    }
+
+    /// The most parts that a sequence can come to hold beyond its present ones, while it grows to `length` in
+    /// steps of up to `step_tokens`. This includes the copy of a last page that a fork shares.
+    pub(crate) fn parts_to_grow(
+        &self,
+        sequence: SequenceId,
+        length: usize,
+        step_tokens: usize,
+    ) -> Result<usize> {
+        let sequence = self.sequences.get(Check("KvCache"), sequence)?;
+        let page_size = self.page_size();
+        let groups = sequence.lists.iter().zip(&self.sequences.windows);
+        let parts = groups.map(|(list, &window)| {
+            let peak =
+                (length.div_ceil(page_size) - list.first()).min(self.span(window, step_tokens));
+            let written = list.get(sequence.length / page_size);
+            let is_copied = written.is_some_and(|page| self.sequences.pages.owners(page) > 1);
+            peak.saturating_sub(list.held().len()) + usize::from(is_copied)
+        });
+        Ok(parts.sum())
+    }
+
+    /// The most pages that a step of `new_tokens` and their windows can lie on.
+    fn span(&self, window: usize, new_tokens: usize) -> usize {
+        let after_first = (window - 1).saturating_add(new_tokens - 1);
+        after_first.div_ceil(self.page_size()).saturating_add(1)
+    }
+}

@@ -1,0 +1,65 @@
+//! The probabilities that a request's next token would be drawn with.
+//!
+//! A token's probability is its weight over the mass of the tokens that the filters keep. Both are integers,
+//! and each is rounded to f32 before the division, so all back ends agree.
+
+use std::cell::Cell;
+
+use candle_core::{DType, Result, Shape, Tensor};
+
+use super::{NextTokens, Request, cpu, gpu};
+use crate::backend::cpu::{Input, Output};
+use crate::backend::gpu::{Plan, View};
+use crate::backend::{self, Allocating, Operator};
+use crate::ops::random_sample::NO_TOKEN;
+
+/// Returns the probabilities, in the shape of `logits`, and the last token that the filters keep. If that is
+/// no token, the row has failed, as in [`next_tokens`](super::next_tokens).
+///
+/// # Safety
+/// `logits` is one row of floats, and the request keeps within it as [`Request`] says. The request has one
+/// node, whose random number is the highest, and wants no log-probabilities.
+pub(crate) unsafe fn distribution(request: &Request<'_>, logits: &Tensor) -> Result<(Tensor, u32)> {
+    let call = NextTokens::new(std::slice::from_ref(request));
+    let operator = Distribution { call, token: Cell::new(NO_TOKEN) };
+    if backend::runs_on_host(logits.device()) {
+        // SAFETY: the caller's promise.
+        let probabilities = unsafe { backend::allocate(&operator, [logits]) }?;
+        return Ok((probabilities, operator.token.get()));
+    }
+    let token = Tensor::zeros(1, DType::U32, logits.device())?;
+    // SAFETY: the caller's promise, and nobody else can reach `token`.
+    let probabilities = unsafe { backend::allocate_and_write(&operator, &[&token], &[logits]) }?;
+    Ok((probabilities, backend::read_back(&token)?[0]))
+}
+
+/// Input: the logits. Outputs: the probabilities, and on a GPU one word for the token.
+struct Distribution<'a> {
+    call: NextTokens<'a>,
+    /// Where the CPU leaves the token.
+    token: Cell<u32>,
+}
+
+// SAFETY: the request keeps within the row, and the result is as wide as the row.
+unsafe impl Operator for Distribution<'_> {
+    fn name(&self) -> &'static str {
+        "Sampler::probabilities"
+    }
+
+    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+        let request = &self.call.requests[0];
+        self.token.set(cpu::distribution(request, &outputs[0].as_new()?, &inputs[0])?);
+        Ok(())
+    }
+
+    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
+        gpu::plan_distribution(plan, &self.call, outputs[0].buffer, outputs[1].buffer, inputs[0])
+    }
+}
+
+// SAFETY: the CPU zeroes the result first, and a GPU stores every element, even for a row that fails.
+unsafe impl Allocating for Distribution<'_> {
+    fn result(&self, shape: &Shape, _: DType) -> (Shape, DType) {
+        (shape.clone(), DType::F32)
+    }
+}

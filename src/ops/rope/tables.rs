@@ -1,0 +1,41 @@
+//! The cosines and sines of every position, from a model's frequencies.
+
+use candle_core::{Device, Result, Tensor};
+
+use crate::backend::cpu::zeroed;
+use crate::error::Check;
+
+/// The F32 tables `[positions, pairs]` of the cosines and of the sines.
+pub(super) fn from_frequencies(
+    check: Check,
+    frequencies: &[f32],
+    positions: usize,
+    device: &Device,
+) -> Result<[Tensor; 2]> {
+    let pairs = frequencies.len();
+    check.value(pairs > 0, "radians_per_position", frequencies, "one frequency or more")?;
+    for (pair, frequency) in frequencies.iter().enumerate() {
+        let argument = format_args!("radians_per_position[{pair}]");
+        check.value(frequency.is_finite(), argument, frequency, "a finite value")?;
+    }
+    check.value(positions > 0, "positions", positions, "1 or more")?;
+    let table = || {
+        positions.checked_mul(pairs).and_then(zeroed::<f32>).ok_or_else(|| {
+            let expected = format_args!("tables of {pairs} pairs that fit in memory");
+            check.refusal("positions", format_args!("is {positions}"), expected)
+        })
+    };
+    let mut cosines = table()?;
+    let mut sines = table()?;
+
+    // In f32, an angle at position 100,000 would be off by up to 0.004 radians.
+    let angles = (0..positions).flat_map(|position| {
+        frequencies.iter().map(move |&frequency| position as f64 * f64::from(frequency))
+    });
+    for ((cosine, sine), angle) in cosines.iter_mut().zip(&mut sines).zip(angles) {
+        *cosine = angle.cos() as f32;
+        *sine = angle.sin() as f32;
+    }
+    let on_device = |table| Tensor::from_vec(table, (positions, pairs), device);
+    Ok([on_device(cosines)?, on_device(sines)?])
+}

@@ -1,0 +1,73 @@
+//! Why a row of logits gave no token.
+
+use candle_core::Error;
+
+use super::NO_TOKEN;
+use crate::error::Check;
+use crate::ops::next_tokens::{BAD_PROBABILITIES, NAN_IN_ROW};
+
+/// Why one request's row gave no token, for a program that treats the causes differently.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// use candle_decode::sampler::{RowFailure, Sampler, SamplingParams};
+///
+/// let mut sampler = Sampler::new(SamplingParams::default().banned_tokens([0]), 0)?;
+/// let error = sampler.sample(&Tensor::new(&[1f32], &Device::Cpu)?).unwrap_err();
+/// assert_eq!(RowFailure::of(&error), Some(RowFailure::NothingAllowed));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RowFailure {
+    /// The logits hold a NaN, which is a fault of the model.
+    NotANumber,
+    /// Every token is masked, banned or at `-inf`, as at the end of a grammar.
+    NothingAllowed,
+    /// A row of the draft's probabilities is no distribution.
+    BadProbabilities,
+}
+
+impl RowFailure {
+    const ALL: [Self; 3] = [Self::NotANumber, Self::NothingAllowed, Self::BadProbabilities];
+
+    /// The cause of an error, as a [`Sampler`](super::Sampler) returned it. This is `None` for any other
+    /// error, such as that of a mask which is too short.
+    pub fn of(error: &Error) -> Option<Self> {
+        // Every refusal of this crate is an `Error::Msg`, and candle's error has no variant that carries a
+        // type of ours. So the expectation that ends the message stands for the cause.
+        let Error::Msg(message) = error else { return None };
+        Self::ALL.into_iter().find(|failure| message.ends_with(failure.expected()))
+    }
+
+    /// The failure that a device reported in place of a token, if it did.
+    pub(super) fn of_token(token: u32) -> Option<Self> {
+        match token {
+            NAN_IN_ROW => Some(Self::NotANumber),
+            NO_TOKEN => Some(Self::NothingAllowed),
+            BAD_PROBABILITIES => Some(Self::BadProbabilities),
+            _ => None,
+        }
+    }
+
+    pub(super) fn refusal(self, check: Check, row: usize) -> Error {
+        let (argument, found) = match self {
+            Self::NotANumber => ("logits", "holds a NaN in"),
+            Self::NothingAllowed => {
+                ("logits", "holds only tokens that are -inf, masked or banned in")
+            }
+            Self::BadProbabilities => {
+                ("probabilities", "is no distribution for a draft that follows the logits'")
+            }
+        };
+        check.refusal(argument, format_args!("{found} row {row}"), self.expected())
+    }
+
+    fn expected(self) -> &'static str {
+        match self {
+            Self::NotANumber => "a number for every token",
+            Self::NothingAllowed => "a token that can be drawn",
+            Self::BadProbabilities => "values from 0 to 1, not all 0",
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! When a waiting answer may start to run.
+
+use candle_core::Result;
+
+use super::answer::Answer;
+use super::queues::{Queues, Running};
+use crate::kv_cache::{KvCache, SequenceId};
+
+/// What admitted answers will take of the next batch and of the cache.
+struct Claims {
+    answers: usize,
+    unfed: usize,
+    /// The parts of pages that are left after all known tokens of those answers.
+    spare_parts: usize,
+}
+
+impl Queues {
+    /// Admits waiting answers in their order, while the next batch has tokens to spare and the cache has room
+    /// for all that is known of every running answer.
+    ///
+    /// An answer is overtaken only while it waits for a prefix, and its place and its room are kept for it then.
+    /// So nobody starves, and a step looks at no more waiting answers than may run.
+    pub(super) fn admit(&mut self, cache: &mut KvCache) -> Result<()> {
+        let unfed = self.running.iter().map(Running::unfed).sum();
+        let mut claims =
+            Claims { answers: self.running_answers(), unfed, spare_parts: cache.free_parts() };
+        if !self.waiting.after(None).is_some_and(|oldest| self.may_fit(oldest, &claims)) {
+            return Ok(());
+        }
+        for Running { answer, sequence, .. } in &self.running {
+            claims.spare_parts =
+                claims.spare_parts.saturating_sub(self.growth(cache, answer, *sequence)?);
+        }
+        let mut previous = None;
+        while let Some(answer) =
+            self.waiting.after(previous).filter(|next| self.may_fit(next, &claims))
+        {
+            let id = answer.id;
+            let free_parts = cache.free_parts();
+            let sequence = self.prefixes.add_sequence(cache, answer.cache_key(), &answer.tokens)?;
+            let parts = free_parts - cache.free_parts() + self.growth(cache, answer, sequence)?;
+            let awaits_prefix =
+                self.is_being_computed(answer, cache.length(sequence)?, cache.page_size());
+            // An answer that is alone always fits, in steps that are small enough.
+            if parts > claims.spare_parts && !self.running.is_empty() {
+                self.blocked = (!awaits_prefix).then_some((id, parts));
+                return self.prefixes.remove(cache, sequence);
+            }
+            claims.answers += answer.count();
+            claims.spare_parts = claims.spare_parts.saturating_sub(parts);
+            if awaits_prefix {
+                self.prefixes.remove(cache, sequence)?;
+            } else if let Some(answer) = self.waiting.remove(id) {
+                claims.unfed += self.start(cache, answer, sequence)?;
+            }
+            previous = Some(id);
+        }
+        Ok(())
+    }
+
+    /// Whether the limits leave the answer a place, and its room is worth a lookup. That takes time in proportion
+    /// to the prompt, so it is not repeated in every step.
+    fn may_fit(&self, answer: &Answer, claims: &Claims) -> bool {
+        let lacks_room =
+            self.blocked.is_some_and(|(id, parts)| id == answer.id && parts > claims.spare_parts);
+        claims.unfed < self.limits.step_tokens
+            && claims.answers + answer.count() <= self.limits.running
+            && (!lacks_room || self.running.is_empty())
+    }
+
+    /// The parts of pages that an answer needs for its known tokens, beyond those that its sequence holds.
+    fn growth(&self, cache: &KvCache, answer: &Answer, sequence: SequenceId) -> Result<usize> {
+        let own = cache.parts_to_grow(sequence, answer.tokens.len(), self.limits.step_tokens)?;
+        // Each follower will write a last page of its own.
+        Ok(own + (answer.count() - 1) * cache.parts_per_page())
+    }
+
+    /// Whether a running prefill is about to compute the page that follows the `cached` tokens of `answer`.
+    /// Waiting for it costs a step, and saves computing and storing the common prefix twice.
+    fn is_being_computed(&self, answer: &Answer, cached: usize, page_size: usize) -> bool {
+        let end = cached + page_size;
+        let computes_it = |other: &Running| {
+            let tokens = &other.answer.tokens;
+            (other.fed + 1..=other.answer.goal()).contains(&end)
+                && other.unfed() > 1
+                && other.answer.cache_key() == answer.cache_key()
+                // Prompts that differ are likeliest to do so in the new page, so that is compared first.
+                && tokens[cached..end] == answer.tokens[cached..end]
+                && tokens[..cached] == answer.tokens[..cached]
+        };
+        end < answer.tokens.len() && self.running.iter().any(computes_it)
+    }
+
+    /// Lets the answer run on the sequence. Returns the tokens that it and its followers have to feed.
+    fn start(
+        &mut self,
+        cache: &mut KvCache,
+        mut answer: Box<Answer>,
+        sequence: SequenceId,
+    ) -> Result<usize> {
+        let fed = cache.length(sequence)?;
+        if answer.cached_tokens.is_none() {
+            answer.cached_tokens = Some(fed);
+            self.totals.admitted += 1;
+            self.totals.prompt_tokens += answer.tokens.len() as u64;
+            self.totals.prefix_hits += u64::from(fed > 0);
+            self.totals.cached_tokens += fed as u64;
+        }
+        self.blocked.take_if(|(id, _)| *id == answer.id);
+        let at = self.running.partition_point(|running| running.answer.id < answer.id);
+        let others = self.running.len();
+        self.running
+            .insert(at, Running { answer, sequence, fed, next_page_end: fed + cache.page_size() });
+        self.fork_followers(cache, at)?;
+        Ok(self.running[at..][..self.running.len() - others].iter().map(Running::unfed).sum())
+    }
+}

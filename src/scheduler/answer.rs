@@ -1,0 +1,128 @@
+//! One answer's state, which outlasts preemption.
+
+use std::sync::Arc;
+
+use candle_core::Result;
+
+use super::{AnswerId, FinishReason, Output, Request, RequestId};
+use crate::sampler::{Sampler, Verdict};
+
+/// What all answers of a request have in common.
+struct Terms {
+    seed: u64,
+    /// The length of prompt and answer together at which an answer ends.
+    end: usize,
+    end_tokens: Vec<u32>,
+    cache_key: Vec<u8>,
+}
+
+pub(super) struct Answer {
+    pub(super) id: AnswerId,
+    /// The prompt, and then the tokens that have been drawn.
+    pub(super) tokens: Vec<u32>,
+    pub(super) sampler: Sampler,
+    /// The indices of the request's later answers, in ascending order, while this one feeds the prompt for them.
+    followers: Vec<usize>,
+    /// This is `None` until the request is first admitted.
+    pub(super) cached_tokens: Option<usize>,
+    terms: Arc<Terms>,
+}
+
+impl Answer {
+    /// The first answer of a checked request.
+    pub(super) fn new(id: RequestId, request: &Request, sampler: Sampler, end: usize) -> Self {
+        let terms = Terms {
+            seed: request.seed,
+            end,
+            end_tokens: request.end_tokens.clone(),
+            cache_key: request.cache_key.clone(),
+        };
+        Self {
+            id: id.answer(0),
+            tokens: request.prompt.clone(),
+            sampler,
+            followers: (1..request.answers).collect(),
+            cached_tokens: None,
+            terms: Arc::new(terms),
+        }
+    }
+
+    pub(super) fn cache_key(&self) -> &[u8] {
+        &self.terms.cache_key
+    }
+
+    /// How many answers this one stands for, itself included.
+    pub(super) fn count(&self) -> usize {
+        1 + self.followers.len()
+    }
+
+    /// How many tokens the answer may still draw. This is 1 or more until it ends.
+    pub(super) fn remaining(&self) -> usize {
+        self.terms.end - self.tokens.len()
+    }
+
+    /// The length to which the answer's sequence has to be fed next. With followers, that stops short of the
+    /// prompt's last token: each answer feeds it for itself after the fork, and so gets a row of logits.
+    pub(super) fn goal(&self) -> usize {
+        self.tokens.len() - usize::from(!self.followers.is_empty())
+    }
+
+    /// Makes the next follower an answer of its own, starting with the last.
+    pub(super) fn split_off_follower(&mut self) -> Option<Self> {
+        let index = self.followers.pop()?;
+        Some(Self {
+            id: self.id.request.answer(index),
+            tokens: self.tokens.clone(),
+            sampler: self.sampler_of(index),
+            followers: Vec::new(),
+            cached_tokens: self.cached_tokens,
+            terms: self.terms.clone(),
+        })
+    }
+
+    /// Drops the answer of this index, if it is one of several that this one stands for. If it is this one
+    /// itself, the first follower takes its place.
+    pub(super) fn drop_one_of_several(&mut self, index: usize) -> bool {
+        if index == self.id.index && !self.followers.is_empty() {
+            self.id.index = self.followers.remove(0);
+            self.sampler = self.sampler_of(self.id.index);
+            return true;
+        }
+        self.followers.binary_search(&index).map(|at| self.followers.remove(at)).is_ok()
+    }
+
+    /// Appends the verdict's tokens, up to any end token. Returns the output, and the drafts that are in it.
+    ///
+    /// No draft is fed that could carry the answer past its length, so only an end token cuts a verdict short.
+    pub(super) fn record(&mut self, verdict: Result<Verdict>) -> (Output, Vec<usize>) {
+        let mut output = Output {
+            answer: self.id,
+            samples: Vec::new(),
+            finish: None,
+            ends_request: false,
+            cached_tokens: self.cached_tokens.unwrap_or(0),
+        };
+        let Verdict { mut accepted, mut samples } = match verdict {
+            Ok(verdict) => verdict,
+            Err(error) => {
+                output.finish = Some(FinishReason::Failed(error));
+                return (output, Vec::new());
+            }
+        };
+        let end_tokens = &self.terms.end_tokens;
+        if let Some(end) = samples.iter().position(|sample| end_tokens.contains(&sample.token())) {
+            output.finish = samples.drain(end..).next().map(FinishReason::EndToken);
+            accepted.truncate(end);
+        }
+        self.tokens.extend(samples.iter().map(|sample| sample.token()));
+        if self.remaining() == 0 {
+            output.finish = Some(FinishReason::Length);
+        }
+        output.samples = samples;
+        (output, accepted)
+    }
+
+    fn sampler_of(&self, index: usize) -> Sampler {
+        self.sampler.fork(self.terms.seed.wrapping_add(index as u64))
+    }
+}

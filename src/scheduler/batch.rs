@@ -1,0 +1,184 @@
+//! One forward pass of a scheduler's, from its tokens to its outputs.
+//!
+//! The answers that draw a token come first in a batch, so that their rows of the logits are one view:
+//!
+//! ```text
+//! tokens  [ a | b, 2 drafts | c's last chunk | a chunk of d ]
+//! logits  [ a | b, b, b     | c              | d, unused    ]
+//! ```
+
+use std::fmt;
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+
+use super::plan::Share;
+use super::queues::{Queues, Running};
+use super::{AnswerId, Output};
+use crate::DraftTree;
+use crate::error::Check;
+use crate::kv_cache::{KvCache, Step};
+use crate::sampler;
+
+/// A forward pass that the caller has yet to run: see [`Scheduler::next_batch`](super::Scheduler::next_batch).
+///
+/// Only [`Batch::finish`] advances any answer. If the pass fails, drop the batch, and ask for it again.
+#[must_use = "a batch advances no answer until it is finished"]
+pub struct Batch<'a> {
+    step: Step<'a>,
+    tokens: Vec<u32>,
+    queues: &'a mut Queues,
+    /// One for each running answer, in the order of the queue.
+    shares: Vec<Share<'a>>,
+}
+
+/// An answer's part of a [`Batch`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BatchEntry {
+    /// The answer.
+    pub answer: AnswerId,
+    /// Where its tokens stand among the batch's.
+    pub tokens: Range<usize>,
+    /// How many of those, at their end, are drafts.
+    pub drafts: usize,
+    /// How many drafts were offered for it. Its masks cover all of them, fed or not.
+    pub offered_drafts: usize,
+    /// Whether it draws a token in this batch. It does not if more of its prompt is still to come.
+    pub draws: bool,
+}
+
+/// The running answers and their shares, in the order of the batch.
+fn in_batch_order<'s, 'a>(
+    queues: &'s Queues,
+    shares: &'s [Share<'a>],
+) -> impl Iterator<Item = (&'s Running, &'s Share<'a>)> {
+    let all = queues.running.iter().zip(shares);
+    let drawing = all.clone().filter(|(_, share)| share.proposal.is_some());
+    drawing.chain(all.filter(|(_, share)| share.proposal.is_none()))
+}
+
+impl<'a> Batch<'a> {
+    pub(super) fn begin(
+        cache: &'a mut KvCache,
+        queues: &'a mut Queues,
+        shares: Vec<Share<'a>>,
+    ) -> Result<Self> {
+        let mut tokens = Vec::with_capacity(shares.iter().map(Share::tokens).sum());
+        let mut trees = Vec::with_capacity(shares.len());
+        for (running, share) in in_batch_order(queues, &shares) {
+            tokens.extend(&running.answer.tokens[running.fed..][..share.known]);
+            let mut tree = DraftTree::default();
+            if let Some(proposal) = share.proposal.as_ref().filter(|_| share.drafts() > 0) {
+                tokens.extend(&proposal.tokens[..share.drafts()]);
+                tree = DraftTree::new(proposal.fed_parents().iter().copied())?;
+            }
+            trees.push((running.sequence, share.tokens(), tree));
+        }
+        let new_tokens = trees.iter().map(|(sequence, new, tree)| (*sequence, *new, tree));
+        let step = cache.begin_draft_step(&Vec::from_iter(new_tokens))?;
+        Ok(Self { step, tokens, queues, shares })
+    }
+
+    /// The token IDs and the cache's step, as a model or [`GraphRunner::forward`](crate::graph::GraphRunner::forward)
+    /// takes them.
+    pub fn inputs(&mut self) -> (&[u32], &mut Step<'a>) {
+        (&self.tokens, &mut self.step)
+    }
+
+    /// Whose tokens these are, in the order of the step's sequences.
+    pub fn entries(&self) -> impl Iterator<Item = BatchEntry> {
+        let sequences = in_batch_order(self.queues, &self.shares).zip(self.step.sequences());
+        sequences.map(|((running, share), sequence)| BatchEntry {
+            answer: running.answer.id,
+            tokens: sequence.tokens.clone(),
+            drafts: share.drafts(),
+            offered_drafts: share.proposal.map_or(0, |proposal| proposal.tokens.len()),
+            draws: share.proposal.is_some(),
+        })
+    }
+
+    /// Draws the answers' tokens, verifies their drafts and commits the step. Returns an output for each answer
+    /// that [draws](BatchEntry::draws), oldest first.
+    ///
+    /// `logits` has a row for each of [`Step::logit_tokens`]. An answer whose row fails ends alone.
+    ///
+    /// # Errors
+    /// If the logits' shape or dtype does not fit, a layer has not been appended to, or the device fails. The
+    /// batch is dropped then.
+    pub fn finish(self, logits: &Tensor) -> Result<Vec<Output>> {
+        self.finish_as(Check("Batch::finish"), logits, [])
+    }
+
+    /// [`Batch::finish`], with the tokens that some of the answers may draw, as a grammar gives them.
+    ///
+    /// A mask is as for [`Sampler::sample_batch_masked`](crate::sampler::Sampler::sample_batch_masked). An answer
+    /// for which drafts were offered needs the masks of [`Proposal::masks`](crate::sampler::Proposal::masks), for
+    /// [all of them](BatchEntry::offered_drafts). The mask of an answer that draws nothing in this batch is ignored. On a GPU, masks
+    /// can be computed while the forward pass runs.
+    ///
+    /// # Errors
+    /// As [`Batch::finish`]. An answer whose mask is too short, or allows nothing, fails alone.
+    pub fn finish_masked<'m>(
+        self,
+        logits: &Tensor,
+        masks: impl IntoIterator<Item = (AnswerId, &'m [u32])>,
+    ) -> Result<Vec<Output>> {
+        self.finish_as(Check("Batch::finish_masked"), logits, masks)
+    }
+
+    fn finish_as<'m>(
+        self,
+        check: Check,
+        logits: &Tensor,
+        masks: impl IntoIterator<Item = (AnswerId, &'m [u32])>,
+    ) -> Result<Vec<Output>> {
+        let Self { step, tokens, queues, shares } = self;
+        let drawn_rows = rows_that_draw(check, logits, &shares, queues.limits.vocabulary)?;
+        // The samplers advance next, so whatever else could refuse the call comes first.
+        step.check_complete(check)?;
+
+        let mut shares: Vec<Share<'_>> = shares;
+        for (id, masks) in masks {
+            if let Some(proposal) = queues.position(id).and_then(|at| shares[at].proposal.as_mut())
+            {
+                *proposal = proposal.masks(masks);
+            }
+        }
+        let mut requests = Vec::with_capacity(shares.len());
+        for (running, share) in queues.running.iter_mut().zip(&shares) {
+            requests.extend(share.proposal.map(|proposal| (&mut running.answer.sampler, proposal)));
+        }
+        let verdicts = sampler::verify_as(check, requests, &drawn_rows)?;
+        let cache = step.commit_and_release()?;
+        queues.totals.steps += 1;
+        queues.totals.fed_tokens += tokens.len() as u64;
+        queues.advance(cache, &shares, verdicts)
+    }
+}
+
+/// The rows of `logits` that belong to the answers which draw, if the whole has the batch's shape.
+fn rows_that_draw(
+    check: Check,
+    logits: &Tensor,
+    shares: &[Share<'_>],
+    vocabulary: usize,
+) -> Result<Tensor> {
+    let rows: usize = shares.iter().map(|share| 1 + share.drafts()).sum();
+    if !matches!(*logits.dims(), [found, width] if found == rows && width >= vocabulary) {
+        let expected =
+            format_args!("[{rows}, {vocabulary} or more]: a row for each of `Step::logit_tokens`");
+        return Err(check.wrong_shape("logits", logits, expected));
+    }
+    let unused = shares.iter().filter(|share| share.proposal.is_none()).count();
+    logits.narrow(0, 0, rows - unused)
+}
+
+/// This leaves the tokens out, which are the users' prompts.
+impl fmt::Debug for Batch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch")
+            .field("entries", &Vec::from_iter(self.entries()))
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,108 @@
+//! A scheduler's limits.
+
+use candle_core::Result;
+
+use crate::error::Check;
+use crate::kv_cache::KvCache;
+use crate::ops::random_sample::MAX_VOCABULARY;
+
+const CPU_STEP_TOKENS: usize = 256;
+/// A GPU needs large steps to be kept busy.
+const GPU_STEP_TOKENS: usize = 2048;
+
+/// What a [`Scheduler`](super::Scheduler) has to know of the model, and its limits. Each is 1 or more.
+///
+/// ```
+/// let config = candle_decode::scheduler::SchedulerConfig::new(49_152).context(8192).max_waiting(100);
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SchedulerConfig {
+    vocabulary: usize,
+    context: usize,
+    step_tokens: Option<usize>,
+    max_running: usize,
+    max_waiting: usize,
+}
+
+impl SchedulerConfig {
+    /// For a model that takes the tokens below `vocabulary`. Any logits from there on are padding.
+    pub fn new(vocabulary: usize) -> Self {
+        Self {
+            vocabulary,
+            context: usize::MAX,
+            step_tokens: None,
+            max_running: 256,
+            max_waiting: 4096,
+        }
+    }
+
+    /// The model's positions, such as the rows of its RoPE tables. By default, only the cache limits a sequence.
+    #[must_use]
+    pub fn context(mut self, tokens: usize) -> Self {
+        self.context = tokens;
+        self
+    }
+
+    /// The most tokens in a batch: by default 256 on the CPU and 2,048 on a GPU. This bounds the memory of the
+    /// model's activations, and how long a decoding answer waits for its next token.
+    #[must_use]
+    pub fn step_tokens(mut self, tokens: usize) -> Self {
+        self.step_tokens = Some(tokens);
+        self
+    }
+
+    /// The most answers that run at once, 256 by default. Each needs a token of every batch, so there are never
+    /// more than [`SchedulerConfig::step_tokens`], nor than the sequences of a dense cache.
+    #[must_use]
+    pub fn max_running(mut self, answers: usize) -> Self {
+        self.max_running = answers;
+        self
+    }
+
+    /// New requests are refused while this many have yet to be admitted, 4,096 by default. Every request waits at
+    /// least until the next batch.
+    #[must_use]
+    pub fn max_waiting(mut self, requests: usize) -> Self {
+        self.max_waiting = requests;
+        self
+    }
+
+    pub(super) fn limits(&self, check: Check, cache: &KvCache) -> Result<Limits> {
+        let usual = if cache.device().is_cpu() { CPU_STEP_TOKENS } else { GPU_STEP_TOKENS };
+        let step_tokens = self.step_tokens.unwrap_or(usual);
+        let is_in_range = (1..=MAX_VOCABULARY).contains(&self.vocabulary);
+        let expected = format_args!("1 to {MAX_VOCABULARY} tokens");
+        check.value(is_in_range, "vocabulary", self.vocabulary, expected)?;
+        for (name, limit) in [
+            ("context", self.context),
+            ("step_tokens", step_tokens),
+            ("max_running", self.max_running),
+            ("max_waiting", self.max_waiting),
+        ] {
+            check.value(limit > 0, name, limit, "1 or more")?;
+        }
+        if let sequences @ 1.. = cache.sequence_count() {
+            let found = format_args!("holds {sequences} sequences");
+            return Err(check.refusal("cache", found, "an empty one"));
+        }
+        Ok(Limits {
+            vocabulary: self.vocabulary,
+            length: self.context.min(cache.max_length()),
+            step_tokens,
+            running: self.max_running.min(step_tokens).min(cache.max_sequences()),
+            waiting: self.max_waiting,
+        })
+    }
+}
+
+/// The limits that hold for one cache.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub(super) vocabulary: usize,
+    /// The most tokens that one sequence may hold.
+    pub(super) length: usize,
+    pub(super) step_tokens: usize,
+    /// The most answers that may run. It is at most `step_tokens`.
+    pub(super) running: usize,
+    pub(super) waiting: usize,
+}

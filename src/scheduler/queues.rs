@@ -1,0 +1,157 @@
+//! Who runs and who waits, and the moves between the two.
+//!
+//! Both queues are sorted by [`AnswerId`], which is the order of arrival. Admission takes the oldest waiting
+//! answers, and preemption sends the youngest running one back.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use candle_core::Result;
+
+use super::answer::Answer;
+use super::config::Limits;
+use super::waiting::Waiting;
+use super::{AnswerId, Request, RequestId, SchedulerStats, SubmitError};
+use crate::kv_cache::{KvCache, PrefixCache, SequenceId};
+
+/// All schedulers count together, so that none takes another's handle for its own.
+static SUBMITTED: AtomicU64 = AtomicU64::new(0);
+
+/// An answer that has a sequence in the cache.
+pub(super) struct Running {
+    pub(super) answer: Box<Answer>,
+    pub(super) sequence: SequenceId,
+    /// The sequence's length, which spares a lookup in the cache.
+    pub(super) fed: usize,
+    /// The length at which the prefix cache next has a page to learn.
+    pub(super) next_page_end: usize,
+}
+
+impl Running {
+    /// The tokens that the answer has to feed before it can draw or fork.
+    pub(super) fn unfed(&self) -> usize {
+        self.answer.goal() - self.fed
+    }
+}
+
+pub(super) struct Queues {
+    pub(super) limits: Limits,
+    pub(super) prefixes: PrefixCache,
+    pub(super) running: Vec<Running>,
+    pub(super) waiting: Waiting,
+    /// The answer that last found no room, and the parts of pages that it needed.
+    pub(super) blocked: Option<(AnswerId, usize)>,
+    /// Only the counts that accumulate are kept here.
+    pub(super) totals: SchedulerStats,
+}
+
+impl Queues {
+    pub(super) fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            prefixes: PrefixCache::new(),
+            running: Vec::new(),
+            waiting: Waiting::default(),
+            blocked: None,
+            totals: SchedulerStats::default(),
+        }
+    }
+
+    /// The running answers, with the followers that have yet to be forked.
+    pub(super) fn running_answers(&self) -> usize {
+        self.running.iter().map(|running| running.answer.count()).sum()
+    }
+
+    /// Where an answer stands among the running ones, if it has a sequence.
+    pub(super) fn position(&self, id: AnswerId) -> Option<usize> {
+        self.running.binary_search_by_key(&id, |running| running.answer.id).ok()
+    }
+
+    pub(super) fn submit(
+        &mut self,
+        request: &Request,
+    ) -> std::result::Result<RequestId, SubmitError> {
+        let sampler =
+            request.checked_sampler(self.limits.vocabulary).map_err(SubmitError::Invalid)?;
+        let end = request.checked_end(&self.limits)?;
+        if self.waiting.unadmitted() >= self.limits.waiting {
+            return Err(SubmitError::QueueFull { limit: self.limits.waiting });
+        }
+        let id = RequestId(SUBMITTED.fetch_add(1, Ordering::Relaxed));
+        self.waiting.insert(Box::new(Answer::new(id, request, sampler, end)));
+        Ok(id)
+    }
+
+    /// Whether any answer of the request runs or waits.
+    pub(super) fn holds(&self, request: RequestId) -> bool {
+        !self.positions(request).is_empty() || self.waiting.of(request).next().is_some()
+    }
+
+    pub(super) fn cancel(&mut self, cache: &mut KvCache, request: RequestId) -> bool {
+        let was_held = self.holds(request);
+        Vec::from_iter(self.waiting.of(request))
+            .into_iter()
+            .for_each(|id| _ = self.waiting.remove(id));
+        self.positions(request).rev().for_each(|at| _ = self.stop(cache, at));
+        was_held
+    }
+
+    pub(super) fn cancel_answer(&mut self, cache: &mut KvCache, id: AnswerId) -> bool {
+        // An answer that has followers is the only one of its request in either queue.
+        let positions = self.positions(id.request);
+        if let [leader] = &mut self.running[positions]
+            && leader.answer.count() > 1
+        {
+            return leader.answer.drop_one_of_several(id.index);
+        }
+        if let Some(at) = self.position(id) {
+            self.stop(cache, at);
+            return true;
+        }
+        let nearest = self.waiting.of(id.request).rfind(|&other| other <= id);
+        let Some(mut answer) = nearest.and_then(|nearest| self.waiting.remove(nearest)) else {
+            return false;
+        };
+        if answer.id == id && answer.count() == 1 {
+            return true;
+        }
+        let is_dropped = answer.drop_one_of_several(id.index);
+        self.waiting.insert(answer);
+        is_dropped
+    }
+
+    /// Gives a sequence of its own to each follower whose prompt has been fed up to its last token.
+    pub(super) fn fork_followers(&mut self, cache: &mut KvCache, at: usize) -> Result<()> {
+        while self.running[at].unfed() == 0 {
+            let leader = &mut self.running[at];
+            let sequence = self.prefixes.fork(cache, leader.sequence)?;
+            let Some(answer) = leader.answer.split_off_follower() else { break };
+            let follower = Running { answer: Box::new(answer), sequence, ..*leader };
+            self.running.insert(at + 1, follower);
+        }
+        Ok(())
+    }
+
+    /// Sends the youngest running answer back to wait. Its whole pages stay cached until the
+    /// others need them.
+    pub(super) fn preempt(&mut self, cache: &mut KvCache) {
+        let answer = self.stop(cache, self.running.len() - 1);
+        self.waiting.insert(answer);
+        self.totals.preemptions += 1;
+    }
+
+    /// Takes an answer off the running ones, and frees its pages.
+    pub(super) fn stop(&mut self, cache: &mut KvCache, at: usize) -> Box<Answer> {
+        let Running { answer, sequence, .. } = self.running.remove(at);
+        let removed = self.prefixes.remove(cache, sequence);
+        debug_assert!(removed.is_ok(), "nobody else can remove a sequence of the scheduler's");
+        answer
+    }
+
+    /// Where the request's answers stand among the running ones.
+    fn positions(&self, request: RequestId) -> Range<usize> {
+        let start = self.running.partition_point(|running| running.answer.id.request < request);
+        let end = self.running.partition_point(|running| running.answer.id.request <= request);
+        start..end
+    }
+}

@@ -1,0 +1,139 @@
+//! What a client asks for, and the handles that it is known by.
+
+use candle_core::Result;
+
+use super::SubmitError;
+use super::config::Limits;
+use crate::error::Check;
+use crate::sampler::{Sampler, SamplingParams};
+
+const CHECK: Check = Check("Scheduler::submit");
+
+/// A handle to a request, which no other scheduler's equals. Later requests have greater ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RequestId(pub(super) u64);
+
+impl RequestId {
+    /// The handle to one of the request's answers. A request with one answer has only index 0.
+    pub fn answer(self, index: usize) -> AnswerId {
+        AnswerId { request: self, index }
+    }
+}
+
+/// A handle to one answer of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct AnswerId {
+    /// The request.
+    pub request: RequestId,
+    /// Which of its answers this is, from 0.
+    pub index: usize,
+}
+
+/// A prompt, and how to answer it. [`Scheduler::submit`](super::Scheduler::submit) checks it.
+///
+/// ```
+/// use candle_decode::sampler::SamplingParams;
+/// use candle_decode::scheduler::Request;
+///
+/// let sampling = SamplingParams::default().top_p(0.9);
+/// let request = Request::new([1, 504, 6376]).sampling(sampling).seed(42).end_tokens([2]);
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    pub(super) prompt: Vec<u32>,
+    sampling: SamplingParams,
+    pub(super) seed: u64,
+    max_tokens: Option<usize>,
+    pub(super) end_tokens: Vec<u32>,
+    pub(super) answers: usize,
+    pub(super) cache_key: Vec<u8>,
+}
+
+impl Request {
+    /// One answer to a prompt of one token or more, drawn from the model's own distribution.
+    pub fn new(prompt: impl Into<Vec<u32>>) -> Self {
+        Self {
+            prompt: prompt.into(),
+            sampling: SamplingParams::default(),
+            seed: 0,
+            max_tokens: None,
+            end_tokens: Vec::new(),
+            answers: 1,
+            cache_key: Vec::new(),
+        }
+    }
+
+    /// How the tokens are drawn. The repetition penalty sees the prompt.
+    #[must_use]
+    pub fn sampling(mut self, sampling: SamplingParams) -> Self {
+        self.sampling = sampling;
+        self
+    }
+
+    /// The seed of the random stream, 0 by default. Answer `i` has the stream of `seed + i`, which wraps.
+    #[must_use]
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    /// The most tokens of an answer, 1 or more. By default, it may go on until it fills the context or the cache.
+    #[must_use]
+    pub fn max_tokens(mut self, tokens: usize) -> Self {
+        self.max_tokens = Some(tokens);
+        self
+    }
+
+    /// The tokens that end an answer. This replaces any earlier list.
+    #[must_use]
+    pub fn end_tokens(mut self, tokens: impl IntoIterator<Item = u32>) -> Self {
+        self.end_tokens = tokens.into_iter().collect();
+        self
+    }
+
+    /// How many answers to draw, 1 by default. They share one prefill and its pages.
+    #[must_use]
+    pub fn answers(mut self, answers: usize) -> Self {
+        self.answers = answers;
+        self
+    }
+
+    /// Requests share cached prefixes only if their keys are equal, as in
+    /// [`PrefixCache::add_sequence`](crate::kv_cache::PrefixCache::add_sequence). The default is empty.
+    #[must_use]
+    pub fn cache_key(mut self, key: impl AsRef<[u8]>) -> Self {
+        self.cache_key = key.as_ref().to_vec();
+        self
+    }
+
+    /// The first answer's sampler, if every value of the request is in range.
+    pub(super) fn checked_sampler(&self, vocabulary: usize) -> Result<Sampler> {
+        CHECK.value(!self.prompt.is_empty(), "prompt", &self.prompt, "one token or more")?;
+        CHECK.tokens("prompt", &self.prompt, vocabulary)?;
+        CHECK.value(self.max_tokens != Some(0), "max_tokens", 0, "1 or more")?;
+        CHECK.value(self.answers > 0, "answers", self.answers, "1 or more")?;
+        self.sampling.check(CHECK)?;
+        // A token of the padding could not be fed back, so it must never be drawn.
+        let vocabulary = self.sampling.vocabulary_within(CHECK, vocabulary)?;
+        let sampler = Sampler::new(self.sampling.clone().vocabulary(vocabulary), self.seed)?;
+        Ok(sampler.with_prompt(&self.prompt))
+    }
+
+    /// The length of prompt and answer together at which an answer ends, if the request can run at all.
+    pub(super) fn checked_end(&self, limits: &Limits) -> std::result::Result<usize, SubmitError> {
+        if self.answers > limits.running {
+            return Err(SubmitError::TooManyAnswers {
+                answers: self.answers,
+                limit: limits.running,
+            });
+        }
+        // The last token of an answer is never fed back, so it needs no room.
+        let tokens =
+            self.prompt.len().saturating_add(self.max_tokens.unwrap_or(1).saturating_sub(1));
+        if tokens > limits.length {
+            return Err(SubmitError::TooLong { tokens, limit: limits.length });
+        }
+        Ok(self.max_tokens.map_or(limits.length, |_| tokens) + 1)
+    }
+}

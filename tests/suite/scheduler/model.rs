@@ -1,0 +1,45 @@
+//! A model whose logits depend on every key and value that it sees. On the CPU, their bits do not depend on the
+//! batch, since all but its attention works element by element.
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_decode::Rope;
+use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape, Step};
+use candle_decode::nn::Attention;
+
+use crate::support::data::normal;
+
+/// This is also the size of the one head, whose output is the logits.
+pub const VOCABULARY: usize = 16;
+pub const POSITIONS: usize = 256;
+
+pub struct Model {
+    /// The queries, keys and values of each token.
+    tables: [Tensor; 3],
+    windows: [Option<usize>; 2],
+    rope: Rope,
+}
+
+impl Model {
+    pub fn new(windows: [Option<usize>; 2], device: &Device) -> Result<Self> {
+        let table = |seed| normal((VOCABULARY, 1, VOCABULARY), DType::F32, seed, device);
+        let rope = Rope::halves_from_frequencies(&[1., 0.3, 0.1, 0.03], POSITIONS, device)?;
+        Ok(Self { tables: [table(1)?, table(2)?, table(3)?], windows, rope })
+    }
+
+    pub fn cache(&self, capacity: Capacity) -> Result<KvCache> {
+        let shape = LayerShape::new(1, VOCABULARY);
+        let layers = self.windows.map(|window| window.map_or(shape, |window| shape.window(window)));
+        KvCache::new(&CacheConfig::new(layers, DType::F32, capacity), self.tables[0].device())
+    }
+
+    pub fn forward(&self, (tokens, step): (&[u32], &mut Step<'_>)) -> Result<Tensor> {
+        let tokens = Tensor::new(tokens, self.tables[0].device())?;
+        let [q, k, v] = self.tables.each_ref().map(|table| table.index_select(&tokens, 0));
+        let (q, k, mut x) = (q?, k?, v?);
+        for (layer, window) in self.windows.into_iter().enumerate() {
+            let attention = Attention::new(layer).scale(0.1).rope(self.rope.clone());
+            x = (attention.sliding_window(window).forward(&q, &k, &x, step)? - (x * 0.5)?)?;
+        }
+        x.squeeze(1)?.index_select(&step.logit_tokens()?, 0)
+    }
+}
