@@ -6,7 +6,7 @@
 //! cargo bench --bench model -- formats [Q4_0 ..]            # only the table of weight formats
 //! cargo bench --bench model -- perplexity FILE.gguf ..      # beside the dequantized weights'
 //! cargo bench --bench model -- cache-dtypes                 # the perplexity with each
-//! cargo bench --bench model -- serving                      # beside candle-transformers
+//! cargo bench --bench model -- serving                      # the scheduler; `BASELINE_BATCH` names a peer
 //! cargo bench --bench model -- threads                      # on cores that are shared
 //! ```
 //!
@@ -20,9 +20,7 @@ mod llama_cpp;
 mod perplexity;
 #[path = "../reading/mod.rs"]
 mod reading;
-#[path = "../../examples/batch/scheduler.rs"]
-#[expect(dead_code, reason = "the cache has room for all requests")]
-mod scheduler;
+mod serving;
 mod shared_cores;
 mod stock;
 
@@ -146,7 +144,7 @@ fn main() -> Result<()> {
     reading::assert_equal_threads();
     let peer = std::env::var_os("LLAMA_CPP").map(|programs| LlamaCpp { programs: programs.into() });
     match filters.first().map(String::as_str) {
-        Some("serving") => stock::compare_serving(&files),
+        Some("serving") => serving::run(&name, &files),
         Some("formats") => formats::run(peer.as_ref(), &filters[1..]),
         Some("perplexity") => perplexity::run(&filters[1..]),
         Some("cache-dtypes") => perplexity::by_cache_dtype(&files, &Config::load(&files)?),

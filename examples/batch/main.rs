@@ -1,4 +1,4 @@
-//! Serves a file of requests at once, with continuous batching on a paged cache.
+//! Serves many requests at once, from a file or from a pipe, on the crate's scheduler.
 //!
 //! ```text
 //! cargo run --release --example batch -- --requests requests.jsonl
@@ -6,72 +6,54 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod job;
 mod lines;
-mod scheduler;
+mod results;
+mod server;
 #[cfg(test)]
 mod tests;
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::sync::mpsc;
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
-use candle_decode::kv_cache::Capacity;
-use candle_decode::sampler::{Sample, Sampler};
+use anyhow::{Context, Result, anyhow};
+use candle_decode::kv_cache::{Capacity, KvCache};
 use clap::Parser;
 use indicatif::ProgressBar;
-use serde_json::json;
 
-use common::options::{ModelOptions, OpenModel, finish, one_line, per_second};
-use common::settings::{DEFAULT_MAX_TOKENS, Settings, logprobs};
-use lines::Origin;
-use scheduler::{FinishReason, Request, Scheduler, Totals};
+use common::answer::{Answer, Ending};
+use common::llama::Llama;
+use common::options::{ModelOptions, OpenModel, finish};
+use job::Job;
+use lines::{Line, Origin};
+use results::{Label, Results, Summary};
+use server::Server;
 
 const PAGE_SIZE: usize = 32;
-/// Unless one request needs more.
-const MOST_DEFAULT_CACHE_TOKENS: usize = 16_384;
+/// A file's requests get less if they need less, and more if one of them needs more.
+const DEFAULT_CACHE_TOKENS: usize = 16_384;
+/// The lines of a pipe that are read during a step.
+const LINES_AHEAD: usize = 256;
 
-/// Serves a file of requests at once, with continuous batching on a paged cache.
+/// Serves many requests at once, with continuous batching and shared prefixes on a paged cache.
 #[derive(Parser)]
 struct Args {
-    /// JSON lines, each with `id`, `prompt` and any of `generate`'s sampling settings
+    /// JSON lines, each with `id`, `prompt` or `messages`, and any settings. `-` reads standard input as it comes
     #[arg(long)]
     requests: PathBuf,
-    /// The cache's size, rounded up to pages of 32 [default: what all requests need, up to 16384]
+    /// The cache's size, rounded up to pages of 32 [default: 16384, or what a file's requests need]
     #[arg(long)]
     cache_tokens: Option<NonZeroUsize>,
     #[command(flatten)]
     model: ModelOptions,
 }
 
-#[derive(Default)]
-struct Summary {
-    answered: usize,
-    failed: usize,
-    totals: Totals,
-    seconds: f64,
-}
-
-impl std::fmt::Display for Summary {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self {
-            answered,
-            failed,
-            seconds,
-            totals: Totals { steps, replayed_steps, fed_tokens, new_tokens, preemptions },
-        } = self;
-        let rate = per_second(*new_tokens, *seconds);
-        write!(
-            f,
-            "{answered} answered, {failed} failed; {new_tokens} new tokens in {seconds:.2} s, {rate:.1} tokens/s; "
-        )?;
-        write!(f, "{fed_tokens} tokens fed in {steps} steps, with {preemptions} preemptions")?;
-        if *replayed_steps > 0 {
-            write!(f, "; {replayed_steps} steps replayed")?;
-        }
-        Ok(())
+impl Args {
+    fn cache_tokens(&self) -> Option<usize> {
+        self.cache_tokens.map(|tokens| tokens.get().div_ceil(PAGE_SIZE).saturating_mul(PAGE_SIZE))
     }
 }
 
@@ -79,105 +61,115 @@ fn main() -> ExitCode {
     finish(serve(&Args::parse(), &mut std::io::stdout().lock()))
 }
 
-/// The prompt's tokens, the most new ones, and the sampler of a request that fits `cache_tokens`.
-fn admit(
-    model: &OpenModel<'_>,
-    (prompt, settings): (String, Settings),
-    cache_tokens: usize,
-) -> Result<(Vec<u32>, usize, Sampler)> {
-    let (prompt, room_in_context) = model.encode(&prompt).context("`prompt`")?;
-    let sampler = settings.sampler(&prompt, model.chat.vocabulary)?;
-    let length = prompt.len();
-    ensure!(
-        length <= cache_tokens,
-        "`prompt` has {length} tokens, more than the cache's {cache_tokens}"
-    );
-    let room_in_cache = cache_tokens - length + 1;
-    let max_tokens =
-        settings.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS.min(room_in_cache)).min(room_in_context);
-    ensure!(
-        max_tokens <= room_in_cache,
-        "`max_tokens` is {max_tokens}, but after the prompt a cache of {cache_tokens} has room for {room_in_cache}"
-    );
-    Ok((prompt, max_tokens, sampler))
-}
-
 fn serve(args: &Args, out: &mut impl Write) -> Result<Summary> {
+    if args.requests.as_os_str() == "-" {
+        return serve_pipe(args, BufReader::new(std::io::stdin()), out);
+    }
     let file = std::fs::read(&args.requests)
         .with_context(|| format!("cannot read {}", args.requests.display()))?;
+    serve_file(args, &file, out)
+}
+
+/// Reads all requests first, so that the cache and the RoPE tables are no larger than they need.
+fn serve_file(args: &Args, file: &[u8], out: &mut impl Write) -> Result<Summary> {
     let opened = args.model.open()?;
-    let mut summary = Summary::default();
-    let mut report = |Origin { line, id }: Origin,
-                      outcome: Result<(Vec<Sample>, FinishReason)>|
-     -> Result<()> {
-        let result = match outcome {
-            Ok((answer, finish_reason)) => {
-                summary.answered += 1;
-                let tokens: Vec<_> = answer.iter().map(Sample::token).collect();
-                let text = opened.chat.tokenizer.decode(&tokens, true).map_err(Error::msg)?;
-                let mut result = json!({"id": id, "tokens": tokens, "text": text, "finish_reason": finish_reason});
-                if let entries @ [_, ..] = &logprobs(&answer)[..] {
-                    result["logprobs"] = entries.into();
-                }
-                result
-            }
-            Err(error) => {
-                summary.failed += 1;
-                json!({"id": id, "line": line, "error": format!("line {line}: {}", one_line(&error))})
-            }
+    let mut results = Results::new(out);
+    let limit = args.cache_tokens();
+    let mut jobs = Vec::new();
+    for line in lines::read(file) {
+        jobs.extend(admit(line?, &opened, limit.unwrap_or(usize::MAX), &mut results)?);
+    }
+    let Some(longest) = jobs.iter().map(Job::least_cache_tokens).max() else {
+        return Ok(results.summary);
+    };
+    let model = opened.load(longest)?;
+    let cache = match limit {
+        Some(tokens) => new_cache(&model, tokens)?,
+        None => cache_for(&mut jobs, longest, &model, &mut results)?,
+    };
+
+    results.progress = ProgressBar::new(jobs.iter().map(|job| job.answers() as u64).sum());
+    let mut server = Server::new(opened.engine(&model, cache)?, &opened.chat.tokenizer, results);
+    for job in jobs {
+        while server.room() == 0 {
+            server.step()?;
+        }
+        server.submit(job)?;
+    }
+    server.finish()
+}
+
+/// Answers each request as it arrives, until the input ends.
+fn serve_pipe(
+    args: &Args,
+    input: impl BufRead + Send + 'static,
+    out: &mut impl Write,
+) -> Result<Summary> {
+    let opened = args.model.open()?;
+    let cache_tokens = args.cache_tokens().unwrap_or(DEFAULT_CACHE_TOKENS);
+    let model = opened.load(cache_tokens)?;
+    let engine = opened.engine(&model, new_cache(&model, cache_tokens)?)?;
+    let mut server = Server::new(engine, &opened.chat.tokenizer, Results::new(out));
+
+    // A read blocks, so it has a thread of its own.
+    let (sender, arrivals) = mpsc::sync_channel(LINES_AHEAD);
+    std::thread::spawn(move || lines::read(input).try_for_each(|line| sender.send(line).ok()));
+    loop {
+        let awaited = match server.is_idle().then(|| arrivals.recv()) {
+            Some(Err(mpsc::RecvError)) => return server.finish(),
+            Some(Ok(line)) => Some(line),
+            None => None,
         };
-        writeln!(out, "{result}")?;
-        Ok(out.flush()?)
-    };
-
-    let limit =
-        args.cache_tokens.map(|tokens| tokens.get().div_ceil(PAGE_SIZE).saturating_mul(PAGE_SIZE));
-    let mut requests = Vec::new();
-    for (origin, parsed) in lines::parse(&file) {
-        match parsed.and_then(|parsed| admit(&opened, parsed, limit.unwrap_or(usize::MAX))) {
-            Ok((_, 0, _)) => report(origin, Ok((Vec::new(), FinishReason::Length)))?,
-            Ok((prompt, max_tokens, sampler)) => {
-                requests.push(Request::new(origin, prompt, max_tokens, sampler))
+        for line in awaited.into_iter().chain(arrivals.try_iter()).take(server.room()) {
+            let line = line.context("cannot read standard input")?;
+            if let Some(job) = admit(line, &opened, cache_tokens, &mut server.results)? {
+                server.submit(job)?;
             }
-            Err(error) => report(origin, Err(error))?,
         }
+        server.step()?;
     }
-    let needs = requests.iter().map(|request| request.cache_tokens().next_multiple_of(PAGE_SIZE));
-    let Some(largest) = needs.clone().max() else { return Ok(summary) };
-    let cache_tokens =
-        limit.unwrap_or(needs.sum::<usize>().min(MOST_DEFAULT_CACHE_TOKENS).max(largest));
+}
 
-    let model = opened.load(largest)?;
-    let new_cache = |tokens| model.new_cache(Capacity::tokens(tokens).page_size(PAGE_SIZE));
-    let cache = match new_cache(cache_tokens) {
-        // Requests that ask for more than memory holds must not fail the others.
-        Err(error) if limit.is_none() && cache_tokens > MOST_DEFAULT_CACHE_TOKENS => {
-            for request in requests
-                .extract_if(.., |request| request.cache_tokens() > MOST_DEFAULT_CACHE_TOKENS)
-            {
-                let needed = request.cache_tokens();
-                report(
-                    request.tag,
-                    Err(anyhow!(
-                        "`prompt` and `max_tokens` need a cache of {needed} tokens: {error}"
-                    )),
-                )?;
+/// The job of a line that needs the model. Any other line gets its results at once.
+fn admit(
+    (origin, line): (Origin, Result<Line>),
+    model: &OpenModel<'_>,
+    cache_tokens: usize,
+    results: &mut Results<'_>,
+) -> Result<Option<Job>> {
+    match line.and_then(|line| Job::new(origin.clone(), line, model, cache_tokens)) {
+        Ok(job) if job.max_tokens > 0 => return Ok(Some(job)),
+        Ok(job) => {
+            let empty = Answer::new(&model.chat.tokenizer, Vec::new());
+            for index in 0..job.answers() {
+                results.answer(Label::of_answer(&job, index), &empty, Ending::Length, 0)?;
             }
-            new_cache(MOST_DEFAULT_CACHE_TOKENS)?
         }
-        cache => cache?,
-    };
-    let mut scheduler =
-        Scheduler::new(opened.runner(&model), model.step_tokens(), cache, &opened.chat.end_tokens);
-    let (progress, start) = (ProgressBar::new(requests.len() as u64), Instant::now());
-    requests.into_iter().for_each(|request| scheduler.submit(request));
-    while !scheduler.is_idle() {
-        for (request, outcome) in scheduler.step()? {
-            progress
-                .suspend(|| report(request.tag, outcome.map(|reason| (request.answer, reason))))?;
-            progress.inc(1);
-        }
+        Err(error) => results.error(Label::of_line(origin), &error)?,
     }
-    progress.finish_and_clear();
-    Ok(Summary { totals: scheduler.totals, seconds: start.elapsed().as_secs_f64(), ..summary })
+    Ok(None)
+}
+
+/// The default cache of a file. Jobs that need more than memory holds are refused, so that the others go on.
+fn cache_for(
+    jobs: &mut Vec<Job>,
+    longest: usize,
+    model: &Llama,
+    results: &mut Results<'_>,
+) -> Result<KvCache> {
+    let all_at_once = jobs.iter().map(Job::most_cache_tokens).fold(0, usize::saturating_add);
+    let error = match new_cache(model, all_at_once.min(DEFAULT_CACHE_TOKENS).max(longest)) {
+        Err(error) if longest > DEFAULT_CACHE_TOKENS => error,
+        cache => return cache,
+    };
+    for job in jobs.extract_if(.., |job| job.least_cache_tokens() > DEFAULT_CACHE_TOKENS) {
+        let needed = job.least_cache_tokens();
+        let error = anyhow!("`prompt` and `max_tokens` need a cache of {needed} tokens: {error}");
+        results.error(Label::of_line(job.origin), &error)?;
+    }
+    new_cache(model, DEFAULT_CACHE_TOKENS)
+}
+
+fn new_cache(model: &Llama, tokens: usize) -> Result<KvCache> {
+    Ok(model.new_cache(Capacity::tokens(tokens).page_size(PAGE_SIZE))?)
 }

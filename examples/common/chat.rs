@@ -4,11 +4,31 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use minijinja::{Environment, Error, ErrorKind, context};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
 use super::config::Config;
 use super::files::{ModelFiles, read_json};
+
+pub enum Prompt {
+    /// A user's turn, or raw text.
+    Text(String),
+    Messages(Vec<Message>),
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Message {
+    role: String,
+    content: String,
+}
+
+impl Message {
+    pub fn new(role: &str, content: &str) -> Self {
+        Self { role: role.into(), content: content.into() }
+    }
+}
 
 pub struct Chat {
     pub tokenizer: Tokenizer,
@@ -69,21 +89,28 @@ impl Chat {
 
     /// The prompt as a user's turn, or as it stands if `raw` or the model has no chat template.
     pub fn encode(&self, prompt: &str, raw: bool) -> Result<Vec<u32>> {
-        let encoding = match self.template.as_deref().filter(|_| !raw) {
-            // A template writes its own special tokens.
-            Some(template) => {
-                let text =
-                    self.render(template, prompt).context("cannot apply the chat template")?;
-                self.tokenizer.encode(text, false)
-            }
-            None => self.tokenizer.encode(prompt, true),
-        };
+        match raw || self.template.is_none() {
+            true => self.tokenize(prompt, true),
+            false => self.encode_messages(&[Message::new("user", prompt)]),
+        }
+    }
+
+    /// A conversation, up to where the assistant's next turn begins.
+    pub fn encode_messages(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        let template = self.template.as_deref().context("the model has no chat template")?;
+        let text = self.render(template, messages).context("cannot apply the chat template")?;
+        // A template writes its own special tokens.
+        self.tokenize(&text, false)
+    }
+
+    fn tokenize(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let encoding = self.tokenizer.encode(text, add_special_tokens);
         let tokens = encoding.map_err(|error| anyhow!("cannot tokenize the prompt: {error}"))?;
         ensure!(!tokens.is_empty(), "the prompt is empty once it is tokenized");
         Ok(tokens.get_ids().to_vec())
     }
 
-    fn render(&self, template: &str, prompt: &str) -> Result<String, Error> {
+    fn render(&self, template: &str, messages: &[Message]) -> Result<String, Error> {
         // Templates are written for transformers' Jinja settings, and call Python's string methods.
         let mut jinja = Environment::new();
         jinja.set_trim_blocks(true);
@@ -93,7 +120,7 @@ impl Chat {
             Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
         });
         let variables = context! {
-            messages => [context! { role => "user", content => prompt }],
+            messages,
             add_generation_prompt => true,
             bos_token => special_token(&self.settings, "bos_token"),
             eos_token => special_token(&self.settings, "eos_token"),

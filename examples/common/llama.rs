@@ -66,7 +66,7 @@ impl Llama {
     }
 
     /// Appends `tokens` to one sequence, and returns the `[1, vocabulary]` logits that follow them.
-    #[allow(dead_code, reason = "`batch` makes its own steps")]
+    #[allow(dead_code, reason = "tests and benchmarks make their own steps")]
     pub fn feed(
         &self,
         cache: &mut KvCache,
@@ -88,11 +88,12 @@ impl Llama {
         self.logits(&Tensor::new(tokens, device)?, Some(&Tensor::new(wanted, device)?), step)
     }
 
-    /// The pass that gives the logits after each sequence's last token. On CUDA, it replays decode steps.
+    /// The pass that gives the logits which a sampler needs. On CUDA, it replays decode steps.
     pub fn runner(&self) -> GraphRunner<'_> {
         let pass = |ids: &Tensor, step: &mut Step<'_>| {
-            let wants_all = step.sequences().iter().all(|sequence| sequence.tokens.len() == 1);
-            let wanted = if wants_all { None } else { Some(step.last_tokens()?) };
+            let mut sequences = step.sequences().iter();
+            let wants_all = sequences.all(|sequence| sequence.tokens.len() == 1 + sequence.drafts);
+            let wanted = if wants_all { None } else { Some(step.logit_tokens()?) };
             self.logits(ids, wanted.as_ref(), step)
         };
         // SAFETY: the pass borrows the weights, keeps nothing, and takes all that changes from its arguments.
@@ -190,15 +191,10 @@ fn add_and_norm(update: &Tensor, residual: &Tensor, norm: &RmsNorm) -> Result<(T
 }
 
 fn rope(config: &Config, weights: &impl Weights) -> anyhow::Result<Rope> {
-    let frequencies = config.rope_frequencies()?;
-    let positions = config.max_position_embeddings;
-    let table = |function: fn(f32) -> f32| {
-        let row = |position| {
-            frequencies.iter().map(move |frequency| function(position as f32 * frequency))
-        };
-        Tensor::from_iter((0..positions).flat_map(row), weights.device())?
-            .reshape((positions, frequencies.len()))
+    let from_frequencies = match weights.interleaves_rope() {
+        true => Rope::interleaved_from_frequencies,
+        false => Rope::halves_from_frequencies,
     };
-    let with_tables = if weights.interleaves_rope() { Rope::interleaved } else { Rope::halves };
-    Ok(with_tables(&table(f32::cos)?, &table(f32::sin)?)?)
+    let positions = config.max_position_embeddings;
+    Ok(from_frequencies(&config.rope_frequencies()?, positions, weights.device())?)
 }

@@ -1,17 +1,22 @@
 //! A Llama on candle-nn and candle-decode, with what it takes to load and prompt one.
 
+pub mod answer;
 pub mod chat;
 pub mod config;
 pub mod device;
 #[cfg(all(test, feature = "cuda"))]
 #[path = "../../tests/suite/support/driver.rs"]
 pub mod driver;
+pub mod engine;
 pub mod files;
 pub mod gguf;
 pub mod llama;
+pub mod lookup;
 pub mod options;
 pub mod settings;
 mod shards;
+pub mod stops;
+pub mod stream;
 #[cfg(test)]
 pub mod tiny;
 pub mod weights;

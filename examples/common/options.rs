@@ -5,13 +5,15 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Error, Result, ensure};
 use candle_core::{DType, Device};
-use candle_decode::graph::GraphRunner;
+use candle_decode::kv_cache::KvCache;
+use candle_decode::scheduler::{Scheduler, SchedulerConfig};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tokenizers::Tokenizer;
 
-use super::chat::{Chat, read_tokenizer};
+use super::chat::{Chat, Prompt, read_tokenizer};
 use super::config::Config;
 use super::device::{self, DeviceName};
+use super::engine::{Drafter, Engine};
 use super::files::{DEFAULT_MODEL, ModelFiles};
 use super::gguf::{Gguf, GgufWeights};
 use super::llama::Llama;
@@ -43,6 +45,9 @@ pub struct ModelOptions {
     /// Let bf16 weights round their inputs to bf16, which is faster with AVX-512 BF16
     #[arg(long)]
     round_activations: bool,
+    /// Guess several tokens, and check them in one forward pass
+    #[arg(long)]
+    draft: Option<Drafter>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -112,9 +117,18 @@ fn open_files(model: &str, tokenizer: Option<Tokenizer>) -> Result<(Source, Conf
 
 impl OpenModel<'_> {
     /// The prompt's tokens, and how many new ones the model's context has room for.
-    pub fn encode(&self, prompt: &str) -> Result<(Vec<u32>, usize)> {
-        ensure!(!prompt.is_empty(), "the prompt is empty");
-        let tokens = self.chat.encode(prompt, self.options.raw)?;
+    pub fn encode(&self, prompt: &Prompt) -> Result<(Vec<u32>, usize)> {
+        let tokens = match prompt {
+            Prompt::Text(text) => {
+                ensure!(!text.is_empty(), "the prompt is empty");
+                self.chat.encode(text, self.options.raw)?
+            }
+            Prompt::Messages(messages) => {
+                ensure!(!messages.is_empty(), "the list is empty");
+                ensure!(!self.options.raw, "roles need the chat template, which --raw leaves out");
+                self.chat.encode_messages(messages)?
+            }
+        };
         let (length, context) = (tokens.len(), self.config.max_position_embeddings);
         ensure!(
             length <= context,
@@ -146,8 +160,18 @@ impl OpenModel<'_> {
         Ok(model)
     }
 
-    pub fn runner<'m>(&self, model: &'m Llama) -> GraphRunner<'m> {
-        if self.options.no_graphs { model.runner().max_graphs(0) } else { model.runner() }
+    pub fn engine<'m>(&self, model: &'m Llama, cache: KvCache) -> Result<Engine<'m>> {
+        let config = SchedulerConfig::new(self.config.vocab_size)
+            .context(self.config.max_position_embeddings)
+            .step_tokens(model.step_tokens())
+            .max_running(model.step_tokens());
+        let runner =
+            if self.options.no_graphs { model.runner().max_graphs(0) } else { model.runner() };
+        Ok(Engine {
+            scheduler: Scheduler::new(cache, config)?,
+            runner,
+            drafter: self.options.draft,
+        })
     }
 }
 

@@ -1,12 +1,15 @@
-//! A request's sampling settings, under OpenAI's names: the flags of `generate`, and the fields of a
+//! A request's settings, under OpenAI's names: the flags of `generate`, and the fields of a
 //! line of `batch`.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail};
-use candle_decode::sampler::{Sample, Sampler, SamplingParams};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use anyhow::{Context, Result, bail, ensure};
+use candle_decode::sampler::{Sampler, SamplingParams};
+use candle_decode::scheduler::Request;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use super::chat::Chat;
 
 pub const DEFAULT_MAX_TOKENS: usize = 256;
 const DEFAULT_TEMPERATURE: f32 = 0.6;
@@ -17,6 +20,10 @@ pub struct Settings {
     /// Stop after this many new tokens [default: 256]
     #[arg(long)]
     pub max_tokens: Option<usize>,
+    /// End the answer before this text; may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[serde(default, deserialize_with = "one_or_more")]
+    stop: Vec<String>,
     /// 0 always takes the likeliest token [default: 0.6]
     #[arg(long)]
     temperature: Option<f32>,
@@ -57,8 +64,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Tokens from `vocabulary` on are padding.
-    pub fn sampler(&self, prompt: &[u32], vocabulary: usize) -> Result<Sampler> {
+    /// The request, but for its `max_tokens`, which depend on the room that the prompt leaves.
+    pub fn request(&self, prompt: Vec<u32>, chat: &Chat) -> Result<Request> {
         let params = SamplingParams::default()
             .temperature(self.temperature.unwrap_or(DEFAULT_TEMPERATURE))
             .top_k(self.top_k.unwrap_or(0))
@@ -69,9 +76,17 @@ impl Settings {
             .presence_penalty(self.presence_penalty.unwrap_or(0.0))
             .logit_bias(self.logit_bias.clone().unwrap_or_default())
             .banned_tokens(self.banned_tokens.clone().unwrap_or_default())
-            .vocabulary(vocabulary);
+            .vocabulary(chat.vocabulary);
         let params = self.alternatives()?.into_iter().fold(params, SamplingParams::logprobs);
-        Ok(Sampler::new(params, self.seed.unwrap_or(0))?.with_prompt(prompt))
+        // The scheduler checks these too, but only once the weights have been fetched.
+        Sampler::new(params.clone(), 0)?;
+        let request = Request::new(prompt).sampling(params).seed(self.seed.unwrap_or(0));
+        Ok(request.end_tokens(chat.end_tokens.iter().copied()))
+    }
+
+    pub fn stops(&self) -> Result<Vec<String>> {
+        ensure!(!self.stop.contains(&String::new()), "`stop` has an empty string, expected text");
+        Ok(self.stop.clone())
     }
 
     /// OpenAI's chat API has a flag and a number, and its completions API only a number.
@@ -93,11 +108,10 @@ impl Settings {
     }
 }
 
-/// An entry for each sample that has a log-probability.
-pub fn logprobs(samples: &[Sample]) -> Vec<Value> {
-    let entries = samples.iter().filter_map(|sample| {
-        let top = sample.top_logprobs().iter().map(|(token, logprob)| json!({"token": token, "logprob": logprob}));
-        Some(json!({"token": sample.token(), "logprob": sample.logprob()?, "top_logprobs": top.collect::<Value>()}))
-    });
-    entries.collect()
+fn one_or_more<'de, D: Deserializer<'de>>(field: D) -> Result<Vec<String>, D::Error> {
+    match Value::deserialize(field)? {
+        Value::Null => Ok(Vec::new()),
+        Value::String(one) => Ok(vec![one]),
+        more => Vec::deserialize(more).map_err(serde::de::Error::custom),
+    }
 }

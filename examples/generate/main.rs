@@ -6,8 +6,6 @@
 
 #[path = "../common/mod.rs"]
 mod common;
-mod lookup;
-mod stream;
 #[cfg(test)]
 mod tests;
 
@@ -16,16 +14,17 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Error, Result};
-use candle_decode::graph::GraphRunner;
-use candle_decode::kv_cache::{Capacity, Draft, KvCache, SequenceId};
-use candle_decode::sampler::{Proposal, Sampler, Verdict};
+use anyhow::{Context, Result, ensure};
+use candle_decode::kv_cache::Capacity;
+use candle_decode::scheduler::FinishReason;
 use clap::Parser;
 use serde::Serialize;
 
-use common::llama::Llama;
-use common::options::{ModelOptions, finish, per_second};
-use common::settings::{DEFAULT_MAX_TOKENS, Settings, logprobs};
+use common::answer::Answer;
+use common::chat::{Message, Prompt};
+use common::lookup;
+use common::options::{ModelOptions, OpenModel, finish, per_second};
+use common::settings::{DEFAULT_MAX_TOKENS, Settings};
 
 /// Answers a prompt with a Llama that runs on candle-decode.
 #[derive(Parser)]
@@ -34,22 +33,16 @@ struct Args {
     /// The text to answer
     #[arg(long, allow_hyphen_values = true)]
     prompt: String,
+    /// A system message to put before the prompt
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
     #[command(flatten)]
     model: ModelOptions,
     #[command(flatten)]
     settings: Settings,
-    /// Guess several tokens, and check them in one forward pass
-    #[arg(long)]
-    draft: Option<Drafter>,
     /// Print one line of JSON in place of the streamed text
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Drafter {
-    /// From n-grams of the prompt and the answer
-    Lookup,
 }
 
 #[derive(Default, Serialize)]
@@ -99,99 +92,71 @@ fn main() -> ExitCode {
     finish(generate(&Args::parse(), &mut std::io::stdout().lock()))
 }
 
-struct Decoder<'a> {
-    model: &'a Llama,
-    runner: GraphRunner<'a>,
-    cache: KvCache,
-    sequence: SequenceId,
-    sampler: Sampler,
-}
-
-impl Decoder<'_> {
-    /// Feeds the last token of `text`, and drafts up to `depth` tokens beyond it. Returns how many it
-    /// drafted, and the verdict on them.
-    fn step(&mut self, text: &[u32], depth: usize) -> Result<(usize, Verdict)> {
-        let (tree, drafts) =
-            if depth > 0 { lookup::draft(text, depth)? } else { Default::default() };
-        let tokens = [&text[text.len() - 1..], &drafts].concat();
-        let mut step = self.cache.begin_draft_step(&[(self.sequence, tokens.len(), &tree)])?;
-        let logits = match tree.is_empty() {
-            true => self.runner.forward(&tokens, &mut step)?,
-            false => {
-                self.model.forward(&tokens, &Vec::from_iter(0..tokens.len() as u32), &mut step)?
-            }
-        };
-        step.commit()?;
-        let verdict = self.sampler.verify(Proposal::new(&tree, &drafts), &logits)?;
-        let draft = Draft {
-            length: text.len() + tree.len(),
-            drafted: tree.len(),
-            accepted: verdict.accepted(),
-        };
-        self.cache.keep_accepted(&[(self.sequence, draft)])?;
-        Ok((tree.len(), verdict))
-    }
-}
-
 fn generate(args: &Args, out: &mut impl Write) -> Result<Report> {
     let opened = args.model.open()?;
-    let ((mut text, room), chat) = (opened.encode(&args.prompt)?, &opened.chat);
-    let sampler = args.settings.sampler(&text, chat.vocabulary)?;
+    let (prompt, room) = encode(args, &opened)?;
+    let mut report = Report { prompt_tokens: prompt.len(), ..Report::default() };
     let max_tokens = args.settings.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS).min(room);
-    let cache_tokens = (text.len() + lookup::MOST_DRAFTS).saturating_add(max_tokens);
+    let request = args.settings.request(prompt, &opened.chat)?.max_tokens(max_tokens);
+    let mut answer = Answer::new(&opened.chat.tokenizer, args.settings.stops()?);
+
+    let cache_tokens = (report.prompt_tokens + lookup::MOST_DRAFTS).saturating_add(max_tokens);
     let model = opened.load(cache_tokens)?;
-    let mut cache = model.new_cache(Capacity::tokens(cache_tokens))?;
-    let (sequence, runner) = (cache.add_sequence()?, opened.runner(&model));
-    let mut decoder = Decoder { model: &model, runner, cache, sequence, sampler };
-
-    let mut report = Report { prompt_tokens: text.len(), ..Report::default() };
-    let mut stream = stream::TextStream::new(&chat.tokenizer);
-    let mut streamed = String::new();
-    let mut ended = false;
-    while !ended && report.tokens.len() < max_tokens {
+    let mut engine = opened.engine(&model, model.new_cache(Capacity::tokens(cache_tokens))?)?;
+    if max_tokens > 0 {
+        engine.scheduler.submit(&request)?;
+    }
+    while !engine.scheduler.is_idle() {
+        let is_prefill = report.forward_passes == 0;
         let start = Instant::now();
-        let mut samples;
-        if report.tokens.is_empty() {
-            let logits = decoder.model.feed(&mut decoder.cache, decoder.sequence, &text)?;
-            samples = vec![Sampler::sample_batch([&mut decoder.sampler], &logits)?.remove(0)?];
-            report.prefill_seconds = start.elapsed().as_secs_f64();
-        } else {
-            let depth =
-                args.draft.map_or(0, |Drafter::Lookup| max_tokens - report.tokens.len() - 1);
-            let (drafted, verdict) = decoder.step(&text, depth)?;
-            samples = verdict.samples().to_vec();
-            report.decode_seconds += start.elapsed().as_secs_f64();
-            report.drafted += drafted;
-            report.accepted += verdict.accepted().len();
-        }
+        let output = engine.step()?.pop();
+        let seconds =
+            if is_prefill { &mut report.prefill_seconds } else { &mut report.decode_seconds };
+        *seconds += start.elapsed().as_secs_f64();
+        // A long prompt takes several steps, and only the last has an output.
+        let Some(output) = output else { continue };
         report.forward_passes += 1;
-        if let Some(end) =
-            samples.iter().position(|sample| chat.end_tokens.contains(&sample.token()))
-        {
-            samples.truncate(end);
-            ended = true;
+        if !is_prefill {
+            let drew_end_token = matches!(output.finish, Some(FinishReason::EndToken(_)));
+            report.decoded += output.samples.len() + usize::from(drew_end_token);
         }
-        report.decoded = report.tokens.len() + samples.len() + usize::from(ended) - 1;
-        report.logprobs.extend(logprobs(&samples));
-        for token in samples.iter().map(|sample| sample.token()) {
-            text.push(token);
-            report.tokens.push(token);
-            if !args.json
-                && let Some(piece) = stream.push(token)?
-            {
-                write!(out, "{piece}")?;
-                out.flush()?;
-                streamed += &piece;
-            }
+
+        let id = output.answer;
+        let printed = answer.text().len();
+        // What was held back comes out before any error.
+        let ending = answer.extend(output);
+        if !args.json {
+            write!(out, "{}", &answer.text()[printed..])?;
+            out.flush()?;
+        }
+        if ending?.is_some() {
+            engine.scheduler.cancel_answer(id);
         }
     }
 
-    report.replayed_passes = decoder.runner.replayed_passes();
-    report.text = chat.tokenizer.decode(&report.tokens, true).map_err(Error::msg)?;
+    let stats = engine.scheduler.stats();
+    let report = Report {
+        tokens: answer.tokens(),
+        text: answer.text().into(),
+        logprobs: answer.logprobs(),
+        replayed_passes: engine.runner.replayed_passes(),
+        drafted: stats.fed_drafts as usize,
+        accepted: stats.accepted_drafts as usize,
+        ..report
+    };
     if args.json {
-        writeln!(out, "{}", serde_json::to_string(&report)?)?;
-    } else {
-        writeln!(out, "{}", report.text.strip_prefix(&streamed).unwrap_or_default())?;
+        write!(out, "{}", serde_json::to_string(&report)?)?;
     }
+    writeln!(out)?;
     Ok(report)
+}
+
+/// The prompt's tokens, and how many new ones the model's context has room for.
+fn encode(args: &Args, model: &OpenModel<'_>) -> Result<(Vec<u32>, usize)> {
+    let Some(system) = &args.system else {
+        return model.encode(&Prompt::Text(args.prompt.clone()));
+    };
+    ensure!(!args.prompt.is_empty(), "the prompt is empty");
+    let messages = vec![Message::new("system", system), Message::new("user", &args.prompt)];
+    model.encode(&Prompt::Messages(messages)).context("--system and --prompt")
 }

@@ -20,8 +20,8 @@ use crate::common::gguf::dequantized::Dequantized;
 use crate::common::gguf::writing::Contents;
 use crate::common::gguf::{Gguf, GgufWeights};
 use crate::common::llama::Llama;
+use crate::common::stream::TextStream;
 use crate::common::tiny;
-use crate::stream::TextStream;
 
 const PARTS: [&str; 2] = ["tiny-00001-of-00002.gguf", "tiny-00002-of-00002.gguf"];
 
@@ -123,6 +123,16 @@ fn an_invalid_byte_after_a_valid_one_does_not_end_the_stream() -> Result<()> {
         text.extend(stream.push(tokenizer.token_to_id(name).unwrap())?);
     }
     assert_eq!(text, "a\u{fffd}\u{fffd} bé a");
+    Ok(())
+}
+
+#[test]
+fn a_stop_string_of_byte_tokens_ends_the_answer_at_once() -> Result<()> {
+    let model = made_by_llama_cpp(PARTS[0]);
+    let byte = Gguf::open(&model)?.tokenizer(448)?.token_to_id("<0x7E>").unwrap();
+    let flags = format!(r#"--raw --device cpu --stop ~~ --logit-bias {{"{byte}":100}}"#);
+    let (report, printed) = run(&model, "a", &flags)?;
+    assert_eq!((&report.tokens[..], &printed[..]), (&[byte; 2][..], "\n"));
     Ok(())
 }
 

@@ -4,3 +4,4 @@ mod gguf;
 mod logits;
 mod ported;
 mod program;
+mod stops;

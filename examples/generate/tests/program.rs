@@ -197,6 +197,19 @@ fn applies_the_chat_template_unless_raw() -> Result<()> {
 }
 
 #[test]
+fn a_system_message_comes_before_the_prompt() -> Result<()> {
+    let model = tiny::folder()?;
+    let path = model.path();
+    let expected = run(path, "system:terse;user:hello;", "--max-tokens 12")?.0.tokens;
+    assert_fails(path, "hello", "--system terse", "template");
+    let template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}";
+    std::fs::write(path.join("chat_template.jinja"), template)?;
+    assert_eq!(tokens(path, "--system terse")?, expected);
+    assert_fails(path, "hello", "--system terse --raw", "--raw");
+    Ok(())
+}
+
+#[test]
 fn loads_shards() -> Result<()> {
     let model = tiny::folder()?;
     let path = model.path();

@@ -1,5 +1,7 @@
 //! The program on a tiny model in a folder.
 
+mod serving;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 

@@ -4,6 +4,7 @@ use anyhow::{Error, Result};
 use tokenizers::{Tokenizer, step_decode_stream};
 
 /// The pieces add up to a beginning of what decoding all tokens at once gives.
+#[derive(Clone)]
 pub struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
     /// Tokens whose text a later token can still change.
@@ -29,6 +30,15 @@ impl<'a> TextStream<'a> {
         if !self.tokenizer.id_to_token(token).is_some_and(ends_run) {
             return Ok(None);
         }
+        self.settle()
+    }
+
+    /// The text of the held tokens, if no other token were to follow.
+    pub fn peek(&self) -> Result<Option<String>> {
+        if self.held.is_empty() { Ok(None) } else { self.clone().settle() }
+    }
+
+    fn settle(&mut self) -> Result<Option<String>> {
         let Self { tokenizer, held, ids, prefix, prefix_index } = self;
         step_decode_stream(tokenizer, std::mem::take(held), true, ids, prefix, prefix_index)
             .map_err(Error::msg)
