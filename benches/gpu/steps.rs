@@ -9,7 +9,7 @@ use candle_nn::var_builder::SimpleBackend;
 use serde_json::json;
 
 use crate::common::config::Config;
-use crate::common::llama::Llama;
+use crate::common::decoder::Decoder;
 use crate::data::{fill, normal};
 use crate::table::Table;
 use crate::timing::wall;
@@ -46,7 +46,7 @@ impl SimpleBackend for RandomWeights {
 
 struct Model {
     config: Config,
-    llama: Llama,
+    llama: Decoder,
 }
 
 impl Model {
@@ -60,7 +60,7 @@ impl Model {
         }))?;
         let weights =
             VarBuilder::from_backend(Box::new(RandomWeights), DType::BF16, table.device.clone());
-        Ok(Self { llama: Llama::load(&config, &weights)?, config })
+        Ok(Self { llama: Decoder::load(&config, &weights)?, config })
     }
 
     /// No step is committed, so each has the same context.
@@ -69,8 +69,8 @@ impl Model {
         let [sequences, past, new] = sizes.map(|size| table.size(size));
         let mut cache =
             llama.new_cache(Capacity::tokens(sequences * (past + new).next_multiple_of(32)))?;
-        let rows = normal((past + 1, config.kv_heads(), config.head_dim()), 1.0, &table.device)?;
-        let ids = fill(&mut cache, config.num_hidden_layers, sequences, &rows.narrow(0, 0, past)?)?;
+        let rows = normal((past + 1, config.kv_heads, config.head_dim), 1.0, &table.device)?;
+        let ids = fill(&mut cache, config.layers(), sequences, &rows.narrow(0, 0, past)?)?;
         let shares = Vec::from_iter(ids.into_iter().map(|id| (id, new)));
         let mut runner = llama.runner().max_graphs(with_graphs.into());
         let mut samplers =

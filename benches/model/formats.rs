@@ -13,9 +13,9 @@ use candle_decode::nn::QuantizedLinear;
 use serde_json::json;
 
 use crate::common::config::Config;
+use crate::common::decoder::Decoder;
 use crate::common::gguf::writing::Contents;
 use crate::common::gguf::{Gguf, GgufWeights};
-use crate::common::llama::Llama;
 use crate::llama_cpp::LlamaCpp;
 use crate::{Case, ROUNDS, median, peak_bytes, reading, with_case};
 
@@ -72,10 +72,10 @@ fn write_model(path: &Path, format: GgmlDType) -> Result<()> {
 }
 
 /// bf16 weights round their inputs, as llama.cpp's do.
-fn load(path: &Path) -> Result<Llama> {
+fn load(path: &Path) -> Result<Decoder> {
     let file = Gguf::open(path)?;
     let weights = GgufWeights { file: &file, dtype: DType::F16, device: &Device::Cpu };
-    let mut model = Llama::load(&file.config()?, &weights)?;
+    let mut model = Decoder::load(&file.config()?, &weights)?;
     model.round_activations();
     Ok(model)
 }
@@ -88,7 +88,7 @@ pub fn print_peak_memory(path: &Path) -> Result<()> {
         .into_iter()
         .try_for_each(|case| with_case(&model, &mut cache, case, |ours| ours().map(drop)))?;
     let config = config()?;
-    let token_bytes = config.num_hidden_layers * 2 * config.kv_heads() * config.head_dim() * 2;
+    let token_bytes = config.layers() * 2 * config.kv_heads * config.head_dim * 2;
     let needed = path.metadata()?.len() as f64 + (CACHE_TOKENS * token_bytes) as f64;
     println!("{}", peak_bytes().map_or("?".into(), |peak| format!("{:.2}×", peak / needed)));
     Ok(())

@@ -33,9 +33,9 @@ use candle_decode::kv_cache::{Capacity, KvCache, SequenceId};
 use candle_decode::sampler::{Sampler, SamplingParams};
 
 use common::config::Config;
+use common::decoder::Decoder;
 use common::files::{DEFAULT_MODEL, ModelFiles};
 use common::gguf::writing::Contents;
-use common::llama::Llama;
 use llama_cpp::LlamaCpp;
 use stock::Stock;
 
@@ -80,7 +80,7 @@ fn median(mut values: Vec<f64>) -> f64 {
 
 /// Tokens per second, sampling included. The sequences are left as they were.
 fn our_rate(
-    model: &Llama,
+    model: &Decoder,
     cache: &mut KvCache,
     sequences: &[SequenceId],
     case: Case,
@@ -108,7 +108,7 @@ fn our_rate(
 
 /// Calls `measure` with a way to time the case once.
 fn with_case<R>(
-    model: &Llama,
+    model: &Decoder,
     cache: &mut KvCache,
     case: Case,
     measure: impl FnOnce(&mut dyn FnMut() -> Result<f64>) -> Result<R>,
@@ -135,6 +135,8 @@ fn main() -> Result<()> {
     if let Some(path) = std::env::var_os(formats::MEASURED_FILE) {
         return formats::print_peak_memory(path.as_ref());
     }
+    // Cargo starts a benchmark in its package's folder, but paths are given from the repository's root.
+    std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
     let name = std::env::var("BENCH_MODEL").unwrap_or(DEFAULT_MODEL.into());
     let files = ModelFiles::new(&name)?;
     let filters: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
@@ -165,13 +167,12 @@ fn compare_real_model(
     let wants =
         |case: &str| filters.is_empty() || filters.iter().any(|filter| case.contains(filter));
     let config = Config::load(files)?;
-    let model = Llama::load(&config, &files.weights(DType::BF16, &Device::Cpu)?)?;
+    let model = Decoder::load(&config, &files.weights(DType::BF16, &Device::Cpu)?)?;
     let mut cache = model.new_cache(Capacity::tokens(CACHE_TOKENS))?;
-    let (hidden, kv) = (config.hidden_size, config.kv_heads() * config.head_dim());
+    let (hidden, kv) = (config.hidden_size, config.kv_heads * config.head_dim);
     let per_layer = hidden
-        * (2 * (config.num_attention_heads * config.head_dim() + kv)
-            + 3 * config.intermediate_size);
-    let streamed_bytes = 2 * (config.num_hidden_layers * per_layer + config.vocab_size * hidden);
+        * (2 * (config.num_attention_heads * config.head_dim + kv) + 3 * config.intermediate_size);
+    let streamed_bytes = 2 * (config.layers() * per_layer + config.vocab_size * hidden);
 
     // First, before anything else has taken memory.
     let mut lines = Vec::new();
@@ -179,9 +180,8 @@ fn compare_real_model(
         with_case(&model, &mut cache, CASES[1], |ours| ours())?;
         let embedding_bytes =
             if config.tie_word_embeddings { 0 } else { 2 * config.vocab_size * hidden };
-        let needed = (streamed_bytes
-            + embedding_bytes
-            + CACHE_TOKENS * config.num_hidden_layers * kv * 4) as f64;
+        let needed =
+            (streamed_bytes + embedding_bytes + CACHE_TOKENS * config.layers() * kv * 4) as f64;
         lines.extend(peak_bytes().map(|peak| {
             format!(
                 "\nPeak memory at a context of 4096 is {:.0} MB: {:.2}× the weights and the cache.",

@@ -8,10 +8,10 @@ use candle_decode::kv_cache::Capacity;
 
 use crate::common::chat::Chat;
 use crate::common::config::Config;
+use crate::common::decoder::Decoder;
 use crate::common::files::ModelFiles;
 use crate::common::gguf::dequantized::Dequantized;
 use crate::common::gguf::{Gguf, GgufWeights};
-use crate::common::llama::Llama;
 
 /// A text that never changes.
 const TEXT: &str = include_str!("../../LICENSE-APACHE");
@@ -22,7 +22,7 @@ fn text() -> String {
     TEXT.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-fn perplexity(model: &Llama, tokens: &[u32]) -> Result<f64> {
+fn perplexity(model: &Decoder, tokens: &[u32]) -> Result<f64> {
     let mut cache = model.new_cache(Capacity::tokens(PIECE))?;
     let sequence = cache.add_sequence()?;
     let mut surprise = 0.0;
@@ -46,8 +46,8 @@ pub fn run(paths: &[String]) -> Result<()> {
         let file = Gguf::open(path)?;
         let config = file.config()?;
         let tokens = file.tokenizer(config.vocab_size)?.encode(text(), true).map_err(Error::msg)?;
-        let ours = Llama::load(&config, &GgufWeights { file: &file, dtype: DType::F32, device })?;
-        let exact = perplexity(&Llama::load(&config, &Dequantized(&file))?, tokens.get_ids())?;
+        let ours = Decoder::load(&config, &GgufWeights { file: &file, dtype: DType::F32, device })?;
+        let exact = perplexity(&Decoder::load(&config, &Dequantized(&file))?, tokens.get_ids())?;
         let ours = perplexity(&ours, tokens.get_ids())?;
         let name = path.file_name().unwrap_or_default().display();
         println!("| {name} | {ours:.3} | {exact:.3} | {:+.2}% |", 100.0 * (ours / exact - 1.0));
@@ -59,7 +59,7 @@ pub fn run(paths: &[String]) -> Result<()> {
 pub fn by_cache_dtype(files: &ModelFiles, config: &Config) -> Result<()> {
     println!("| Cache | Perplexity | Difference |\n|---|--:|--:|");
     let tokens = Chat::load(files, config)?.encode(&text(), true)?;
-    let mut model = Llama::load(config, &files.weights(DType::F32, &Device::Cpu)?)?;
+    let mut model = Decoder::load(config, &files.weights(DType::F32, &Device::Cpu)?)?;
     let mut exact = None;
     for dtype in [DType::F32, DType::F16, DType::BF16, DType::F8E4M3] {
         model.cache_dtype = dtype;

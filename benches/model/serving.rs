@@ -17,9 +17,9 @@ use tokenizers::Tokenizer;
 
 use crate::common::chat::Chat;
 use crate::common::config::Config;
+use crate::common::decoder::Decoder;
 use crate::common::engine::Engine;
 use crate::common::files::ModelFiles;
-use crate::common::llama::Llama;
 use crate::stock::Stock;
 use crate::{ROUNDS, median};
 
@@ -78,7 +78,7 @@ fn workloads(tokenizer: &Tokenizer) -> [Workload; 3] {
 
 /// With `shares` false, each request has a cache key of its own.
 fn serve(
-    model: &Llama,
+    model: &Decoder,
     config: &Config,
     banned: &[u32],
     workload: &Workload,
@@ -151,7 +151,7 @@ fn serve_one_by_one(stock: &Stock, banned: &[u32], jobs: &[Job]) -> Result<Serve
 pub fn run(name: &str, files: &ModelFiles) -> Result<()> {
     let config = Config::load(files)?;
     let chat = Chat::load(files, &config)?;
-    let model = Llama::load(&config, &files.weights(DType::F32, &Device::Cpu)?)?;
+    let model = Decoder::load(&config, &files.weights(DType::F32, &Device::Cpu)?)?;
     let stock = Stock::load(files)?;
     let baseline = std::env::var_os("BASELINE_BATCH");
 

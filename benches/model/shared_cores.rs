@@ -10,8 +10,8 @@ use candle_decode::kv_cache::Capacity;
 use candle_decode::nn::Linear;
 
 use crate::common::config::Config;
+use crate::common::decoder::Decoder;
 use crate::common::files::ModelFiles;
-use crate::common::llama::Llama;
 use crate::{CASES, Case, ROUNDS, median, with_case};
 
 /// Names the work of a child process.
@@ -92,7 +92,7 @@ fn rate_in_child(setting: &Setting, last_prefix: &[&str]) -> Result<f64> {
 
 /// The tokens per second of all callers together.
 fn decode(files: &ModelFiles, callers: usize) -> Result<f64> {
-    let model = Llama::load(&Config::load(files)?, &files.weights(DType::BF16, &Device::Cpu)?)?;
+    let model = Decoder::load(&Config::load(files)?, &files.weights(DType::BF16, &Device::Cpu)?)?;
     let case = Case { tokens: CASES[0].tokens / callers, ..CASES[0] };
     let call = || {
         let mut cache = model.new_cache(Capacity::tokens(case.tokens))?;

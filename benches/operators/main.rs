@@ -15,6 +15,8 @@ mod scatter;
 mod table;
 
 fn main() -> candle_core::Result<()> {
+    // Cargo starts a benchmark in its package's folder, but paths are given from the repository's root.
+    std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
     reading::assert_equal_threads();
     let mut table = table::Table::new()?;
     rms_norm::rows(&mut table)?;

@@ -7,10 +7,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::common::chat::Prompt;
-use crate::common::settings::Settings;
+use crate::common::settings::{Settings, whole_number};
 
 /// All answers of a request run together, and no more than this do on the CPU.
-const MOST_ANSWERS: usize = 256;
+const MAX_ANSWERS: usize = 256;
 
 /// How a result refers to its request.
 #[derive(Clone)]
@@ -65,9 +65,9 @@ fn parse_fields(id: &Value, mut fields: Map<String, Value>) -> Result<Line> {
         (None, None) => bail!("`prompt` is missing, and so is `messages`"),
         (Some(_), Some(_)) => bail!("there are both `prompt` and `messages`, expected one of them"),
     };
-    let n = take("n").map(|n| match usize::deserialize(&n) {
-        Ok(n @ 1..=MOST_ANSWERS) => Ok(n),
-        _ => bail!("`n` is {n}, expected 1 to {MOST_ANSWERS}"),
+    let n = take("n").map(|n| match whole_number(&n) {
+        Ok(Some(n @ 1..=MAX_ANSWERS)) => Ok(n),
+        _ => bail!("`n` is {n}, expected 1 to {MAX_ANSWERS}"),
     });
     // One at a time first, because serde's errors do not name the field.
     for (name, value) in &fields {

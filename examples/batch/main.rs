@@ -25,8 +25,8 @@ use clap::Parser;
 use indicatif::ProgressBar;
 
 use common::answer::{Answer, Ending};
-use common::llama::Llama;
-use common::options::{ModelOptions, OpenModel, finish};
+use common::console::{Stdout, finish};
+use common::options::{ModelOptions, OpenModel};
 use job::Job;
 use lines::{Line, Origin};
 use results::{Label, Results, Summary};
@@ -58,7 +58,7 @@ impl Args {
 }
 
 fn main() -> ExitCode {
-    finish(serve(&Args::parse(), &mut std::io::stdout().lock()))
+    finish(serve(&Args::parse(), &mut Stdout))
 }
 
 fn serve(args: &Args, out: &mut impl Write) -> Result<Summary> {
@@ -79,14 +79,15 @@ fn serve_file(args: &Args, file: &[u8], out: &mut impl Write) -> Result<Summary>
     for line in lines::read(file) {
         jobs.extend(admit(line?, &opened, limit.unwrap_or(usize::MAX), &mut results)?);
     }
-    let Some(longest) = jobs.iter().map(Job::least_cache_tokens).max() else {
+    let Some(longest) = jobs.iter().map(Job::min_cache_tokens).max() else {
         return Ok(results.summary);
     };
-    let model = opened.load(longest)?;
     let cache = match limit {
-        Some(tokens) => new_cache(&model, tokens)?,
-        None => cache_for(&mut jobs, longest, &model, &mut results)?,
+        Some(tokens) => new_cache(&opened, tokens)?,
+        None => cache_for(&mut jobs, longest, &opened, &mut results)?,
     };
+    // Jobs for which there was no memory are gone by now.
+    let model = opened.load(jobs.iter().map(Job::min_cache_tokens).fold(1, usize::max))?;
 
     results.progress = ProgressBar::new(jobs.iter().map(|job| job.answers() as u64).sum());
     let mut server = Server::new(opened.engine(&model, cache)?, &opened.chat.tokenizer, results);
@@ -107,8 +108,9 @@ fn serve_pipe(
 ) -> Result<Summary> {
     let opened = args.model.open()?;
     let cache_tokens = args.cache_tokens().unwrap_or(DEFAULT_CACHE_TOKENS);
+    let cache = new_cache(&opened, cache_tokens)?;
     let model = opened.load(cache_tokens)?;
-    let engine = opened.engine(&model, new_cache(&model, cache_tokens)?)?;
+    let engine = opened.engine(&model, cache)?;
     let mut server = Server::new(engine, &opened.chat.tokenizer, Results::new(out));
 
     // A read blocks, so it has a thread of its own.
@@ -140,7 +142,7 @@ fn admit(
     match line.and_then(|line| Job::new(origin.clone(), line, model, cache_tokens)) {
         Ok(job) if job.max_tokens > 0 => return Ok(Some(job)),
         Ok(job) => {
-            let empty = Answer::new(&model.chat.tokenizer, Vec::new());
+            let empty = Answer::new(&model.chat.tokenizer, None, Vec::new());
             for index in 0..job.answers() {
                 results.answer(Label::of_answer(&job, index), &empty, Ending::Length, 0)?;
             }
@@ -154,22 +156,22 @@ fn admit(
 fn cache_for(
     jobs: &mut Vec<Job>,
     longest: usize,
-    model: &Llama,
+    model: &OpenModel<'_>,
     results: &mut Results<'_>,
 ) -> Result<KvCache> {
-    let all_at_once = jobs.iter().map(Job::most_cache_tokens).fold(0, usize::saturating_add);
+    let all_at_once = jobs.iter().map(Job::max_cache_tokens).fold(0, usize::saturating_add);
     let error = match new_cache(model, all_at_once.min(DEFAULT_CACHE_TOKENS).max(longest)) {
         Err(error) if longest > DEFAULT_CACHE_TOKENS => error,
         cache => return cache,
     };
-    for job in jobs.extract_if(.., |job| job.least_cache_tokens() > DEFAULT_CACHE_TOKENS) {
-        let needed = job.least_cache_tokens();
+    for job in jobs.extract_if(.., |job| job.min_cache_tokens() > DEFAULT_CACHE_TOKENS) {
+        let needed = job.min_cache_tokens();
         let error = anyhow!("`prompt` and `max_tokens` need a cache of {needed} tokens: {error}");
         results.error(Label::of_line(job.origin), &error)?;
     }
     new_cache(model, DEFAULT_CACHE_TOKENS)
 }
 
-fn new_cache(model: &Llama, tokens: usize) -> Result<KvCache> {
-    Ok(model.new_cache(Capacity::tokens(tokens).page_size(PAGE_SIZE))?)
+fn new_cache(model: &OpenModel<'_>, tokens: usize) -> Result<KvCache> {
+    model.new_cache(Capacity::tokens(tokens).page_size(PAGE_SIZE))
 }

@@ -8,7 +8,7 @@ use indicatif::ProgressBar;
 use serde_json::{Value, json};
 
 use crate::common::answer::{Answer, Ending};
-use crate::common::options::{one_line, per_second};
+use crate::common::console::{one_line, per_second};
 use crate::job::Job;
 use crate::lines::Origin;
 

@@ -14,7 +14,7 @@ use crate::job::Job;
 use crate::results::{Label, Results, Summary, Totals};
 
 /// Further requests stay in their file or pipe, so memory does not grow with their number.
-const MOST_WAITING: usize = 1024;
+const MAX_WAITING: usize = 1024;
 
 pub struct Server<'a> {
     engine: Engine<'a>,
@@ -35,7 +35,7 @@ impl<'a> Server<'a> {
 
     /// How many more requests it takes before the next step.
     pub fn room(&self) -> usize {
-        MOST_WAITING.saturating_sub(self.engine.scheduler.stats().waiting)
+        MAX_WAITING.saturating_sub(self.engine.scheduler.stats().waiting)
     }
 
     pub fn submit(&mut self, job: Job) -> Result<()> {
@@ -44,7 +44,7 @@ impl<'a> Server<'a> {
             Err(error) => return self.results.error(Label::of_line(job.origin), &error.into()),
         };
         for index in 0..job.answers() {
-            let answer = Answer::new(self.tokenizer, job.stops.clone());
+            let answer = Answer::new(self.tokenizer, job.anchor, job.stops.clone());
             self.answers.insert(request.answer(index), (Label::of_answer(&job, index), answer));
         }
         Ok(())

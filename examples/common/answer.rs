@@ -1,6 +1,6 @@
 //! An answer as its reader gets it: tokens, text, and why it ended.
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use candle_decode::sampler::Sample;
 use candle_decode::scheduler::{FinishReason, Output};
 use serde_json::{Value, json};
@@ -18,7 +18,6 @@ pub enum Ending {
 }
 
 pub struct Answer<'a> {
-    tokenizer: &'a Tokenizer,
     stream: TextStream<'a>,
     /// These include the tokens of a stop string, but no end token.
     samples: Vec<Sample>,
@@ -26,9 +25,10 @@ pub struct Answer<'a> {
 }
 
 impl<'a> Answer<'a> {
-    pub fn new(tokenizer: &'a Tokenizer, stops: Vec<String>) -> Self {
-        let stream = TextStream::new(tokenizer);
-        Self { tokenizer, stream, samples: Vec::new(), text: StoppedText::new(stops) }
+    /// `anchor` is the [`anchor`](super::stream::anchor) of the prompt.
+    pub fn new(tokenizer: &'a Tokenizer, anchor: Option<u32>, stops: Vec<String>) -> Self {
+        let stream = TextStream::new(tokenizer, anchor);
+        Self { stream, samples: Vec::new(), text: StoppedText::new(stops) }
     }
 
     /// Takes the output's tokens as far as any stop string, and tells whether the answer has ended. The scheduler
@@ -49,8 +49,7 @@ impl<'a> Answer<'a> {
         }
         let Some(reason) = output.finish else { return Ok(None) };
         // The stream holds the last tokens back if they are bytes, or end inside a character.
-        let whole = self.tokenizer.decode(&self.tokens(), true).map_err(Error::msg)?;
-        self.text.push(whole.strip_prefix(self.text.all()).unwrap_or_default());
+        self.text.push(&self.stream.rest()?);
         self.text.close();
         match reason {
             _ if self.text.has_stopped() => Ok(Some(Ending::Stop)),

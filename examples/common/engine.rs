@@ -25,7 +25,7 @@ impl Engine<'_> {
         let mut drafts = Vec::new();
         if let Some(Drafter::Lookup) = self.drafter {
             for (answer, text) in self.scheduler.running() {
-                drafts.push((answer, lookup::draft(text, lookup::MOST_DRAFTS)?));
+                drafts.push((answer, lookup::draft(text, lookup::MAX_DRAFTS)?));
             }
         }
         let proposals =

@@ -1,26 +1,26 @@
 //! A model's files, from a local folder or the Hugging Face Hub.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
-use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClientSync, HFError};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::hub::{Hub, HubSettings};
 use super::shards::Shards;
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const SINGLE_WEIGHTS: &str = "model.safetensors";
+pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 pub struct ModelFiles {
     model: String,
-    /// `None` for a folder.
-    hub: Option<HFClientSync>,
+    /// A folder has none.
+    hub: Option<Hub>,
 }
 
 impl ModelFiles {
@@ -30,7 +30,10 @@ impl ModelFiles {
             && model.split('/').all(|part| part.starts_with(char::is_alphanumeric));
         let hub = match Path::new(model) {
             folder if folder.is_dir() => None,
-            other if is_id && !other.exists() => Some(HFClientSync::new()?),
+            other if is_id && !other.exists() => {
+                let hub = Hub::open(model, HubSettings::from_env()?);
+                Some(hub.with_context(|| format!("cannot fetch `{model}`"))?)
+            }
             _ => bail!(
                 "model `{model}` is neither a GGUF file, a folder nor an ID such as {DEFAULT_MODEL}"
             ),
@@ -40,107 +43,77 @@ impl ModelFiles {
 
     /// The path of a file that the model may lack.
     pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
-        let Some(hub) = &self.hub else {
-            return Ok(Some(Path::new(&self.model).join(name)).filter(|path| path.is_file()));
+        let path = match &self.hub {
+            Some(hub) => hub
+                .find(name)
+                .with_context(|| format!("cannot fetch {name} of `{}`", self.model))?,
+            None => Some(Path::new(&self.model).join(name)).filter(|path| path.is_file()),
         };
-        let (owner, repository) = hf_hub::split_id(&self.model);
-        let repository = hub.model(owner, repository);
-        let file = || repository.download_file().filename(name);
-        // The cache comes first, so that a second run is quick and works offline.
-        let found = match file().local_files_only(true).send() {
-            Err(HFError::LocalEntryNotFound { .. }) => {
-                let bar = DownloadBar { name: name.to_owned(), bar: OnceLock::new() };
-                file().progress(Progress::new(bar)).send()
-            }
-            cached => cached,
-        };
-        match found {
-            Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. }) => Ok(None),
-            // Offline, a model that was fetched before has all the optional files that it will get.
-            Err(HFError::Request { .. }) if self.is_cached(hub) => Ok(None),
-            Err(error) => {
-                Err(error).with_context(|| format!("cannot fetch {name} of `{}`", self.model))
-            }
-        }
-    }
-
-    fn is_cached(&self, hub: &HFClientSync) -> bool {
-        let (owner, repository) = hf_hub::split_id(&self.model);
-        let repository = hub.model(owner, repository);
-        ["model.safetensors", "model.safetensors.index.json"].into_iter().any(|name| {
-            repository.download_file().filename(name).local_files_only(true).send().is_ok()
-        })
+        path.iter().try_for_each(|path| refuse_lfs_pointer(path))?;
+        Ok(path)
     }
 
     pub fn require(&self, name: &str) -> Result<PathBuf> {
         self.find(name)?.with_context(|| format!("cannot find {name} of model `{}`", self.model))
     }
 
-    /// The contents of an optional JSON file, or `null`.
-    pub fn json_or_null(&self, name: &str) -> Result<serde_json::Value> {
-        self.find(name)?.map_or(Ok(serde_json::Value::Null), |path| read_json(&path))
+    /// The contents of an optional JSON file, or an empty object.
+    pub fn optional_json(&self, name: &str) -> Result<serde_json::Value> {
+        let object: Option<serde_json::Map<_, _>> =
+            self.find(name)?.map(|path| read_json(&path)).transpose()?;
+        Ok(object.unwrap_or_default().into())
     }
 
     /// The weights, from one safetensors file or from shards.
-    pub fn weights(&self, dtype: DType, device: &Device) -> Result<VarBuilder<'static>> {
+    pub fn shards(&self) -> Result<Shards> {
         #[derive(Deserialize)]
         struct Index {
             weight_map: HashMap<String, String>,
         }
-        let paths = if let Some(whole) = self.find("model.safetensors")? {
-            vec![whole]
-        } else if let Some(index) = self.find("model.safetensors.index.json")? {
-            let shards: BTreeSet<_> =
-                read_json::<Index>(&index)?.weight_map.into_values().collect();
-            shards.iter().map(|shard| self.require(shard)).collect::<Result<_>>()?
+        let mut places = HashMap::new();
+        let mut paths = BTreeMap::new();
+        if let Some(whole) = self.find(SINGLE_WEIGHTS)? {
+            paths.insert(SINGLE_WEIGHTS.to_owned(), whole);
+        } else if let Some(index) = self.find(WEIGHTS_INDEX)? {
+            places = read_json::<Index>(&index)?.weight_map;
+            for shard in BTreeSet::from_iter(places.values()) {
+                paths.insert(shard.clone(), self.require(shard)?);
+            }
         } else {
-            bail!(
-                "cannot find model.safetensors or model.safetensors.index.json of model `{}`",
-                self.model
-            );
-        };
-        let shards = Shards::open(paths)
-            .with_context(|| format!("cannot read the safetensors of `{}`", self.model))?;
-        Ok(VarBuilder::from_backend(Box::new(shards), dtype, device.clone()))
+            bail!("cannot find {SINGLE_WEIGHTS} or {WEIGHTS_INDEX} of model `{}`", self.model);
+        }
+        Shards::open(&paths, &places)
+            .with_context(|| format!("cannot read the safetensors of `{}`", self.model))
     }
+
+    #[allow(dead_code, reason = "tests and benchmarks take the weights as they are")]
+    pub fn weights(&self, dtype: DType, device: &Device) -> Result<VarBuilder<'static>> {
+        Ok(self.shards()?.into_weights(dtype, device))
+    }
+}
+
+/// A clone that was made without Git LFS has a few lines of text in place of each large file.
+pub fn refuse_lfs_pointer(path: &Path) -> Result<()> {
+    const POINTER: [u8; 23] = *b"version https://git-lfs";
+    let mut start = [0; POINTER.len()];
+    // A file that cannot be read is reported by its reader.
+    _ = std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut start));
+    ensure!(
+        start != POINTER,
+        "{} is a Git LFS pointer: fetch its contents with `git lfs pull`",
+        path.display()
+    );
+    Ok(())
+}
+
+/// A text file in UTF-8, without any byte-order mark.
+pub fn read_text(path: &Path) -> Result<String> {
+    let text =
+        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let read = || -> Result<T> {
-        let text = std::fs::read_to_string(path)?;
-        Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
-    };
-    read().with_context(|| format!("cannot read {}", path.display()))
-}
-
-struct DownloadBar {
-    name: String,
-    /// Made when the download starts, so that a missing file draws nothing.
-    bar: OnceLock<ProgressBar>,
-}
-
-impl ProgressHandler for DownloadBar {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else { return };
-        match (event, self.bar.get()) {
-            (DownloadEvent::Start { total_bytes, .. }, None) => {
-                let style =
-                    ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
-                let bar = ProgressBar::new(*total_bytes)
-                    .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
-                    .with_message(self.name.clone())
-                    .with_finish(ProgressFinish::AndClear);
-                _ = self.bar.set(bar);
-            }
-            (DownloadEvent::Progress { files }, Some(bar)) => {
-                files.iter().for_each(|file| bar.set_position(file.bytes_completed));
-            }
-            (DownloadEvent::AggregateProgress { bytes_completed, .. }, Some(bar)) => {
-                bar.set_position(*bytes_completed);
-            }
-            (DownloadEvent::Complete, Some(bar)) => bar.finish_and_clear(),
-            _ => {}
-        }
-    }
+    serde_json::from_str(&read_text(path)?)
+        .with_context(|| format!("cannot read {}", path.display()))
 }

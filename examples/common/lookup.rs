@@ -7,7 +7,7 @@ use candle_decode::DraftTree;
 const SHORTEST_MATCH: usize = 3;
 /// A match is trusted for one token less than its length, so this also bounds a branch.
 const LONGEST_MATCH: usize = 12;
-pub const MOST_DRAFTS: usize = 14;
+pub const MAX_DRAFTS: usize = 14;
 
 /// A tree of at most `depth` levels, and its tokens. It branches where earlier occurrences differ.
 pub fn draft(text: &[u32], depth: usize) -> Result<(DraftTree, Vec<u32>)> {
@@ -25,7 +25,7 @@ pub fn draft(text: &[u32], depth: usize) -> Result<(DraftTree, Vec<u32>)> {
         let mut parent = None;
         for &token in text[next..].iter().take(depth.min(len - 1)) {
             parent = match drafts.iter().position(|&known| known == (parent, token)) {
-                None if drafts.len() == MOST_DRAFTS => break,
+                None if drafts.len() == MAX_DRAFTS => break,
                 None => {
                     drafts.push((parent, token));
                     Some(drafts.len() - 1)

@@ -1,22 +1,21 @@
 //! The flags that choose a model, and what the programs do with them.
 
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
-use candle_decode::kv_cache::KvCache;
+use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache};
 use candle_decode::scheduler::{Scheduler, SchedulerConfig};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tokenizers::Tokenizer;
 
 use super::chat::{Chat, Prompt, read_tokenizer};
 use super::config::Config;
+use super::decoder::Decoder;
 use super::device::{self, DeviceName};
 use super::engine::{Drafter, Engine};
-use super::files::{DEFAULT_MODEL, ModelFiles};
+use super::files::{DEFAULT_MODEL, ModelFiles, refuse_lfs_pointer};
 use super::gguf::{Gguf, GgufWeights};
-use super::llama::Llama;
 
 #[derive(clap::Args)]
 pub struct ModelOptions {
@@ -99,6 +98,7 @@ impl ModelOptions {
 }
 
 fn open_gguf(path: &Path, tokenizer: Option<Tokenizer>) -> Result<(Source, Config, Chat)> {
+    refuse_lfs_pointer(path)?;
     let file = Gguf::open(path)?;
     let config = file.config()?;
     let chat = file.chat(&config, tokenizer)?;
@@ -129,7 +129,8 @@ impl OpenModel<'_> {
                 self.chat.encode_messages(messages)?
             }
         };
-        let (length, context) = (tokens.len(), self.config.max_position_embeddings);
+        let length = tokens.len();
+        let context = self.config.context;
         ensure!(
             length <= context,
             "the prompt has {length} tokens, more than the model's context of {context}"
@@ -142,27 +143,40 @@ impl OpenModel<'_> {
         Ok((tokens, context - length + 1))
     }
 
+    /// A cache is larger than the RoPE tables for as many tokens, so making it first refuses a size that
+    /// memory cannot hold before anything is computed.
+    pub fn new_cache(&self, capacity: Capacity) -> Result<KvCache> {
+        let dtype = self.options.cache_dtype.map_or(self.options.dtype, DType::from);
+        Ok(KvCache::new(
+            &CacheConfig::new(self.config.cache_layers(), dtype, capacity),
+            &self.device,
+        )?)
+    }
+
     /// The model for sequences of up to `tokens`. RoPE tables for its whole context could be vast.
-    pub fn load(&self, tokens: usize) -> Result<Llama> {
+    pub fn load(&self, tokens: usize) -> Result<Decoder> {
         let mut config = self.config.clone();
-        config.max_position_embeddings = config.max_position_embeddings.min(tokens);
+        config.context = config.context.min(tokens);
         let dtype = self.options.dtype;
         let device = &self.device;
         let model = match &self.source {
-            Source::Files(files) => Llama::load(&config, &files.weights(dtype, device)?),
-            Source::Gguf(file) => Llama::load(&config, &GgufWeights { file, dtype, device }),
+            Source::Files(files) => {
+                let mut shards = files.shards()?;
+                config.tie_word_embeddings = config.tie_word_embeddings && shards.tie()?;
+                Decoder::load(&config, &shards.into_weights(dtype, device))
+            }
+            Source::Gguf(file) => Decoder::load(&config, &GgufWeights { file, dtype, device }),
         };
         let mut model = model.context("cannot load the weights")?;
-        model.cache_dtype = self.options.cache_dtype.map_or(dtype, DType::from);
         if self.options.round_activations {
             model.round_activations();
         }
         Ok(model)
     }
 
-    pub fn engine<'m>(&self, model: &'m Llama, cache: KvCache) -> Result<Engine<'m>> {
+    pub fn engine<'m>(&self, model: &'m Decoder, cache: KvCache) -> Result<Engine<'m>> {
         let config = SchedulerConfig::new(self.config.vocab_size)
-            .context(self.config.max_position_embeddings)
+            .context(self.config.context)
             .step_tokens(model.step_tokens())
             .max_running(model.step_tokens());
         let runner =
@@ -173,24 +187,4 @@ impl OpenModel<'_> {
             drafter: self.options.draft,
         })
     }
-}
-
-/// Prints a summary or an error to standard error.
-pub fn finish(summary: Result<impl std::fmt::Display>) -> ExitCode {
-    match &summary {
-        Ok(summary) => eprintln!("{summary}"),
-        Err(error) => eprintln!("error: {}", one_line(error)),
-    }
-    summary.map_or(ExitCode::FAILURE, |_| ExitCode::SUCCESS)
-}
-
-/// The causes of an error, without the backtraces that candle appends under `RUST_BACKTRACE`.
-pub fn one_line(error: &Error) -> String {
-    let causes =
-        error.chain().map(|cause| cause.to_string().lines().next().unwrap_or("").to_owned());
-    causes.collect::<Vec<_>>().join(": ")
-}
-
-pub fn per_second(tokens: usize, seconds: f64) -> f64 {
-    if seconds > 0.0 { tokens as f64 / seconds } else { 0.0 }
 }

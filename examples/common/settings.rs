@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use candle_decode::sampler::{Sampler, SamplingParams};
 use candle_decode::scheduler::Request;
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde_json::{Number, Value};
 
 use super::chat::Chat;
 
@@ -19,7 +19,12 @@ const DEFAULT_TEMPERATURE: f32 = 0.6;
 pub struct Settings {
     /// Stop after this many new tokens [default: 256]
     #[arg(long)]
-    pub max_tokens: Option<usize>,
+    #[serde(default, deserialize_with = "whole_number")]
+    max_tokens: Option<usize>,
+    /// OpenAI's newer name of `max_tokens`, which it overrides.
+    #[arg(skip)]
+    #[serde(default, deserialize_with = "whole_number")]
+    max_completion_tokens: Option<usize>,
     /// End the answer before this text; may be given several times
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     #[serde(default, deserialize_with = "one_or_more")]
@@ -27,18 +32,20 @@ pub struct Settings {
     /// 0 always takes the likeliest token [default: 0.6]
     #[arg(long)]
     temperature: Option<f32>,
-    /// Draw from this many of the likeliest tokens; 0 is all
+    /// Draw from this many of the likeliest tokens; 0 and -1 are all
     #[arg(long)]
-    top_k: Option<usize>,
+    #[serde(default, deserialize_with = "whole_number")]
+    top_k: Option<i128>,
     /// Draw from the fewest tokens that hold this much probability
     #[arg(long)]
     top_p: Option<f32>,
     /// Draw from the tokens that are at least this likely, relative to the best
     #[arg(long)]
     min_p: Option<f32>,
-    /// The same seed and settings give the same answer [default: 0]
+    /// The same seed and settings give the same answer; -1 takes a random one [default: 0]
     #[arg(long)]
-    seed: Option<u64>,
+    #[serde(default, deserialize_with = "whole_number")]
+    seed: Option<i128>,
     /// Above 1, discourages the tokens of the prompt and the answer
     #[arg(long)]
     repetition_penalty: Option<f32>,
@@ -60,6 +67,7 @@ pub struct Settings {
     logprobs: Option<Value>,
     /// The number of alternatives, which implies --logprobs
     #[arg(long)]
+    #[serde(default, deserialize_with = "whole_number")]
     top_logprobs: Option<usize>,
 }
 
@@ -68,7 +76,7 @@ impl Settings {
     pub fn request(&self, prompt: Vec<u32>, chat: &Chat) -> Result<Request> {
         let params = SamplingParams::default()
             .temperature(self.temperature.unwrap_or(DEFAULT_TEMPERATURE))
-            .top_k(self.top_k.unwrap_or(0))
+            .top_k(self.top_k()?)
             .top_p(self.top_p.unwrap_or(1.0))
             .min_p(self.min_p.unwrap_or(0.0))
             .repetition_penalty(self.repetition_penalty.unwrap_or(1.0))
@@ -80,8 +88,32 @@ impl Settings {
         let params = self.alternatives()?.into_iter().fold(params, SamplingParams::logprobs);
         // The scheduler checks these too, but only once the weights have been fetched.
         Sampler::new(params.clone(), 0)?;
-        let request = Request::new(prompt).sampling(params).seed(self.seed.unwrap_or(0));
+        let request = Request::new(prompt).sampling(params).seed(self.seed()?);
         Ok(request.end_tokens(chat.end_tokens.iter().copied()))
+    }
+
+    pub fn max_tokens(&self) -> Option<usize> {
+        self.max_completion_tokens.or(self.max_tokens)
+    }
+
+    fn top_k(&self) -> Result<usize> {
+        match self.top_k.unwrap_or(0) {
+            -1 => Ok(0),
+            k => usize::try_from(k)
+                .ok()
+                .with_context(|| format!("`top_k` is {k}, expected -1, 0 or more")),
+        }
+    }
+
+    /// OpenAI's seeds are signed, and other servers take -1 as a wish for a random one.
+    fn seed(&self) -> Result<u64> {
+        match self.seed.unwrap_or(0) {
+            -1 => Ok(rand::random()),
+            seed => u64::try_from(seed)
+                .or(i64::try_from(seed).map(i64::cast_unsigned))
+                .ok()
+                .with_context(|| format!("`seed` is {seed}, expected a number of 64 bits")),
+        }
     }
 
     pub fn stops(&self) -> Result<Vec<String>> {
@@ -114,4 +146,17 @@ fn one_or_more<'de, D: Deserializer<'de>>(field: D) -> Result<Vec<String>, D::Er
         Value::String(one) => Ok(vec![one]),
         more => Vec::deserialize(more).map_err(serde::de::Error::custom),
     }
+}
+
+/// JSON has only one kind of number, so many programs write a whole one as 2.0.
+pub fn whole_number<'de, D: Deserializer<'de>, T: TryFrom<i128>>(
+    field: D,
+) -> Result<Option<T>, D::Error> {
+    let Some(number) = Option::<Number>::deserialize(field)? else { return Ok(None) };
+    let without_fraction = number.as_f64().filter(|value| value.fract() == 0.0);
+    let whole = number.as_i128().or(without_fraction.map(|value| value as i128));
+    let in_range = whole.and_then(|whole| T::try_from(whole).ok());
+    let refusal =
+        || serde::de::Error::custom(format!("{number} is not a whole number in its range"));
+    in_range.map(Some).ok_or_else(refusal)
 }

@@ -51,9 +51,4 @@ impl StoppedText {
     pub fn safe(&self) -> &str {
         &self.text[..self.safe]
     }
-
-    /// The text with what is held back.
-    pub fn all(&self) -> &str {
-        &self.text
-    }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde_json::{Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
@@ -59,6 +59,13 @@ pub fn random_weights(shapes: Vec<(String, Vec<usize>)>) -> Result<HashMap<Strin
         Ok((format!("{name}.weight"), Tensor::from_vec(values.collect(), dims, &Device::Cpu)?))
     });
     tensors.collect()
+}
+
+#[allow(dead_code, reason = "the tests of `batch` compare no logits")]
+pub fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f32) -> Result<()> {
+    let errors = (found.to_dtype(DType::F32)? - expected)?.flatten_all()?.to_vec1::<f32>()?;
+    assert_eq!(errors.iter().find(|error| !(0.0..=tolerance).contains(&error.abs())), None);
+    Ok(())
 }
 
 pub fn write_json(folder: &Path, name: &str, value: &Value) -> Result<()> {

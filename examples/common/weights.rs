@@ -5,20 +5,29 @@ use candle_core::{DType, Device, Module, Tensor};
 use candle_decode::nn::{Linear, QuantizedLinear};
 use candle_nn::VarBuilder;
 
-/// Weights under transformers' names, without the final `.weight`.
+/// One matrix of a fused projection.
+pub struct Part {
+    /// transformers' name of the layer, without the final `.weight`.
+    pub name: String,
+    pub outputs: usize,
+}
+
+/// Weights under transformers' names.
 pub trait Weights {
     /// The dtype of the cache, and on a GPU of the activations.
     fn dtype(&self) -> DType;
 
     fn device(&self) -> &Device;
 
-    /// Whether the rows of queries and keys are ordered so that RoPE turns neighbours, and not halves.
-    fn interleaves_rope(&self) -> bool;
+    /// Whether the weights went through llama.cpp's converter, which changes some of them.
+    fn are_converted(&self) -> bool;
 
+    /// A norm's weight or a bias, by its full name.
     fn vector(&self, name: &str, len: usize) -> Result<Tensor>;
 
-    /// One layer that computes the named matrices side by side. Each comes with its number of outputs.
-    fn projection(&self, inputs: usize, parts: &[(String, usize)]) -> Result<Projection>;
+    /// One layer that computes the matrices side by side, and adds `bias` to all their outputs.
+    fn projection(&self, inputs: usize, parts: &[Part], bias: Option<Tensor>)
+    -> Result<Projection>;
 }
 
 #[derive(Clone)]
@@ -61,18 +70,23 @@ impl Weights for VarBuilder<'_> {
         VarBuilder::device(self)
     }
 
-    fn interleaves_rope(&self) -> bool {
+    fn are_converted(&self) -> bool {
         false
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Tensor> {
-        Ok(self.pp(name).get(len, "weight")?)
+        Ok(self.get(len, name)?)
     }
 
-    fn projection(&self, inputs: usize, parts: &[(String, usize)]) -> Result<Projection> {
+    fn projection(
+        &self,
+        inputs: usize,
+        parts: &[Part],
+        bias: Option<Tensor>,
+    ) -> Result<Projection> {
         let weights =
-            parts.iter().map(|(name, outputs)| self.pp(name).get((*outputs, inputs), "weight"));
+            parts.iter().map(|part| self.pp(&part.name).get((part.outputs, inputs), "weight"));
         let weight = Tensor::cat(&weights.collect::<Result<Vec<_>, _>>()?, 0)?;
-        Ok(Projection::Float(Linear::new(weight, None)))
+        Ok(Projection::Float(Linear::new(weight, bias)))
     }
 }

@@ -1,4 +1,4 @@
-//! Answers a prompt with a Llama that runs on candle-decode.
+//! Answers a prompt with a model that runs on candle-decode.
 //!
 //! ```text
 //! cargo run --release --example generate -- --prompt "Why is the sky blue?"
@@ -21,12 +21,15 @@ use clap::Parser;
 use serde::Serialize;
 
 use common::answer::Answer;
-use common::chat::{Message, Prompt};
+use common::chat::Prompt;
+use common::console::{Stdout, finish, per_second};
 use common::lookup;
-use common::options::{ModelOptions, OpenModel, finish, per_second};
+use common::options::{ModelOptions, OpenModel};
 use common::settings::{DEFAULT_MAX_TOKENS, Settings};
+use common::stream;
+use common::template::Message;
 
-/// Answers a prompt with a Llama that runs on candle-decode.
+/// Answers a prompt with a model that runs on candle-decode.
 #[derive(Parser)]
 #[command(allow_negative_numbers = true)]
 struct Args {
@@ -89,20 +92,22 @@ impl fmt::Display for Report {
 }
 
 fn main() -> ExitCode {
-    finish(generate(&Args::parse(), &mut std::io::stdout().lock()))
+    finish(generate(&Args::parse(), &mut Stdout))
 }
 
 fn generate(args: &Args, out: &mut impl Write) -> Result<Report> {
     let opened = args.model.open()?;
     let (prompt, room) = encode(args, &opened)?;
     let mut report = Report { prompt_tokens: prompt.len(), ..Report::default() };
-    let max_tokens = args.settings.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS).min(room);
+    let max_tokens = args.settings.max_tokens().unwrap_or(DEFAULT_MAX_TOKENS).min(room);
+    let anchor = stream::anchor(&opened.chat.tokenizer, &prompt);
     let request = args.settings.request(prompt, &opened.chat)?.max_tokens(max_tokens);
-    let mut answer = Answer::new(&opened.chat.tokenizer, args.settings.stops()?);
+    let mut answer = Answer::new(&opened.chat.tokenizer, anchor, args.settings.stops()?);
 
-    let cache_tokens = (report.prompt_tokens + lookup::MOST_DRAFTS).saturating_add(max_tokens);
+    let cache_tokens = (report.prompt_tokens + lookup::MAX_DRAFTS).saturating_add(max_tokens);
+    let cache = opened.new_cache(Capacity::tokens(cache_tokens))?;
     let model = opened.load(cache_tokens)?;
-    let mut engine = opened.engine(&model, model.new_cache(Capacity::tokens(cache_tokens))?)?;
+    let mut engine = opened.engine(&model, cache)?;
     if max_tokens > 0 {
         engine.scheduler.submit(&request)?;
     }

@@ -110,7 +110,7 @@ fn bad_lines_fail_alone_and_name_their_line_and_field() -> Result<()> {
         (br#"{"id": 1}"#, "`prompt`"),
         (br#"{"id": 1, "prompt": 7}"#, "`prompt`"),
         (br#"{"id": 1, "prompt": ""}"#, "`prompt`"),
-        (br#"{"id": 1, "prompt": "a", "top_k": -1}"#, "`top_k`"),
+        (br#"{"id": 1, "prompt": "a", "top_k": -2}"#, "`top_k`"),
         (br#"{"id": 1, "prompt": "a", "min_p": 2}"#, "`min_p`"),
         (br#"{"id": 1, "prompt": "a", "temprature": 1}"#, "`temprature`"),
         (br#"{"id": 1, "prompt": "a", "top_logprobs": 1000}"#, "`top_logprobs`"),
@@ -136,6 +136,49 @@ fn bad_lines_fail_alone_and_name_their_line_and_field() -> Result<()> {
     assert!(lengths.eq(
         [("none", 0), ("full", 64), ("default", 62)].map(|(id, tokens)| (Some(id), Some(tokens)))
     ));
+    Ok(())
+}
+
+#[test]
+fn numbers_and_names_are_taken_as_other_servers_take_them() -> Result<()> {
+    let model = tiny::folder()?;
+    let tokens = |fields: &str| -> Result<Value> {
+        let line = format!(r#"{{"id": 1, "prompt": "hello", "temperature": 5, {fields}}}"#);
+        Ok(run(model.path(), line, "")?.1[0]["tokens"].clone())
+    };
+    let plain = tokens(r#""max_tokens": 20"#)?;
+    assert_eq!(plain.as_array().map(Vec::len), Some(20));
+    for fields in [
+        r#""max_tokens": 20.0, "top_k": -1, "seed": 0.0, "n": 1.0"#,
+        r#""max_completion_tokens": 20"#,
+        r#""max_completion_tokens": 20, "max_tokens": 3"#,
+    ] {
+        assert_eq!(tokens(fields)?, plain);
+    }
+    let seeded = |seed: &str| tokens(&format!(r#""max_tokens": 20, "seed": {seed}"#));
+    assert_eq!(seeded("-2")?, seeded("18446744073709551614")?);
+    assert_ne!(seeded("-1")?, seeded("-1")?);
+    assert!(tokens(r#""max_tokens": 2.5"#)?.is_null());
+    Ok(())
+}
+
+#[test]
+fn vast_requests_fail_alone_whatever_the_context() -> Result<()> {
+    let model = tiny::folder()?;
+    let mut config = tiny::config();
+    config["max_position_embeddings"] = i32::MAX.into();
+    tiny::write_json(model.path(), "config.json", &config)?;
+    let lines = [
+        json!({"id": 0, "prompt": "a".repeat(17 << 20)}),
+        json!({"id": 1, "prompt": "a", "max_tokens": 2_000_000_000}),
+        json!({"id": 2, "prompt": "a", "max_tokens": 2}),
+    ];
+    let results =
+        by_id(run(model.path(), lines.map(|line| line.to_string()).join("\n"), "--device cpu")?.1);
+    for (id, cause) in [(0, "17825792 bytes"), (1, "`max_tokens` need a cache")] {
+        assert!(results[&id]["error"].as_str().is_some_and(|error| error.contains(cause)));
+    }
+    assert_eq!(results[&2]["tokens"].as_array().map(Vec::len), Some(2));
     Ok(())
 }
 

@@ -5,15 +5,14 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use candle_decode::nn::Linear;
 
-use super::super::weights::{Projection, Weights};
+use super::super::weights::{Part, Projection, Weights};
 use super::Gguf;
-use super::llama::tensor_name;
 
 pub struct Dequantized<'a>(pub &'a Gguf);
 
 impl Dequantized<'_> {
     fn tensor(&self, name: &str) -> Result<Tensor> {
-        Ok(self.0.quantized(&tensor_name(name), &Device::Cpu)?.dequantize(&Device::Cpu)?)
+        Ok(self.0.quantized(&self.0.name_of(name)?, &Device::Cpu)?.dequantize(&Device::Cpu)?)
     }
 }
 
@@ -26,7 +25,7 @@ impl Weights for Dequantized<'_> {
         &Device::Cpu
     }
 
-    fn interleaves_rope(&self) -> bool {
+    fn are_converted(&self) -> bool {
         true
     }
 
@@ -34,8 +33,11 @@ impl Weights for Dequantized<'_> {
         self.tensor(name)
     }
 
-    fn projection(&self, _: usize, parts: &[(String, usize)]) -> Result<Projection> {
-        let parts = parts.iter().map(|(name, _)| self.tensor(name)).collect::<Result<Vec<_>>>()?;
-        Ok(Projection::Float(Linear::new(Tensor::cat(&parts, 0)?, None)))
+    fn projection(&self, _: usize, parts: &[Part], bias: Option<Tensor>) -> Result<Projection> {
+        let parts = parts
+            .iter()
+            .map(|part| self.tensor(&format!("{}.weight", part.name)))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(Projection::Float(Linear::new(Tensor::cat(&parts, 0)?, bias)))
     }
 }

@@ -3,7 +3,7 @@
 #[cfg(test)]
 pub mod dequantized;
 mod header;
-pub mod llama;
+mod model;
 mod tokenizer;
 mod weights;
 #[cfg(test)]

@@ -8,6 +8,7 @@ use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrap
 
 use super::super::chat::Chat;
 use super::super::config::Config;
+use super::super::template::Template;
 use super::Gguf;
 
 /// The values of `tokenizer.ggml.token_type`.
@@ -48,8 +49,14 @@ impl Gguf {
     pub fn chat(&self, config: &Config, tokenizer: Option<Tokenizer>) -> Result<Chat> {
         let tokenizer = tokenizer.map_or_else(|| self.tokenizer(config.vocab_size), Ok)?;
         let special = |name: &str| self.special_token(name, config.vocab_size);
-        let text = |name| Result::<_>::Ok(special(name)?.and_then(|id| tokenizer.id_to_token(id)));
-        let settings = json!({"bos_token": text("bos")?, "eos_token": text("eos")?});
+        let mut named = serde_json::Map::new();
+        for (key, name) in [("bos", "bos"), ("eos", "eos"), ("unknown", "unk"), ("padding", "pad")]
+        {
+            // Some converters write -1 as an unsigned number for an absent padding token.
+            let id = self.metadata.find::<usize>(&format!("tokenizer.ggml.{key}_token_id"))?;
+            let text = id.and_then(|id| tokenizer.id_to_token(id.try_into().ok()?));
+            named.extend(text.map(|text| (format!("{name}_token"), text.into())));
+        }
 
         let mut end_tokens = Vec::new();
         for name in ["eos", "eot", "eom"] {
@@ -57,8 +64,9 @@ impl Gguf {
         }
         let added = tokenizer.get_added_vocabulary().get_vocab();
         end_tokens.extend(END_TOKENS.into_iter().filter_map(|token| added.get(token)));
-        let template = self.metadata.find::<&str>("tokenizer.chat_template")?.map(str::to_owned);
-        Ok(Chat::new(tokenizer, config, end_tokens, settings, template))
+        let template = self.metadata.find::<&str>("tokenizer.chat_template")?;
+        let template = template.map(|source| Template::new(source, &named)).transpose()?;
+        Ok(Chat::new(tokenizer, config, end_tokens, template))
     }
 
     fn special_token(&self, name: &str, vocabulary: usize) -> Result<Option<u32>> {

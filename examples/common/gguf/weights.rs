@@ -6,10 +6,9 @@ use candle_core::{DType, Device, Tensor, WithDType};
 use candle_decode::nn::{Linear, QuantizedLinear};
 use half::{bf16, f16};
 
-use super::super::weights::{Projection, Weights};
+use super::super::weights::{Part, Projection, Weights};
 use super::Gguf;
 use super::header::Stored;
-use super::llama::tensor_name;
 
 /// The tensors of a file whose [`Gguf::config`] has checked their shapes.
 pub struct GgufWeights<'a> {
@@ -34,6 +33,7 @@ impl GgufWeights<'_> {
         &self,
         inputs: usize,
         parts: &[&Stored],
+        bias: Option<Tensor>,
     ) -> Result<Projection> {
         let outputs: usize = parts.iter().map(|part| part.dims[0]).sum();
         let mut values = vec![T::zeroed(); outputs * inputs];
@@ -44,7 +44,7 @@ impl GgufWeights<'_> {
             part.read_into(bytes)?;
         }
         let weight = Tensor::from_vec(values, (outputs, inputs), self.device)?;
-        Ok(Projection::Float(Linear::new(weight, None)))
+        Ok(Projection::Float(Linear::new(weight, bias)))
     }
 }
 
@@ -57,29 +57,40 @@ impl Weights for GgufWeights<'_> {
         self.device
     }
 
-    fn interleaves_rope(&self) -> bool {
+    fn are_converted(&self) -> bool {
         true
     }
 
     fn vector(&self, name: &str, _: usize) -> Result<Tensor> {
-        Ok(self.file.quantized(&tensor_name(name), &Device::Cpu)?.dequantize(self.device)?)
+        Ok(self.file.quantized(&self.file.name_of(name)?, &Device::Cpu)?.dequantize(self.device)?)
     }
 
-    fn projection(&self, inputs: usize, parts: &[(String, usize)]) -> Result<Projection> {
-        let names: Vec<_> = parts.iter().map(|(name, _)| tensor_name(name)).collect();
+    fn projection(
+        &self,
+        inputs: usize,
+        parts: &[Part],
+        bias: Option<Tensor>,
+    ) -> Result<Projection> {
+        let names = parts.iter().map(|part| self.file.name_of(&format!("{}.weight", part.name)));
+        let names = names.collect::<Result<Vec<_>>>()?;
         let stored = names.iter().map(|name| self.file.tensor(name)).collect::<Result<Vec<_>>>()?;
         let all_are = |dtype| stored.iter().all(|part| part.dtype == dtype);
         if all_are(GgmlDType::F32) {
-            self.floats::<f32>(inputs, &stored)
+            self.floats::<f32>(inputs, &stored, bias)
         } else if all_are(GgmlDType::F16) {
-            self.floats::<f16>(inputs, &stored)
+            self.floats::<f16>(inputs, &stored, bias)
         } else if all_are(GgmlDType::BF16) {
-            self.floats::<bf16>(inputs, &stored)
+            self.floats::<bf16>(inputs, &stored, bias)
         } else {
-            let layers = names.iter().map(|name| {
-                Ok(QuantizedLinear::new(self.file.quantized(name, self.device)?, None)?)
-            });
-            Ok(Projection::Quantized(QuantizedLinear::fuse(layers.collect::<Result<Vec<_>>>()?)?))
+            let mut layers = Vec::new();
+            let mut start = 0;
+            for (name, part) in names.iter().zip(parts) {
+                let bias =
+                    bias.as_ref().map(|bias| bias.narrow(0, start, part.outputs)).transpose()?;
+                layers.push(QuantizedLinear::new(self.file.quantized(name, self.device)?, bias)?);
+                start += part.outputs;
+            }
+            Ok(Projection::Quantized(QuantizedLinear::fuse(layers)?))
         }
     }
 }

@@ -11,17 +11,16 @@ use candle_nn::VarBuilder;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::logits::assert_close;
 use super::program::{assert_fails, run, tokens};
 use crate::common::chat::read_tokenizer;
 use crate::common::config::Config;
+use crate::common::decoder::Decoder;
 use crate::common::files::{DEFAULT_MODEL, ModelFiles, read_json};
 use crate::common::gguf::dequantized::Dequantized;
 use crate::common::gguf::writing::Contents;
 use crate::common::gguf::{Gguf, GgufWeights};
-use crate::common::llama::Llama;
 use crate::common::stream::TextStream;
-use crate::common::tiny;
+use crate::common::tiny::{self, assert_close};
 
 const PARTS: [&str; 2] = ["tiny-00001-of-00002.gguf", "tiny-00002-of-00002.gguf"];
 
@@ -99,11 +98,11 @@ fn a_file_from_llama_cpp_gives_the_ids_and_logprobs_of_the_original_libraries() 
         let logits = model.feed(&mut cache, sequence, &expected.ids[0])?.squeeze(0)?;
         Ok(candle_nn::ops::log_softmax(&logits, 0)?)
     };
-    let exact = logprobs(Llama::load(&config, &Dequantized(&file))?)?;
+    let exact = logprobs(Decoder::load(&config, &Dequantized(&file))?)?;
     // The expected figures have three decimals.
     assert_close(&exact, &Tensor::new(&expected.logprobs[..], device)?, 1e-3)?;
     let weights = GgufWeights { file: &file, dtype: DType::F32, device };
-    let error = (logprobs(Llama::load(&config, &weights)?)? - &exact)?;
+    let error = (logprobs(Decoder::load(&config, &weights)?)? - &exact)?;
     // Five products in a row each round their activations by about 0.5%, and attention magnifies that.
     let spread = |values: &Tensor| values.var(0)?.sqrt()?.to_scalar::<f32>();
     assert!(spread(&error)? < 0.025 * spread(&exact)?, "{}", spread(&error)? / spread(&exact)?);
@@ -117,12 +116,24 @@ fn a_file_from_llama_cpp_gives_the_ids_and_logprobs_of_the_original_libraries() 
 fn an_invalid_byte_after_a_valid_one_does_not_end_the_stream() -> Result<()> {
     let tokenizer = Gguf::open(&made_by_llama_cpp(PARTS[0]))?.tokenizer(448)?;
     let names = ["▁a", "<0x0A>", "<s>", "<0xF0>", "▁b", "<0xC3>", "<0xA9>", "▁a"];
-    let mut stream = TextStream::new(&tokenizer);
+    let mut stream = TextStream::new(&tokenizer, None);
     let mut text = String::new();
     for name in names {
         text.extend(stream.push(tokenizer.token_to_id(name).unwrap())?);
     }
     assert_eq!(text, "a\u{fffd}\u{fffd} bé a");
+    Ok(())
+}
+
+#[test]
+fn an_answer_keeps_the_space_between_it_and_its_prompt() -> Result<()> {
+    let model = made_by_llama_cpp(PARTS[0]);
+    let word = Gguf::open(&model)?.tokenizer(448)?.token_to_id("▁a").unwrap();
+    let flags = format!(r#"--raw --device cpu --max-tokens 2 --logit-bias {{"{word}":100}}"#);
+    for prompt in ["the", "🦙", "the</s>"] {
+        let (report, printed) = run(&model, prompt, &flags)?;
+        assert_eq!((&report.text[..], &printed[..]), (" a a", " a a\n"));
+    }
     Ok(())
 }
 

@@ -1,7 +1,9 @@
-//! Models against candle-transformers', and the program on a tiny model in a folder.
+//! The program on tiny models, in folders and in GGUF files.
 
+mod families;
+mod files;
 mod gguf;
-mod logits;
-mod ported;
+mod hub;
 mod program;
 mod stops;
+mod templates;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Parser;
 use serde_json::{Value, json};
 
-use crate::common::options::one_line;
+use crate::common::console::one_line;
 use crate::common::tiny::{self, write_json};
 use crate::{Args, Report, generate};
 
@@ -129,6 +129,22 @@ fn drafts_save_passes_and_change_no_token() -> Result<()> {
         assert_eq!(drafted.forward_passes + drafted.accepted, 60);
         assert!(drafted.accepted > 5 && drafted.to_string().contains("acceptance rate"));
     }
+    Ok(())
+}
+
+#[test]
+#[ignore = "downloads a model of 270 MB"]
+fn drafts_change_no_greedy_token_of_the_real_model() -> Result<()> {
+    let prompt = "a red fox runs, a red fox sleeps, a red fox runs, a red fox sleeps, a red";
+    let args =
+        ["generate", "--raw", "--prompt", prompt, "--temperature", "0", "--max-tokens", "16"];
+    let plain = generate(&Args::parse_from(args), &mut Vec::new())?;
+    let drafted = generate(
+        &Args::parse_from(args.into_iter().chain(["--draft", "lookup"])),
+        &mut Vec::new(),
+    )?;
+    assert_eq!(drafted.tokens, plain.tokens);
+    assert!(drafted.forward_passes < plain.forward_passes);
     Ok(())
 }
 

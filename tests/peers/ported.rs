@@ -9,8 +9,7 @@ use candle_nn::VarBuilder;
 use candle_transformers::models::{gemma2, qwen3};
 use serde_json::json;
 
-use super::logits::assert_close;
-use crate::common::tiny::random_weights;
+use crate::common::tiny::{assert_close, random_weights};
 
 const VOCABULARY: usize = 50;
 const HIDDEN: usize = 24;

@@ -1,44 +1,56 @@
-//! Llama over packed tokens, on candle-decode's layers.
+//! One decoder for every family, over packed tokens, on candle-decode's layers.
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_decode::graph::GraphRunner;
 use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape, SequenceId, Step};
 use candle_decode::nn::{Attention, RmsNorm};
-use candle_decode::{Rope, add_rms_norm, silu_mul};
+use candle_decode::{Rope, add_rms_norm};
 
 use super::config::Config;
-use super::weights::{Projection, Weights};
+use super::config::rope::RopeConfig;
+use super::layer::{Layer, load_norm};
+use super::weights::{Part, Projection, Weights};
 
-pub struct Llama {
+pub struct Decoder {
     embedding: Projection,
+    embedding_scale: Option<f64>,
     layers: Vec<Layer>,
     norm: RmsNorm,
     head: Projection,
-    cache_layer: LayerShape,
-    /// That of the weights, unless it is changed.
+    logit_cap: Option<f64>,
+    cache_layers: Vec<LayerShape>,
+    /// The dtype of the caches from [`Decoder::new_cache`]. At first it is that of the weights.
     pub cache_dtype: DType,
     vocabulary: usize,
     dtype: DType,
     device: Device,
 }
 
-impl Llama {
+impl Decoder {
     pub fn load(config: &Config, weights: &impl Weights) -> anyhow::Result<Self> {
         let hidden = config.hidden_size;
         // The largest matrices come first, since loading one holds it twice for a moment.
-        let table = |name: &str| weights.projection(hidden, &[(name.into(), config.vocab_size)]);
-        let embedding = table("model.embed_tokens")?;
-        let head = if config.tie_word_embeddings { embedding.clone() } else { table("lm_head")? };
-        let rope = rope(config, weights)?;
-        let layers = (0..config.num_hidden_layers).map(|index| {
-            Layer::load(config, weights, index, Attention::new(index).rope(rope.clone()))
-        });
+        let by_token = |name: &str| {
+            weights.projection(
+                hidden,
+                &[Part { name: name.into(), outputs: config.vocab_size }],
+                None,
+            )
+        };
+        let embedding = by_token("model.embed_tokens")?;
+        let head =
+            if config.tie_word_embeddings { embedding.clone() } else { by_token("lm_head")? };
+        let layers = attention_layers(config, weights)?.into_iter().enumerate();
+        let layers =
+            layers.map(|(index, attention)| Layer::load(config, weights, index, attention));
         Ok(Self {
             embedding,
+            embedding_scale: config.family.scales_embeddings.then(|| (hidden as f64).sqrt()),
             layers: layers.collect::<anyhow::Result<_>>()?,
-            norm: RmsNorm::new(weights.vector("model.norm", hidden)?, config.rms_norm_eps),
+            norm: load_norm(config, weights, "model.norm", hidden)?,
             head,
-            cache_layer: LayerShape::new(config.kv_heads(), config.head_dim()),
+            logit_cap: config.logit_cap.map(f64::from),
+            cache_layers: config.cache_layers(),
             cache_dtype: weights.dtype(),
             vocabulary: config.vocab_size,
             dtype: weights.dtype(),
@@ -48,14 +60,13 @@ impl Llama {
 
     /// Lets bf16 weights round their inputs, unless they are fused with weights of another format.
     pub fn round_activations(&mut self) {
-        let in_layers = self.layers.iter_mut().flat_map(|layer| {
-            [&mut layer.qkv, &mut layer.output, &mut layer.gate_and_up, &mut layer.down]
-        });
+        let in_layers = self.layers.iter_mut().flat_map(Layer::projections);
         in_layers.chain([&mut self.head]).for_each(Projection::round_activations);
     }
 
+    #[allow(dead_code, reason = "the programs make their cache before they load the model")]
     pub fn new_cache(&self, capacity: Capacity) -> Result<KvCache> {
-        let layers = vec![self.cache_layer; self.layers.len()];
+        let layers = self.cache_layers.clone();
         KvCache::new(&CacheConfig::new(layers, self.cache_dtype, capacity), &self.device)
     }
 
@@ -106,83 +117,28 @@ impl Llama {
         // On the CPU, f32 activations cost nothing beside smaller weights.
         let dtype = if self.device.is_cpu() { DType::F32 } else { self.dtype };
         let mut x = self.embedding.embedding(ids)?.to_dtype(dtype)?;
+        if let Some(scale) = self.embedding_scale {
+            x = (x * scale)?;
+        }
+        // Each sum into the residual is fused with the norm that follows it, even into the next layer.
         let mut norms = self.layers.iter().map(|layer| &layer.attention_norm);
         let mut normed = x.apply(norms.next().unwrap_or(&self.norm))?;
         for layer in &self.layers {
-            let (mut attended, next_norm) = (layer.attend(&normed, step)?, norms.next());
+            let mut attended = layer.attend(&normed, step)?;
+            let next_norm = norms.next();
             if let (None, Some(wanted)) = (next_norm, wanted) {
-                // The cache has all that it needs of the other tokens.
-                (x, attended) = (x.index_select(wanted, 0)?, attended.index_select(wanted, 0)?);
+                // After the last attention, the cache has all that it needs of the other tokens.
+                x = x.index_select(wanted, 0)?;
+                attended = attended.index_select(wanted, 0)?;
             }
-            (x, normed) = add_and_norm(&attended.apply(&layer.output)?, &x, &layer.mlp_norm)?;
+            (x, normed) = add_and_norm(&layer.attention_output(&attended)?, &x, &layer.mlp_norm)?;
             (x, normed) = add_and_norm(&layer.mlp(&normed)?, &x, next_norm.unwrap_or(&self.norm))?;
         }
-        normed.apply(&self.head)
-    }
-}
-
-struct Layer {
-    attention_norm: RmsNorm,
-    qkv: Projection,
-    attention: Attention,
-    output: Projection,
-    mlp_norm: RmsNorm,
-    gate_and_up: Projection,
-    down: Projection,
-    heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
-}
-
-impl Layer {
-    fn load(
-        config: &Config,
-        weights: &impl Weights,
-        index: usize,
-        attention: Attention,
-    ) -> anyhow::Result<Self> {
-        let hidden = config.hidden_size;
-        let inner = config.intermediate_size;
-        let heads = config.num_attention_heads;
-        let kv_heads = config.kv_heads();
-        let head_dim = config.head_dim();
-        let q = heads * head_dim;
-        let kv = kv_heads * head_dim;
-        let named = |name: &str| format!("model.layers.{index}.{name}");
-        let norm = |name| {
-            anyhow::Ok(RmsNorm::new(weights.vector(&named(name), hidden)?, config.rms_norm_eps))
-        };
-        let fused = |inputs, parts: &[(&str, usize)]| {
-            let parts = parts.iter().map(|&(name, outputs)| (named(name), outputs));
-            weights.projection(inputs, &parts.collect::<Vec<_>>())
-        };
-        let qkv = [("self_attn.q_proj", q), ("self_attn.k_proj", kv), ("self_attn.v_proj", kv)];
-        Ok(Self {
-            attention_norm: norm("input_layernorm")?,
-            qkv: fused(hidden, &qkv)?,
-            attention,
-            output: fused(q, &[("self_attn.o_proj", hidden)])?,
-            mlp_norm: norm("post_attention_layernorm")?,
-            gate_and_up: fused(hidden, &[("mlp.gate_proj", inner), ("mlp.up_proj", inner)])?,
-            down: fused(inner, &[("mlp.down_proj", hidden)])?,
-            heads,
-            kv_heads,
-            head_dim,
-        })
-    }
-
-    fn attend(&self, x: &Tensor, step: &mut Step<'_>) -> Result<Tensor> {
-        let (heads, kv_heads) = (self.heads, self.kv_heads);
-        let qkv = x.apply(&self.qkv)?.reshape(((), heads + 2 * kv_heads, self.head_dim))?;
-        let (q, k) = (qkv.narrow(1, 0, heads)?, qkv.narrow(1, heads, kv_heads)?);
-        let v = qkv.narrow(1, heads + kv_heads, kv_heads)?;
-        self.attention.forward(&q, &k, &v, step)?.flatten_from(1)
-    }
-
-    fn mlp(&self, x: &Tensor) -> Result<Tensor> {
-        let both = x.apply(&self.gate_and_up)?;
-        let inner = both.dim(1)? / 2;
-        silu_mul(&both.narrow(1, 0, inner)?, &both.narrow(1, inner, inner)?)?.apply(&self.down)
+        let logits = normed.apply(&self.head)?;
+        match self.logit_cap {
+            Some(cap) => (logits / cap)?.tanh()? * cap,
+            None => Ok(logits),
+        }
     }
 }
 
@@ -190,11 +146,29 @@ fn add_and_norm(update: &Tensor, residual: &Tensor, norm: &RmsNorm) -> Result<(T
     add_rms_norm(update, residual, norm.weight(), norm.eps() as f32)
 }
 
-fn rope(config: &Config, weights: &impl Weights) -> anyhow::Result<Rope> {
-    let from_frequencies = match weights.interleaves_rope() {
+/// The attention of each layer. Layers with the same RoPE share its tables.
+fn attention_layers(config: &Config, weights: &impl Weights) -> Result<Vec<Attention>> {
+    let make_tables = match weights.are_converted() && config.family.gguf_interleaves_rope {
         true => Rope::interleaved_from_frequencies,
         false => Rope::halves_from_frequencies,
     };
-    let positions = config.max_position_embeddings;
-    Ok(from_frequencies(&config.rope_frequencies()?, positions, weights.device())?)
+    let tables_of =
+        |rope: &RopeConfig| make_tables(&rope.frequencies, config.context, weights.device());
+    let global_tables = tables_of(&config.rope)?;
+    let local_tables = config.local_rope.as_ref().map(tables_of).transpose()?;
+    let layers = config.windows.iter().enumerate().map(|(index, &window)| {
+        let local = config.local_rope.as_ref().zip(local_tables.as_ref());
+        let (rope, tables) = window.and(local).unwrap_or((&config.rope, &global_tables));
+        let attention = Attention::new(index)
+            .rope(tables.clone())
+            .sliding_window(window)
+            .soft_cap(config.score_cap);
+        if config.score_scale.is_none() && rope.attention_factor == 1.0 {
+            return attention;
+        }
+        // Multiplying both queries and keys by YaRN's factor multiplies the scores by its square.
+        let scale = config.score_scale.unwrap_or((config.head_dim as f32).sqrt().recip());
+        attention.scale(scale * rope.attention_factor.powi(2))
+    });
+    Ok(layers.collect())
 }

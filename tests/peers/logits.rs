@@ -4,17 +4,18 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use candle_decode::DraftTree;
 use candle_decode::kv_cache::{Capacity, Draft};
+use candle_decode::sampler::SamplingParams;
+use candle_decode::scheduler::{Request, Scheduler, SchedulerConfig};
 use candle_nn::VarBuilder;
 use candle_transformers::models::llama as stock;
-use clap::Parser;
 use serde_json::{Value, json};
 
 use crate::common::chat::Chat;
 use crate::common::config::Config;
+use crate::common::decoder::Decoder;
+use crate::common::engine::Engine;
 use crate::common::files::{DEFAULT_MODEL, ModelFiles, read_json};
-use crate::common::llama::Llama;
-use crate::common::tiny;
-use crate::{Args, generate};
+use crate::common::tiny::{self, assert_close};
 
 fn load_stock(config: Value, vb: VarBuilder) -> Result<(stock::Llama, stock::Cache)> {
     let config = serde_json::from_value::<stock::LlamaConfig>(config)?.into_config(false);
@@ -29,12 +30,6 @@ fn tiny_weights(dtype: DType) -> Result<VarBuilder<'static>> {
 fn stock_logits(config: &Value, tokens: &[u32]) -> Result<Tensor> {
     let (model, mut cache) = load_stock(config.clone(), tiny_weights(DType::F32)?)?;
     Ok(model.forward(&Tensor::new(tokens, &Device::Cpu)?.unsqueeze(0)?, 0, &mut cache)?)
-}
-
-pub fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f32) -> Result<()> {
-    let errors = (found.to_dtype(DType::F32)? - expected)?.flatten_all()?.to_vec1::<f32>()?;
-    assert_eq!(errors.iter().find(|error| !(0.0..=tolerance).contains(&error.abs())), None);
-    Ok(())
 }
 
 fn tokens(count: u32) -> Vec<u32> {
@@ -53,7 +48,7 @@ fn whole_in_chunks_and_token_by_token() -> Result<()> {
     let tokens = tokens(300);
     for config in [tiny::config(), tied, scaled] {
         let expected = stock_logits(&config, &tokens)?;
-        let model = Llama::load(&Config::parse(config)?, &tiny_weights(DType::F32)?)?;
+        let model = Decoder::load(&Config::parse(config)?, &tiny_weights(DType::F32)?)?;
         let mut cache = model.new_cache(Capacity::tokens(300))?;
         let sequence = cache.add_sequence()?;
         assert_close(
@@ -76,7 +71,7 @@ fn prefill_and_decode_share_a_step_in_every_dtype() -> Result<()> {
     let expected =
         [stock_logits(&tiny::config(), &first)?, stock_logits(&tiny::config(), &second)?];
     for (dtype, tolerance) in [(DType::F32, 1e-4), (DType::F16, 0.03), (DType::BF16, 0.25)] {
-        let model = Llama::load(&Config::parse(tiny::config())?, &tiny_weights(dtype)?)?;
+        let model = Decoder::load(&Config::parse(tiny::config())?, &tiny_weights(dtype)?)?;
         let mut cache = model.new_cache(Capacity::dense(2, 9))?;
         let (decoding, prefilling) = (cache.add_sequence()?, cache.add_sequence()?);
         model.feed(&mut cache, decoding, &first[..8])?;
@@ -91,7 +86,7 @@ fn prefill_and_decode_share_a_step_in_every_dtype() -> Result<()> {
 fn logits_have_the_same_bits_alone_in_a_batch_and_in_any_chunks() -> Result<()> {
     let (prompt, other) = (tokens(70), tokens(33));
     for dtype in [DType::F32, DType::BF16] {
-        let model = Llama::load(&Config::parse(tiny::config())?, &tiny_weights(dtype)?)?;
+        let model = Decoder::load(&Config::parse(tiny::config())?, &tiny_weights(dtype)?)?;
         let mut cache = model.new_cache(Capacity::tokens(512))?;
         let [alone, decoded, batched, beside] = [(); 4].map(|()| cache.add_sequence().unwrap());
         let expected = model.feed(&mut cache, alone, &prompt)?.to_vec2::<f32>()?;
@@ -108,7 +103,7 @@ fn logits_have_the_same_bits_alone_in_a_batch_and_in_any_chunks() -> Result<()> 
 #[test]
 fn a_tree_and_its_compaction_give_the_logits_of_plain_decoding() -> Result<()> {
     let (config, prompt) = (tiny::config(), tokens(30));
-    let model = Llama::load(&Config::parse(config.clone())?, &tiny_weights(DType::F32)?)?;
+    let model = Decoder::load(&Config::parse(config.clone())?, &tiny_weights(DType::F32)?)?;
     let mut cache = model.new_cache(Capacity::tokens(128))?;
     let sequence = cache.add_sequence()?;
     model.feed(&mut cache, sequence, &prompt)?;
@@ -125,35 +120,32 @@ fn a_tree_and_its_compaction_give_the_logits_of_plain_decoding() -> Result<()> {
 
 #[test]
 #[ignore = "downloads a model of 270 MB"]
-fn drafts_change_no_greedy_token_of_the_real_model() -> Result<()> {
-    let prompt = "a red fox runs, a red fox sleeps, a red fox runs, a red fox sleeps, a red";
-    let args =
-        ["generate", "--raw", "--prompt", prompt, "--temperature", "0", "--max-tokens", "16"];
-    let plain = generate(&Args::parse_from(args), &mut Vec::new())?;
-    let drafted = generate(
-        &Args::parse_from(args.into_iter().chain(["--draft", "lookup"])),
-        &mut Vec::new(),
-    )?;
-    assert_eq!(drafted.tokens, plain.tokens);
-    assert!(drafted.forward_passes < plain.forward_passes);
-    Ok(())
-}
-
-#[test]
-#[ignore = "downloads a model of 270 MB"]
 fn the_real_model_gives_candle_transformers_greedy_tokens() -> Result<()> {
     let question = "Explain in detail why the sky is blue.";
-    let args = ["generate", "--prompt", question, "--temperature", "0", "--max-tokens", "24"];
-    let report = generate(&Args::parse_from(args), &mut Vec::new())?;
-
     let files = ModelFiles::new(DEFAULT_MODEL)?;
-    let chat = Chat::load(&files, &Config::load(&files)?)?;
+    let config = Config::load(&files)?;
+    let chat = Chat::load(&files, &config)?;
     let mut tokens = chat.encode(question, false)?;
     let templated = chat.tokenizer.decode(&tokens, false).unwrap();
     assert!(
         templated
             .ends_with(&format!("<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"))
     );
+
+    let ours = Decoder::load(&config, &files.weights(DType::F32, &Device::Cpu)?)?;
+    let scheduler = Scheduler::new(
+        ours.new_cache(Capacity::tokens(128))?,
+        SchedulerConfig::new(config.vocab_size),
+    )?;
+    let mut engine = Engine { scheduler, runner: ours.runner(), drafter: None };
+    let greedy = SamplingParams::default().temperature(0.0);
+    engine.scheduler.submit(&Request::new(tokens.clone()).sampling(greedy).max_tokens(24))?;
+    let mut found = tokens.clone();
+    while !engine.scheduler.is_idle() {
+        found.extend(
+            engine.step()?.iter().flat_map(|output| &output.samples).map(|sample| sample.token()),
+        );
+    }
 
     let config = read_json(&files.require("config.json")?)?;
     let (model, mut cache) = load_stock(config, files.weights(DType::F32, &Device::Cpu)?)?;
@@ -167,6 +159,6 @@ fn the_real_model_gives_candle_transformers_greedy_tokens() -> Result<()> {
         fed = tokens.len();
         tokens.push(logits.squeeze(0)?.argmax(0)?.to_scalar()?);
     }
-    assert_eq!(report.tokens, tokens[report.prompt_tokens..]);
+    assert_eq!(found, tokens);
     Ok(())
 }
