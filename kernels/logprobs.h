@@ -38,13 +38,13 @@ INLINE void report_row(Thread self, UNIFORM NextTokensParams &p, GLOBAL const ch
     for (u32 place = 0; place < node.alternatives; place++) {
         const u64 best = warp_best_rank(own_best);
         const bool listed = best < rank_of(NEGATIVE_INFINITY_ORDER, 0);
-        const u32 token = u32(best) & 0xffffffu, tile = token / TILE;
+        const u32 token = u32(best) & 0xffffffu, tile = token / TILE_LOGITS;
         if (self.lane == 0) {
             report[REPORT_HEADER + 2 * place] = listed ? token : NOBODY;
             report[REPORT_HEADER + 2 * place + 1] = bits_of_float(logit_of_rank(best));
         }
         if (listed) {
-            const u32 at = tile * TILE + self.lane * LANE_LOGITS;
+            const u32 at = tile * TILE_LOGITS + self.lane * LANE_LOGITS;
             const u64 next = best_rank_from(best + 1, load_pack<T, LANE_LOGITS>(logits, row, at, -INFINITE), at);
             if (self.lane == tile % WARP) {
                 tiles[tile].rank = next;

@@ -17,7 +17,7 @@ INLINE Row raw_row(UNIFORM NextTokensParams &p, GLOBAL const NodeSettings &node,
 
 // Whole tiles, in the scratch.
 INLINE Row processed_row(UNIFORM NextTokensParams &p, u64 row) {
-    return Row{p.processed / 4 + row * p.input.tiles * TILE, 1, p.input.tiles * TILE};
+    return Row{p.processed / 4 + row * p.input.tiles * TILE_LOGITS, 1, p.input.tiles * TILE_LOGITS};
 }
 
 // The only product that feeds a sum is fused by name, so no compiler has a choice.
@@ -124,7 +124,7 @@ INLINE void process_tile(Thread self, UNIFORM NextTokensParams &p, GLOBAL const 
                          GLOBAL char *scratch) {
     const u64 tile = u64(self.block) * (self.count / WARP) + self.warp;
     u64 row = tile;
-    const u32 at = u32(take_digit(row, p.input.tiles)) * TILE + self.lane * LANE_LOGITS;
+    const u32 at = u32(take_digit(row, p.input.tiles)) * TILE_LOGITS + self.lane * LANE_LOGITS;
     if (row >= p.input.rows) {
         return;
     }

@@ -30,7 +30,7 @@ INLINE void find_maxima(Thread self, UNIFORM RandomSampleParams &p, GLOBAL const
                         GLOBAL RowSelection *selections, GLOBAL TileSummary *tiles) {
     const u64 summary = u64(self.block) * (self.count / WARP) + self.warp;
     u64 row = summary;
-    const u64 at = take_digit(row, p.tiles) * TILE + self.lane * LANE_LOGITS;
+    const u64 at = take_digit(row, p.tiles) * TILE_LOGITS + self.lane * LANE_LOGITS;
     if (row >= p.rows) {
         return;
     }
@@ -47,7 +47,7 @@ INLINE void find_masses(Thread self, UNIFORM RandomSampleParams &p, GLOBAL const
                         GLOBAL const RowSelection *selections, GLOBAL TileSummary *tiles) {
     const u64 summary = u64(self.block) * (self.count / WARP) + self.warp;
     u64 row = summary;
-    const u64 at = take_digit(row, p.tiles) * TILE + self.lane * LANE_LOGITS;
+    const u64 at = take_digit(row, p.tiles) * TILE_LOGITS + self.lane * LANE_LOGITS;
     if (row >= p.rows || selections[row].needs_masses == 0 || !has_weights(selections[row])) {
         return;
     }
@@ -92,10 +92,10 @@ INLINE u32 find_by_index(Thread self, Logits logits, float min_level, Size goal,
             own.mass = goal.mass == 0 ? 0 : logits.tiles[tile].likely_mass;
         }
         found = locate(self, found.size, own, goal, space);
-        start = (first + found.value) * TILE;
+        start = (first + found.value) * TILE_LOGITS;
     }
     Size own = {0, 0};
-    if (found.value != NOBODY && self.index < TILE && start + self.index < logits.row.len) {
+    if (found.value != NOBODY && self.index < TILE_LOGITS && start + self.index < logits.row.len) {
         const float logit = load_one<T>(logits.buffer, logits.row, start + self.index);
         const float level = level_of(logits.weigher, logit);
         own.count = order_of(logit) == logits.max_order ? 1 : 0;
@@ -135,7 +135,7 @@ INLINE u32 draw_by_rank(Thread self, Logits logits, GLOBAL const RowSelection &s
     return kept.value;
 }
 
-// A block has at least `TILE` threads.
+// A block has at least `TILE_LOGITS` threads.
 template <typename T>
 INLINE void draw_token(Thread self, UNIFORM RandomSampleParams &p, GLOBAL const char *buffer,
                        GLOBAL const RowSelection *selections, GLOBAL const TileSummary *tiles, GLOBAL u32 *tokens,

@@ -129,7 +129,7 @@ INLINE Range make_range(Thread self, u64 first, u64 last) {
 
 template <typename T>
 INLINE void survey_tile(Thread self, Logits logits, u32 tile, Range range, SHARED Workspace &space) {
-    const u32 at = tile * TILE + self.lane * LANE_LOGITS;
+    const u32 at = tile * TILE_LOGITS + self.lane * LANE_LOGITS;
     const Pack<LANE_LOGITS> pack = load_pack<T, LANE_LOGITS>(logits.buffer, logits.row, at, -INFINITE);
     UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
         const u64 rank = rank_of(order_of(pack.values[i]), at + i);

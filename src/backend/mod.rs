@@ -30,7 +30,7 @@ pub(crate) use cuda::graph;
 pub(crate) use custom_op::{allocate, allocate_and_write, write};
 pub(crate) use sharing::{first_overlap, overlaps};
 pub(crate) use spare::Spare;
-pub(crate) use storage::check_host_storage;
+pub(crate) use storage::{check_host_storage, unexpected_dtype};
 pub(crate) use thread_order::ThreadOrder;
 
 /// Whether the CPU kernels serve `device`.

@@ -3,7 +3,6 @@
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::{DType, Error, Layout, Result, Shape, Tensor};
 
-use super::cpu::unexpected_dtype;
 use super::{Allocating, Operator};
 use crate::layout::extent;
 
@@ -47,6 +46,12 @@ pub(crate) fn check_host_storage(tensor: &Tensor) -> Result<()> {
         candle_core::Storage::Cpu(host) => host.read(|memory| memory.check_holds(tensor.layout())),
         _ => Ok(()),
     }
+}
+
+/// Operators check dtypes first, so only a storage that contradicts its tensor gets here.
+#[cold]
+pub(crate) fn unexpected_dtype(dtype: DType) -> Error {
+    Error::Msg(format!("candle-decode: a storage holds {dtype:?}, expected its tensor's dtype"))
 }
 
 #[cold]

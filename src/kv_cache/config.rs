@@ -204,9 +204,9 @@ impl CacheConfig {
     pub(super) fn plan(&self) -> Result<(Geometry, Groups)> {
         const CHECK: Check = Check("CacheConfig");
         // Positions and pages are 32-bit in the tensors that a step exposes.
-        const MOST: usize = u32::MAX as usize;
+        const MAX_SIZE: usize = u32::MAX as usize;
         let in_range = |name, size| {
-            CHECK.value((1..=MOST).contains(&size), name, size, format_args!("1 to {MOST}"))
+            CHECK.value((1..=MAX_SIZE).contains(&size), name, size, format_args!("1 to {MAX_SIZE}"))
         };
         let overflow = || {
             let found = format_args!("{:?} overflows", self.capacity);

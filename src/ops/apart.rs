@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use candle_core::{DType, Result, Tensor};
 
-use super::scatter::copy_heads;
+use super::copy_runs::copy_heads;
 use crate::backend::{check_host_storage, overlaps};
 use crate::layout::same_elements;
 

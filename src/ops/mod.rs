@@ -3,6 +3,7 @@
 mod apart;
 pub(crate) mod attention;
 pub(crate) mod causal_softmax;
+mod copy_runs;
 pub(crate) mod gated;
 pub(crate) mod gather;
 pub(crate) mod keep_accepted;

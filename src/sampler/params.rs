@@ -314,7 +314,6 @@ impl SamplingParams {
             repetition: self.repetition_penalty,
             frequency: self.frequency_penalty,
             presence: self.presence_penalty,
-            unused: 0,
         }
     }
 

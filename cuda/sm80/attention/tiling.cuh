@@ -5,7 +5,7 @@
 //
 // While the block walks the keys, shared memory holds the queries and a ring of STAGES tiles:
 //
-//   [ queries: ROWS | stage 0: TILE keys, TILE values | stage 1: ... | ... | BlockRow × ROWS ]
+//   [ queries: ROWS | stage 0: TILE_KEYS keys, TILE_KEYS values | stage 1: ... | ... | BlockRow × ROWS ]
 //
 // Afterwards the warps' partial results take the place of both:
 //

@@ -7,8 +7,10 @@ use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, DType, Device, Error, Layout, Result, Shape, Tensor, WithDType};
 use half::{bf16, f16};
 
-use super::{unexpected_dtype, with_float};
-use crate::backend::storage::{Memory, Operand, Operands, Storage, cannot_allocate};
+use super::with_float;
+use crate::backend::storage::{
+    Memory, Operand, Operands, Storage, cannot_allocate, unexpected_dtype,
+};
 use crate::backend::{Allocating, Operator};
 use crate::layout::Rows;
 use crate::simd::Float;

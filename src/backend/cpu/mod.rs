@@ -9,14 +9,14 @@ mod widen;
 
 use std::ops::Range;
 
-use candle_core::{DType, Error, Result};
+use candle_core::Result;
 
 pub(crate) use copy::{copy_elements, swap_elements};
 pub(crate) use memory::{
     Input, InputRows, NewOutput, Output, aligned_zeros, fits_in_memory, zeroed,
 };
-pub(crate) use scratch::Scratch;
-pub(crate) use threads::{Claims, share_out, share_runs, split, threads_for};
+pub(crate) use scratch::{Kept, Scratch};
+pub(crate) use threads::{Claims, distribute, distribute_ranges, split, threads_for};
 pub(crate) use widen::Widen;
 
 use crate::layout::Rows;
@@ -40,7 +40,7 @@ macro_rules! with_float {
                 type $name = half::bf16;
                 $body
             }
-            other => Err($crate::backend::cpu::unexpected_dtype(other)),
+            other => Err($crate::backend::unexpected_dtype(other)),
         }
     };
 }
@@ -59,12 +59,6 @@ macro_rules! with_stored {
     };
 }
 pub(crate) use with_stored;
-
-/// Operators check dtypes first, so only a storage that contradicts its tensor gets here.
-#[cold]
-pub(crate) fn unexpected_dtype(dtype: DType) -> Error {
-    Error::Msg(format!("candle-decode: a storage holds {dtype:?}, expected its tensor's dtype"))
-}
 
 /// Turns one row of an input into one row of an output, which may be the same memory.
 pub(crate) trait RowKernel<T>: Sync {

@@ -1,31 +1,76 @@
-//! Working memory that a thread keeps from call to call.
+//! Working memory that a thread keeps from call to call, so that a warm call allocates only its result.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
 use candle_core::{Error, Result};
 
-/// A larger buffer is freed after its call, which did enough work to hide that.
-const MOST_KEPT_BYTES: usize = 1 << 20;
+/// A larger [`Scratch`] is freed after its call, which did enough work to hide the allocation.
+const MAX_KEPT_BYTES: usize = 1 << 20;
+
+thread_local! {
+    /// The buffers that this thread is not using, with the most recently returned one last.
+    static STORE: RefCell<Vec<Box<dyn Any>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A value on loan from the thread's store, to which it returns when dropped.
+///
+/// The value is as its last user left it, or the default if the store has none of its type.
+pub(crate) struct Kept<T: Any>(Option<Box<T>>);
+
+impl<T: Any + Default> Kept<T> {
+    pub(crate) fn take() -> Self {
+        let stored = STORE.try_with(|store| {
+            let mut store = store.borrow_mut();
+            let index = store.iter().rposition(|value| value.is::<T>())?;
+            store.remove(index).downcast().ok()
+        });
+        // A thread that is shutting down has no store left, and makes do with a new value.
+        Self(Some(stored.ok().flatten().unwrap_or_default()))
+    }
+}
+
+impl<T: Any> Deref for Kept<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only `drop` takes the value")
+    }
+}
+
+impl<T: Any> DerefMut for Kept<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_mut().expect("only `drop` takes the value")
+    }
+}
+
+impl<T: Any> Drop for Kept<T> {
+    fn drop(&mut self) {
+        if let Some(value) = self.0.take() {
+            // The store is gone only while the thread ends, and the value is then freed.
+            _ = STORE.try_with(|store| store.borrow_mut().push(value));
+        }
+    }
+}
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 struct CacheLine([f32; 16]);
 
-thread_local! {
-    static SPARE: RefCell<Vec<Vec<CacheLine>>> = const { RefCell::new(Vec::new()) };
-}
-
 /// Floats that start on a cache line, and hold whatever their last user left.
 pub(crate) struct Scratch {
+    /// The memory is moved out of `home` while it is in use, which spares kernels an indirection.
     lines: Vec<CacheLine>,
+    home: Kept<Vec<CacheLine>>,
     len: usize,
 }
 
 impl Scratch {
     pub(crate) fn new(operator: &str, len: usize) -> Result<Self> {
-        let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
-        let (mut lines, needed) = (spare.ok().flatten().unwrap_or_default(), len.div_ceil(16));
+        let mut home = Kept::<Vec<CacheLine>>::take();
+        let mut lines = std::mem::take(&mut *home);
+        let needed = len.div_ceil(16);
         if lines.len() < needed {
             lines.clear();
             lines.try_reserve_exact(needed).map_err(|_| {
@@ -33,7 +78,7 @@ impl Scratch {
             })?;
             lines.resize(needed, CacheLine([0.0; 16]));
         }
-        Ok(Self { lines, len })
+        Ok(Self { lines, home, len })
     }
 }
 
@@ -53,9 +98,8 @@ impl DerefMut for Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if size_of_val(&self.lines[..]) <= MOST_KEPT_BYTES {
-            // This fails only while the thread ends.
-            _ = SPARE.try_with(|spare| spare.borrow_mut().push(std::mem::take(&mut self.lines)));
+        if size_of_val(&self.lines[..]) <= MAX_KEPT_BYTES {
+            *self.home = std::mem::take(&mut self.lines);
         }
     }
 }

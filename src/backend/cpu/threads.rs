@@ -43,7 +43,7 @@ pub(crate) fn split(items: usize, work: usize, task: impl Fn(Range<usize>) + Syn
     });
 }
 
-/// The most threads that [`share_out`] and [`share_runs`] use for this much work.
+/// The most threads that [`distribute`] and [`distribute_ranges`] use for this much work.
 pub(crate) fn threads_for(work: usize) -> usize {
     if work < THREADED_WORK { 1 } else { POOL.threads() }
 }
@@ -51,7 +51,7 @@ pub(crate) fn threads_for(work: usize) -> usize {
 /// Calls `task` on each item, on whichever thread is free first, which suits items of unequal cost.
 ///
 /// If `task` fails, other items may be left undone.
-pub(crate) fn share_out<I: ExactSizeIterator + Send>(
+pub(crate) fn distribute<I: ExactSizeIterator + Send>(
     mut items: I,
     work: usize,
     task: impl Fn(I::Item) -> Result<()> + Sync,
@@ -73,7 +73,7 @@ pub(crate) fn share_out<I: ExactSizeIterator + Send>(
 /// a run of its own, then takes over half of another's. That suits short items that adjoin in memory.
 ///
 /// Unless `task` fails, it must take all of its claims.
-pub(crate) fn share_runs(
+pub(crate) fn distribute_ranges(
     items: usize,
     work: usize,
     task: impl Fn(Claims<'_>) -> Result<()> + Sync,

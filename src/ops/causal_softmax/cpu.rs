@@ -12,10 +12,10 @@ use crate::simd::{Float, Simd};
 
 /// Exponentials wait in f32 on the stack, so that the result is rounded once. A longer row keeps its
 /// last tile there, and computes the others twice.
-const TILE: usize = 4096;
+const CHUNK_COLUMNS: usize = 4096;
 
 #[repr(align(64))]
-struct Tile([f32; TILE]);
+struct Tile([f32; CHUNK_COLUMNS]);
 
 pub(super) fn run(out: &Output<'_>, x: &Input<'_>) -> Result<()> {
     let kernel = Softmax { rows: x.layout().dim(D::Minus2)? };
@@ -33,7 +33,7 @@ impl<T: Float> RowKernel<T> for Softmax {
 
     #[inline(always)]
     fn scratch() -> Tile {
-        Tile([0.0; TILE])
+        Tile([0.0; CHUNK_COLUMNS])
     }
 
     #[inline(always)]
@@ -54,11 +54,12 @@ impl<T: Float> RowKernel<T> for Softmax {
         let shift = simd.splat(if max == f32::NEG_INFINITY { 0.0 } else { max });
 
         // Tiles are cut from the end, so that the one that stays is full.
-        let kept_start = visible.saturating_sub(TILE);
+        let kept_start = visible.saturating_sub(CHUNK_COLUMNS);
         let mut sum = 0f64;
         let mut start = 0;
         while start < visible {
-            let end = if start < kept_start { kept_start.min(start + TILE) } else { visible };
+            let end =
+                if start < kept_start { kept_start.min(start + CHUNK_COLUMNS) } else { visible };
             sum += f64::from(exponentials(simd, x.part(start, end - start), shift, tile));
             start = end;
         }

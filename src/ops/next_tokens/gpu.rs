@@ -2,16 +2,27 @@
 
 use candle_core::Result;
 
-use super::{NAN_IN_ROW, NextTokens, Node, Request};
+use super::report::REPORT_HEADER;
+use super::{
+    BAD_PROBABILITIES, EditChange, NAN_IN_ROW, NextTokens, Node, Penalties, Request, TokenEdit,
+    Trial,
+};
 use crate::backend::gpu::Buffer::{self, Scratch, Table};
 use crate::backend::gpu::interface::{
-    MAX_THREADS, NextTokensParams, NodeSettings, RandomSampleParams, RawTile, Shared, TILE,
-    TableRange, WARP,
+    self, MAX_THREADS, NextTokensParams, NodeSettings, RandomSampleParams, RawTile, Shared,
+    TILE_LOGITS, TableRange, WARP,
 };
 use crate::backend::gpu::{Format, Grid, Plan, View, kernel};
 use crate::layout::Rows;
 use crate::ops::random_sample::Selection;
 use crate::ops::random_sample::gpu::{self as engine, Draws, by_tile, row_params};
+
+// The host reads a GPU's results as it reads the CPU's, so the kernels must use the same values.
+const _: () = {
+    assert!(BAD_PROBABILITIES == interface::BAD_PROBABILITIES);
+    assert!(NAN_IN_ROW == interface::NAN_IN_ROW);
+    assert!(REPORT_HEADER == interface::REPORT_HEADER);
+};
 
 pub(super) fn plan(
     plan: &mut Plan,
@@ -78,20 +89,38 @@ fn process_and_draw(
         input,
         nodes: upload_nodes(call, plan),
         raw_tiles: plan.reserve_scratch(tiles * size_of::<RawTile>()),
-        processed: plan.reserve_scratch(tiles * TILE * size_of::<f32>()),
+        processed: plan.reserve_scratch(tiles * TILE_LOGITS * size_of::<f32>()),
     };
     let kernel = kernel!("next_tokens_process_" {logits.format()?});
     plan.launch(kernel, by_tile(input), params, [logits.buffer, Table, Scratch, result])?;
 
     let start = params.processed / size_of::<f32>() as u64;
-    let processed =
-        RandomSampleParams { start, row_stride: input.tiles * TILE as u64, stride: 1, ..input };
+    let processed = RandomSampleParams {
+        start,
+        row_stride: input.tiles * TILE_LOGITS as u64,
+        stride: 1,
+        ..input
+    };
     draws.finish(plan, Scratch, Format::F32, processed)?;
     Ok(params)
 }
 
-fn upload<T: Shared>(plan: &mut Plan, items: &[T]) -> TableRange {
-    TableRange { start: plan.upload(items.iter().copied()), count: items.len() as u64 }
+fn upload<T: Copy, S: Shared>(plan: &mut Plan, items: &[T], convert: fn(T) -> S) -> TableRange {
+    TableRange { start: plan.upload(items.iter().copied().map(convert)), count: items.len() as u64 }
+}
+
+fn edit_for_kernels(
+    TokenEdit { token, bias, count, in_prompt }: TokenEdit,
+) -> interface::TokenEdit {
+    interface::TokenEdit { token, bias, count, in_prompt }
+}
+
+fn change_for_kernels(EditChange { edit, visit }: EditChange) -> interface::EditChange {
+    interface::EditChange { edit: edit_for_kernels(edit), visit }
+}
+
+fn trial_for_kernels(Trial { row, token, uniform }: Trial) -> interface::Trial {
+    interface::Trial { row, token, uniform }
 }
 
 fn upload_mask(plan: &mut Plan, mask: &[u32]) -> TableRange {
@@ -102,18 +131,20 @@ fn upload_mask(plan: &mut Plan, mask: &[u32]) -> TableRange {
 fn upload_nodes(call: &NextTokens<'_>, plan: &mut Plan) -> u64 {
     let mut settings = Vec::new();
     for (request, start) in call.requests.iter().zip(&call.starts) {
-        let edits = upload(plan, request.edits);
-        let changes = upload(plan, &request.changes);
+        let edits = upload(plan, request.edits, edit_for_kernels);
+        let changes = upload(plan, &request.changes, change_for_kernels);
+        let Penalties { repetition, frequency, presence } = request.penalties;
         for (index, node) in request.nodes.iter().enumerate() {
             let rejection = node.rejection.as_ref();
+            let trials = rejection.map_or(&[][..], |rejection| &rejection.trials);
             let report = start.report + index * request.report_words();
             settings.push(NodeSettings {
-                penalties: request.penalties,
+                penalties: interface::Penalties { repetition, frequency, presence, unused: 0 },
                 edits,
                 changes,
                 visit: node.visit as u64,
                 mask: upload_mask(plan, node.mask.unwrap_or_default()),
-                trials: upload(plan, rejection.map_or(&[], |rejection| &rejection.trials)),
+                trials: upload(plan, trials, trial_for_kernels),
                 residual_uniform: rejection.map_or(0, |r| r.residual_uniform.units()),
                 report: request.logprobs.map_or(0, |_| report as u64),
                 alternatives: request.logprobs.unwrap_or(0) as u32,

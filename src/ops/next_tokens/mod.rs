@@ -8,18 +8,19 @@
 mod cpu;
 mod distribution;
 mod gpu;
+mod records;
 mod report;
 mod request;
 
 use candle_core::{DType, Result, Shape, Tensor};
 
 pub(crate) use self::distribution::distribution;
+pub(crate) use self::records::{
+    BAD_PROBABILITIES, EditChange, NAN_IN_ROW, Penalties, TokenEdit, Trial,
+};
 pub(crate) use self::report::Report;
 pub(crate) use self::request::{Node, Rejection, Request};
 use crate::backend::cpu::{Input, Output};
-pub(crate) use crate::backend::gpu::interface::{
-    BAD_PROBABILITIES, EditChange, NAN_IN_ROW, Penalties, TokenEdit, Trial,
-};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator, Spare};
 

@@ -4,8 +4,10 @@
 //! odds against its own maximum, in steps of 2⁻²³, which needs no earlier pass over the row. The
 //! row's mass adds those sums, each scaled by the weight of its tile's maximum, in steps of 2⁻³².
 
-use crate::backend::gpu::interface::REPORT_HEADER;
 use crate::ops::random_sample::NO_TOKEN;
+
+/// The words of a report before its alternatives: the token's logit, the maximum, and two for the mass.
+pub(super) const REPORT_HEADER: usize = 4;
 
 /// The mass of the best token.
 const UNIT_MASS: f64 = (1u64 << 32) as f64;

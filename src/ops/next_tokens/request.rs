@@ -1,7 +1,7 @@
 //! One request's part of a call, in the form that every back end computes with.
 
+use super::report::REPORT_HEADER;
 use super::{EditChange, Penalties, TokenEdit, Trial};
-use crate::backend::gpu::interface::REPORT_HEADER;
 use crate::ops::random_sample::selection::Method;
 use crate::ops::random_sample::{Fraction, Selection};
 

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use candle_core::Result;
 
 use super::activations::Block;
-use super::format::TILE;
+use super::format::TILE_OUTPUTS;
 use super::product::{Product, Sums};
 use super::weights::Weights;
 use crate::backend::cpu::{
-    Claims, Input, NewOutput, Scratch, Widen, share_out, share_runs, with_float,
+    Claims, Input, NewOutput, Scratch, Widen, distribute, distribute_ranges, with_float,
 };
 use crate::simd::Simd;
 use crate::simd::dispatch::Kernel;
@@ -53,7 +53,7 @@ pub(super) fn run(
         let panel = &mut panel[..rows.len() * blocks];
         let work = 8 * size_of_val(panel);
         let pieces = panel.chunks_mut(BLOCKS_PER_PIECE * rows.len()).enumerate();
-        share_out(pieces, work, |(piece, to)| {
+        distribute(pieces, work, |(piece, to)| {
             dot.run(Quantize { x, rows: rows.clone(), first_block: piece * BLOCKS_PER_PIECE, to })
         })?;
 
@@ -61,7 +61,7 @@ pub(super) fn run(
         let streams = (MAX_SUMS / rows.len()).clamp(1, MAX_STREAMS);
         let job = Job { out, outputs, weights, panel, rows, streams };
         let claims = weights.iter().map(|weights| job.stream_length(weights)).sum();
-        share_runs(claims, work, |claims| dot.run((&job, claims)))?;
+        distribute_ranges(claims, work, |claims| dot.run((&job, claims)))?;
     }
     Ok(())
 }
@@ -148,9 +148,9 @@ impl Job<'_> {
         weights.format().run(Product { dot, tiles, x: self.panel, rows, sums });
 
         for (index, sums) in indices.zip(sums.chunks(rows)) {
-            let count = TILE.min(weights.outputs() - index * TILE);
+            let count = TILE_OUTPUTS.min(weights.outputs() - index * TILE_OUTPUTS);
             // SAFETY: these are the columns of a claimed tile.
-            unsafe { self.store(dot.simd(), first_output + index * TILE, count, sums) }?;
+            unsafe { self.store(dot.simd(), first_output + index * TILE_OUTPUTS, count, sums) }?;
         }
         Ok(())
     }
@@ -188,7 +188,7 @@ impl IntegerKernel for (&Job<'_>, Claims<'_>) {
 
     fn run<D: IntegerDot>(self, dot: D) -> Result<()> {
         let (job, mut claims) = self;
-        let mut sums = Scratch::new(NAME, job.streams * job.rows.len() * TILE)?;
+        let mut sums = Scratch::new(NAME, job.streams * job.rows.len() * TILE_OUTPUTS)?;
         let (sums, _) = sums.as_chunks_mut();
         claims.try_for_each(|claim| job.multiply(dot, claim, sums))
     }

@@ -9,7 +9,7 @@
 //! where a format may lack the zero point, the minimum or the two factors of a sub-block. A super-block is
 //! what ggml calls a block: 32 or 256 inputs that share `scale` and `min`.
 //!
-//! A tile is [`TILE`] rows of the weight, and holds their super-blocks in the order of the inputs. Each
+//! A tile is [`TILE_OUTPUTS`] rows of the weight, and holds their super-blocks in the order of the inputs. Each
 //! field of a super-block has the values of all rows side by side, so that a vector has one row in each
 //! lane and no product ends in a sum across lanes:
 //!
@@ -26,9 +26,9 @@ use candle_core::quantized::GgmlDType;
 use crate::simd::integers::BLOCK;
 
 /// The outputs of one tile.
-pub(super) const TILE: usize = 32;
+pub(super) const TILE_OUTPUTS: usize = 32;
 /// The bytes of one line of codes.
-pub(super) const LINE: usize = 4 * TILE;
+pub(super) const LINE: usize = 4 * TILE_OUTPUTS;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Scale {
@@ -150,12 +150,12 @@ impl Format {
 
     #[inline(always)]
     pub(super) const fn min_offset(self) -> usize {
-        TILE * self.scale_bytes()
+        TILE_OUTPUTS * self.scale_bytes()
     }
 
     #[inline(always)]
     pub(super) const fn sub_scale_offset(self, sub_block: usize) -> usize {
-        self.min_offset() + TILE * (2 * self.has_min as usize + sub_block)
+        self.min_offset() + TILE_OUTPUTS * (2 * self.has_min as usize + sub_block)
     }
 
     #[inline(always)]

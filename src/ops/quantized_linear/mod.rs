@@ -16,7 +16,7 @@ use candle_core::{DType, Device, Error, Result, Shape, Tensor};
 
 use self::format::FormatId;
 pub(crate) use self::weights::Weights;
-use crate::backend::cpu::{Input, Output, share_out, zeroed};
+use crate::backend::cpu::{Input, Output, distribute, zeroed};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
 use crate::error::Check;
@@ -107,7 +107,7 @@ pub(crate) fn dequantize_rows(weights: &Weights, ids: &[u32]) -> Result<Vec<f32>
     let mut rows = zeroed(len).ok_or_else(|| {
         EMBEDDING.refusal("ids", format_args!("asks for {len} values"), "rows that fit in memory")
     })?;
-    share_out(rows.chunks_mut(weights.inputs().max(1)).zip(ids), 16 * len, |(row, &id)| {
+    distribute(rows.chunks_mut(weights.inputs().max(1)).zip(ids), 16 * len, |(row, &id)| {
         weights.dequantize_row(id as usize, row);
         Ok(())
     })?;

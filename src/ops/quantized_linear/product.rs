@@ -9,7 +9,7 @@
 use half::f16;
 
 use super::activations::Block;
-use super::format::{FORMATS, FormatKernel, LINE, Scale, SubScales, TILE};
+use super::format::{FORMATS, FormatKernel, LINE, Scale, SubScales, TILE_OUTPUTS};
 use crate::simd::integers::{BLOCK, Floats, IntegerDot, QUADS};
 use crate::simd::{Float, Simd};
 
@@ -18,7 +18,7 @@ const PREFETCH_BYTES: usize = 3072;
 const CACHE_LINE: usize = 64;
 
 /// The sums of one row of activations with one tile.
-pub(super) type Sums = [f32; TILE];
+pub(super) type Sums = [f32; TILE_OUTPUTS];
 
 /// Adds the products with several tiles to their sums. The tiles are read side by side, since a core
 /// reads several streams from memory faster than one.
@@ -73,7 +73,7 @@ impl<D: IntegerDot> Product<'_, D> {
                 for line in 0..(bytes / blocks).div_ceil(CACHE_LINE) {
                     dot.simd().prefetch(ahead.wrapping_add(line * CACHE_LINE));
                 }
-                for slice in 0..TILE / (VECTORS * D::Simd::LANES) {
+                for slice in 0..TILE_OUTPUTS / (VECTORS * D::Simd::LANES) {
                     let first = slice * VECTORS * D::Simd::LANES;
                     let unpacked = Unpacked::<D, FORMAT, VECTORS>::new(dot, weights, block, first);
                     let (x_groups, x_rest) = x.as_chunks::<ROWS>();

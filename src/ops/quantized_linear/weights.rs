@@ -3,9 +3,11 @@
 use candle_core::Result;
 use half::f16;
 
-use super::format::{FORMATS, Format, FormatId, FormatKernel, LINE, Scale, SubScales, TILE};
+use super::format::{
+    FORMATS, Format, FormatId, FormatKernel, LINE, Scale, SubScales, TILE_OUTPUTS,
+};
 use super::ggml::SuperBlock;
-use crate::backend::cpu::{share_out, zeroed};
+use crate::backend::cpu::{distribute, zeroed};
 use crate::error::Check;
 use crate::simd::integers::{BLOCK, QUADS};
 
@@ -34,7 +36,7 @@ impl Weights {
         mut bias: Vec<f32>,
     ) -> Result<Self> {
         if !bias.is_empty() {
-            bias.resize(outputs.next_multiple_of(TILE), 0.0);
+            bias.resize(outputs.next_multiple_of(TILE_OUTPUTS), 0.0);
         }
         let mut weights = Self { format, outputs, inputs, bytes: Vec::new(), bias };
         let tile_bytes = weights.tile_bytes();
@@ -46,7 +48,7 @@ impl Weights {
             let start = weights.start();
             let tiles = weights.bytes[start..][..len].chunks_mut(tile_bytes);
             let row_bytes = blocks.len() / outputs;
-            share_out(tiles.zip(blocks.chunks(TILE * row_bytes)), len, |(tile, rows)| {
+            distribute(tiles.zip(blocks.chunks(TILE_OUTPUTS * row_bytes)), len, |(tile, rows)| {
                 format.run(PackTile { tile, rows, row_bytes });
                 Ok(())
             })?;
@@ -67,7 +69,7 @@ impl Weights {
     }
 
     pub(super) fn tiles(&self) -> usize {
-        self.outputs.div_ceil(TILE)
+        self.outputs.div_ceil(TILE_OUTPUTS)
     }
 
     pub(super) fn tile_bytes(&self) -> usize {
@@ -85,21 +87,25 @@ impl Weights {
     }
 
     /// The bias of a tile's rows, which is zero if the layer has none.
-    pub(super) fn bias(&self, tile: usize) -> [f32; TILE] {
+    pub(super) fn bias(&self, tile: usize) -> [f32; TILE_OUTPUTS] {
         let (tiles, _) = self.bias.as_chunks();
-        tiles.get(tile).copied().unwrap_or([0.0; TILE])
+        tiles.get(tile).copied().unwrap_or([0.0; TILE_OUTPUTS])
     }
 
     /// Fills `out` with the values that candle's `dequantize` gives for this row.
     pub(super) fn dequantize_row(&self, row: usize, out: &mut [f32]) {
-        self.format.run(DequantizeRow { tile: self.tile(row / TILE), row: row % TILE, out });
+        self.format.run(DequantizeRow {
+            tile: self.tile(row / TILE_OUTPUTS),
+            row: row % TILE_OUTPUTS,
+            out,
+        });
     }
 }
 
 struct PackTile<'a> {
     /// It holds zeros.
     tile: &'a mut [u8],
-    /// Up to [`TILE`] rows of ggml's blocks.
+    /// Up to [`TILE_OUTPUTS`] rows of ggml's blocks.
     rows: &'a [u8],
     row_bytes: usize,
 }

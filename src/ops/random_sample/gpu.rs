@@ -6,7 +6,7 @@ use super::selection::{LOWEST_LEVEL, Method};
 use super::{Rule, Selection};
 use crate::backend::gpu::Buffer::{self, Scratch, Table};
 use crate::backend::gpu::interface::{
-    self, MAX_THREADS, RandomSampleParams, RowSelection, TILE, TileSummary, WARP,
+    self, MAX_THREADS, RandomSampleParams, RowSelection, TILE_LOGITS, TileSummary, WARP,
 };
 use crate::backend::gpu::{Format, Grid, Plan, View, kernel};
 use crate::layout::Rows;
@@ -70,7 +70,7 @@ pub(crate) fn row_params(logits: View<'_>, vocabulary: usize) -> RandomSamplePar
     RandomSampleParams {
         rows: rows.count as u64,
         vocabulary: vocabulary as u64,
-        tiles: vocabulary.div_ceil(TILE) as u64,
+        tiles: vocabulary.div_ceil(TILE_LOGITS) as u64,
         start: rows.offset(0) as u64,
         row_stride: logits.layout.stride()[0] as u64,
         stride: rows.stride as u64,

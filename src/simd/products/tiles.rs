@@ -5,12 +5,12 @@ use std::ops::Range;
 use super::multiplier::{Multiplier, Vector};
 use crate::simd::Simd;
 
-pub(super) const MOST_ROWS: usize = 6;
+pub(super) const MAX_ROWS: usize = 6;
 
 /// The accumulators for each row. Where registers are few, a tile gives up width before height: each
 /// vector of the right matrix may have to be widened, and then serves more rows.
 pub(super) const fn width<S: Simd>(height: usize) -> usize {
-    const { assert!(has_registers::<S>(MOST_ROWS, 2)) };
+    const { assert!(has_registers::<S>(MAX_ROWS, 2)) };
     if has_registers::<S>(height, 4) { 4 } else { 2 }
 }
 
@@ -25,7 +25,7 @@ pub(super) fn rows(all: usize) -> impl Iterator<Item = Range<usize>> {
     let mut start = 0;
     std::iter::from_fn(move || {
         let left = all - start;
-        let height = if left <= MOST_ROWS { left } else { MOST_ROWS.min(left.div_ceil(2)) };
+        let height = if left <= MAX_ROWS { left } else { MAX_ROWS.min(left.div_ceil(2)) };
         start += height;
         (height > 0).then_some(start - height..start)
     })
@@ -43,7 +43,7 @@ macro_rules! for_each_tile {
         for_each_tile!($simd, $all, $rows, $height, $width => $body; 1 2 3 4 5 6)
     };
     ($simd:ty, $all:expr, $rows:ident, $height:ident, $width:ident => $body:expr; $($each:literal)*) => {
-        const { assert!([$($each),*].len() == tiles::MOST_ROWS) };
+        const { assert!([$($each),*].len() == tiles::MAX_ROWS) };
         for $rows in tiles::rows($all) {
             $(if $rows.len() == $each {
                 const $height: usize = $each;

@@ -4,7 +4,7 @@ use super::WARP;
 
 super::interface! {
     const LANE_LOGITS: usize = 8;
-    const TILE: usize = WARP * LANE_LOGITS;
+    const TILE_LOGITS: usize = WARP * LANE_LOGITS;
     const METHOD_GREEDY: u32 = 0;
     const METHOD_BY_INDEX: u32 = 1;
     const METHOD_CLIPPED: u32 = 2;

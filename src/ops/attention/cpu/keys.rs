@@ -6,7 +6,7 @@ use candle_core::Result;
 use half::f16;
 
 use super::operands::Operands;
-use super::softmax::{Sums, TILE, cap, runs_of_ones};
+use super::softmax::{Sums, TILE_KEYS, cap, runs_of_ones};
 use super::{Attention, Block, Job, ROWS_PER_BLOCK};
 use crate::backend::cpu::with_stored;
 use crate::layout::{HeldPages, Place};
@@ -83,8 +83,8 @@ impl Keys<'_> {
                 page_size: half.dims[2],
                 head_dim: job.head_dim,
             });
-            for tile in (slots.start / TILE * TILE..slots.end).step_by(TILE) {
-                self.attend_to_tile(simd, halves, slots.start.max(tile)..slots.end.min(tile + TILE), sums);
+            for tile in (slots.start / TILE_KEYS * TILE_KEYS..slots.end).step_by(TILE_KEYS) {
+                self.attend_to_tile(simd, halves, slots.start.max(tile)..slots.end.min(tile + TILE_KEYS), sums);
             }
             Ok(())
         })
@@ -97,17 +97,17 @@ impl Keys<'_> {
         slots: Range<usize>,
         sums: &mut Sums<'_>,
     ) {
-        let (job, block, tile) = (self.job, self.block, slots.start / TILE * TILE);
+        let (job, block, tile) = (self.job, self.block, slots.start / TILE_KEYS * TILE_KEYS);
         let (Attention { packing, scoring, .. }, rows) = (job.attention, job.rows(block));
         let queries = Matrix::new(self.queries, [rows, job.head_dim], job.head_dim);
         // The addresses of a distant page are slow to translate. One early fetch takes that off the path.
-        let later = tile + 2 * TILE..block.slots.end.min(tile + 3 * TILE);
+        let later = tile + 2 * TILE_KEYS..block.slots.end.min(tile + 3 * TILE_KEYS);
         for half in [keys, values] {
             half.for_each_run(later.clone(), |_, rows| simd.prefetch(rows.as_ptr().cast()));
         }
         keys.for_each_run(slots, |run, keys| {
             let keys = T::matrix(simd, keys, [run.len(), job.head_dim], self.widened);
-            let scores = (&mut self.scores[run.start - tile..], TILE);
+            let scores = (&mut self.scores[run.start - tile..], TILE_KEYS);
             dot_products(simd, queries, keys, scores, Ahead::new(values.run(run).0));
         });
         if let Some(factor) = job.cap_factor {
@@ -123,15 +123,18 @@ impl Keys<'_> {
         let mut first_row = 0;
         for alike in masks.chunk_by(u64::eq) {
             let rows = first_row..first_row + alike.len() * job.group;
-            let scores = &mut self.scores[rows.start * TILE..rows.end * TILE];
+            let scores = &mut self.scores[rows.start * TILE_KEYS..rows.end * TILE_KEYS];
             let mut sums = sums.rows(rows.clone());
             sums.weigh(simd, scores, alike[0]);
             for visible in runs_of_ones(alike[0]) {
                 values.for_each_run(tile + visible.start..tile + visible.end, |run, values| {
                     let values = T::matrix(simd, values, [run.len(), job.head_dim], self.widened);
-                    let weights =
-                        Matrix::new(&scores[run.start - tile..], [rows.len(), run.len()], TILE);
-                    let (next, _) = keys.run(run.start + TILE..block.slots.end);
+                    let weights = Matrix::new(
+                        &scores[run.start - tile..],
+                        [rows.len(), run.len()],
+                        TILE_KEYS,
+                    );
+                    let (next, _) = keys.run(run.start + TILE_KEYS..block.slots.end);
                     add_weighted_rows(simd, weights, values, sums.values(), Ahead::new(next));
                 });
             }

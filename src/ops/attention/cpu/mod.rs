@@ -13,10 +13,10 @@ use std::ops::Range;
 use candle_core::{DType, Result, WithDType};
 
 use self::keys::{KEYS_PER_RUN, Keys};
-use self::softmax::{Sums, TILE};
+use self::softmax::{Sums, TILE_KEYS};
 use self::spreading::{Cost, Wave};
 use super::Attention;
-use crate::backend::cpu::{Input, NewOutput, Scratch, share_out, threads_for, with_float};
+use crate::backend::cpu::{Input, NewOutput, Scratch, distribute, threads_for, with_float};
 use crate::layout::Heads;
 use crate::ops::packing::PackedSequence;
 use crate::simd::dispatch::{InstructionSet, Kernel};
@@ -24,7 +24,7 @@ use crate::simd::e4m3::E4m3;
 use crate::simd::row::RowMut;
 use crate::simd::{Float, Simd};
 
-const KEYS_PER_SPLIT: usize = 8 * TILE;
+const KEYS_PER_SPLIT: usize = 8 * TILE_KEYS;
 /// Enough to repay fetching a tile of keys, and few enough for the queries and sums to stay in cache.
 const ROWS_PER_BLOCK: usize = 48;
 
@@ -183,7 +183,7 @@ impl<'a> Job<'a> {
 
     fn run_all(&self, tasks: Vec<Task<'_>>, work: usize) -> Result<()> {
         let set = InstructionSet::active();
-        share_out(tasks.into_iter(), work, |task| set.run((self, task)))
+        distribute(tasks.into_iter(), work, |task| set.run((self, task)))
     }
 
     /// The index of each of a block's rows, among those of the queries and of the output.
@@ -226,10 +226,10 @@ impl<'a> Job<'a> {
         let run =
             if self.layer.dtype() == DType::F8E4M3 { KEYS_PER_RUN / 2 * self.head_dim } else { 0 };
         let mut scratch =
-            Scratch::new("attention", run + self.rows(block) * (TILE + self.head_dim))?;
+            Scratch::new("attention", run + self.rows(block) * (TILE_KEYS + self.head_dim))?;
         let (widened, scratch) = scratch.split_at_mut(run);
         let widened = bytemuck::cast_slice_mut(widened);
-        let (scores, queries) = scratch.split_at_mut(self.rows(block) * TILE);
+        let (scores, queries) = scratch.split_at_mut(self.rows(block) * TILE_KEYS);
         with_float!(self.q.dtype(), Q => {
             self.load_queries::<S, Q>(simd, block, queries);
             Ok(())

@@ -7,7 +7,7 @@ use crate::simd::row::{Row, RowMut, fold_spans, for_each_span, for_each_span_rol
 use crate::simd::{Float, MAX_LANES, Simd};
 
 /// One bit of a mask for each.
-pub(super) const TILE: usize = u64::BITS as usize;
+pub(super) const TILE_KEYS: usize = u64::BITS as usize;
 
 /// For each row, the sums of its weighted values and of its weights, which are relative to its highest
 /// score so far. A row holds the former padded to whole vectors, a vector of the latter, and that score.
@@ -57,7 +57,7 @@ impl<'a> Sums<'a> {
 
     /// Turns each row's tile of scores into weights, and counts those. Hidden scores may hold anything.
     pub(super) fn weigh<S: Simd>(&mut self, simd: S, scores: &mut [f32], visible: u64) {
-        let (tiles, _) = scores.as_chunks_mut::<TILE>();
+        let (tiles, _) = scores.as_chunks_mut::<TILE_KEYS>();
         for hidden in runs_of_ones(!visible) {
             tiles.iter_mut().for_each(|tile| tile[hidden.clone()].fill(f32::NEG_INFINITY));
         }
@@ -133,10 +133,10 @@ fn shift(max: f32) -> f32 {
 
 /// The maximum may miss a NaN, which reaches the sums anyway.
 #[inline(always)]
-fn weigh_row<S: Simd>(simd: S, tile: &mut [f32; TILE], sums: &mut [f32], max: &mut f32) {
+fn weigh_row<S: Simd>(simd: S, tile: &mut [f32; TILE_KEYS], sums: &mut [f32], max: &mut f32) {
     let (scores, weights) = in_place(tile);
     let tile_max = simd.max_lanes(fold_spans::<S, _>(
-        TILE,
+        TILE_KEYS,
         simd.splat(f32::NEG_INFINITY),
         #[inline(always)]
         |max, span| simd.max(max, scores.load(simd, span)),
@@ -155,7 +155,7 @@ fn weigh_row<S: Simd>(simd: S, tile: &mut [f32; TILE], sums: &mut [f32], max: &m
     }
     let (shift, mut total) = (simd.splat(shift(*max)), simd.splat(0.0));
     for_each_span::<S>(
-        TILE,
+        TILE_KEYS,
         #[inline(always)]
         |span| {
             let weight = exp2(simd, simd.sub(scores.load(simd, span), shift));

@@ -4,7 +4,7 @@
 const SHARES_PER_THREAD: usize = 8;
 /// The room for the sums of splits that wait to be merged, in floats.
 const PARTIALS_PER_THREAD: usize = 1 << 18;
-const LEAST_PARTIALS: usize = 1 << 21;
+const MIN_PARTIALS: usize = 1 << 21;
 
 #[derive(Clone, Copy)]
 pub(super) struct Cost {
@@ -24,7 +24,7 @@ pub(super) struct Wave {
 
 /// Puts each block into one wave.
 pub(super) fn waves(costs: &[Cost], threads: usize) -> Vec<Wave> {
-    let room = LEAST_PARTIALS.max(threads * PARTIALS_PER_THREAD);
+    let room = MIN_PARTIALS.max(threads * PARTIALS_PER_THREAD);
     let work_per_thread =
         costs.iter().map(|cost| cost.work).fold(0, usize::saturating_add) / threads;
     let if_spread = |cost: &Cost, shares: usize| {

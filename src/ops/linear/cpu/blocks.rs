@@ -3,17 +3,17 @@
 
 use candle_core::{Result, WithDType};
 
-use super::{Job, MOST_INPUTS_PER_PASS, Widen, add, has_contiguous_rows, padded, size_factor};
+use super::{Job, MAX_INPUTS_PER_PASS, Widen, add, has_contiguous_rows, padded, size_factor};
 use crate::backend::cpu::{Claims, Scratch, with_float};
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::products::{Ahead, Matrix, Multiplier, dot_products};
 use crate::simd::{Float, MAX_LANES, Simd};
 
 /// With more rows, a copy of the block in f32 is cheaper than widening it in every tile.
-const MOST_ROWS_WITHOUT_COPY: usize = 48;
+const MAX_ROWS_WITHOUT_COPY: usize = 48;
 /// A copy stays in the second cache, beside the next block.
 const COPY_ELEMENTS: usize = 32 << 10;
-const MOST_COPIED_OUTPUTS: usize = 128;
+const MAX_COPIED_OUTPUTS: usize = 128;
 
 /// A claim is one block.
 #[derive(Clone, Copy)]
@@ -27,15 +27,15 @@ pub(super) struct Blocks<'a> {
 
 impl<'a> Blocks<'a> {
     pub(super) fn new(job: &'a Job<'a>, set: InstructionSet) -> Self {
-        let is_tall = job.rows.len() > MOST_ROWS_WITHOUT_COPY;
+        let is_tall = job.rows.len() > MAX_ROWS_WITHOUT_COPY;
         let copies = (is_tall && !job.is_paired) || !has_contiguous_rows(job.weight);
-        let copy_stride = copies.then(|| padded(job.inputs.min(MOST_INPUTS_PER_PASS)));
+        let copy_stride = copies.then(|| padded(job.inputs.min(MAX_INPUTS_PER_PASS)));
         let scale = size_factor(set);
         // Without a copy, short blocks end closer together. Each stores whole vectors of results.
         let outputs = match copy_stride {
-            Some(stride) => MOST_COPIED_OUTPUTS.min(scale * COPY_ELEMENTS / stride),
+            Some(stride) => MAX_COPIED_OUTPUTS.min(scale * COPY_ELEMENTS / stride),
             // Pairs need no widening. Their block has the bytes of a copy.
-            None if is_tall => scale * COPY_ELEMENTS / MOST_INPUTS_PER_PASS,
+            None if is_tall => scale * COPY_ELEMENTS / MAX_INPUTS_PER_PASS,
             None => scale * MAX_LANES,
         };
         Self { job, outputs: outputs.next_multiple_of(MAX_LANES), copy_stride }

@@ -8,16 +8,16 @@ use std::ops::Range;
 
 use candle_core::{Result, WithDType};
 
-use super::{Job, MOST_INPUTS_PER_PASS, add, padded};
+use super::{Job, MAX_INPUTS_PER_PASS, add, padded};
 use crate::backend::cpu::{Claims, Scratch, with_float};
 use crate::simd::dispatch::Kernel;
 use crate::simd::products::{Ahead, Matrix, add_weighted_rows};
 use crate::simd::{Float, MAX_LANES, Simd};
 
 /// The input rows that pass over the weights together.
-const MOST_ROWS: usize = 24;
+const MAX_ROWS: usize = 24;
 /// This many sums stay in the first cache while the weights stream past.
-const MOST_SUMS: usize = 4 << 10;
+const MAX_SUMS: usize = 4 << 10;
 /// The columns that are read side by side. They often lie whole pages apart, and so share a cache set.
 const COLUMNS_AT_ONCE: usize = 8;
 
@@ -32,7 +32,7 @@ pub(super) struct Columns<'a> {
 impl<'a> Columns<'a> {
     /// The runs are as long as the cache allows, and equally many for each of the `threads`.
     pub(super) fn new(job: &'a Job<'a>, threads: usize) -> Self {
-        let longest = MOST_SUMS / job.rows.len().min(MOST_ROWS);
+        let longest = MAX_SUMS / job.rows.len().min(MAX_ROWS);
         let claims = job.outputs.div_ceil(longest).next_multiple_of(threads);
         Self { job, outputs: job.outputs.div_ceil(claims).next_multiple_of(4 * MAX_LANES) }
     }
@@ -43,10 +43,10 @@ impl<'a> Columns<'a> {
 
     fn multiply<S: Simd, W: Float + WithDType>(self, simd: S, claims: Claims<'_>) -> Result<()> {
         let Self { job, outputs } = self;
-        let (stride, most_rows) = (padded(outputs), job.rows.len().min(MOST_ROWS));
+        let (stride, most_rows) = (padded(outputs), job.rows.len().min(MAX_ROWS));
         let mut sums = Scratch::new("linear", job.rows.len() * stride)?;
         let mut partials = Scratch::new("linear", (1 + S::SUM_ORDER.len()) * most_rows * stride)?;
-        let mut inputs = Scratch::new("linear", most_rows * MOST_INPUTS_PER_PASS / S::LANES)?;
+        let mut inputs = Scratch::new("linear", most_rows * MAX_INPUTS_PER_PASS / S::LANES)?;
         for first in claims.map(|claim| claim * outputs) {
             let outputs = first..job.outputs.min(first + outputs);
             for (group, sums) in sums.chunks_mut(most_rows * stride).enumerate() {

@@ -17,7 +17,7 @@ use self::columns::Columns;
 use self::rounding::{PairUp, RoundToBf16};
 use self::streams::Streams;
 use crate::backend::cpu::{
-    Input, NewOutput, Scratch, Widen, share_out, share_runs, threads_for, with_float,
+    Input, NewOutput, Scratch, Widen, distribute, distribute_ranges, threads_for, with_float,
 };
 use crate::layout::Rows;
 use crate::simd::dispatch::InstructionSet;
@@ -26,7 +26,7 @@ use crate::simd::row::{Row, in_place};
 use crate::simd::{MAX_LANES, Simd};
 
 /// A tile's rows of this many inputs, or pairs of them, stay in the first cache while weights stream past.
-const MOST_INPUTS_PER_PASS: usize = 1024;
+const MAX_INPUTS_PER_PASS: usize = 1024;
 /// A panel has about this many elements, but no fewer rows than repay reading the weights again.
 const PANEL_ELEMENTS: usize = 1 << 18;
 const PANEL_ROWS: Range<usize> = 128..512;
@@ -67,7 +67,7 @@ pub(super) fn run(
         let rows = first_row..rows.min(first_row + panel_rows);
         let panel = &mut panel[..rows.len() * stride];
         let work = size_of_val(panel);
-        share_out(
+        distribute(
             panel.chunks_mut(ROWS_WIDENED_AT_ONCE * stride).enumerate(),
             work,
             |(share, to)| {
@@ -122,18 +122,18 @@ impl Job<'_> {
         let per_weight = self.weight.dtype().size_in_bytes() + self.rows.len() / 2;
         let work = (self.outputs * self.inputs).saturating_mul(per_weight);
         let pairs = bf16_pairs(set).filter(|_| self.is_paired);
-        if self.rows.len() <= streams::MOST_ROWS && has_contiguous_rows(self.weight) {
+        if self.rows.len() <= streams::MAX_ROWS && has_contiguous_rows(self.weight) {
             let streams = Streams::new(self);
-            share_runs(streams.claims(), work, |claims| match pairs {
+            distribute_ranges(streams.claims(), work, |claims| match pairs {
                 Some(pairs) => streams.multiply(pairs, claims),
                 None => set.run((streams, claims)),
             })
         } else if !has_contiguous_rows(self.weight) && self.has_contiguous_columns() {
             let columns = Columns::new(self, threads_for(work));
-            share_runs(columns.claims(), work, |claims| set.run((columns, claims)))
+            distribute_ranges(columns.claims(), work, |claims| set.run((columns, claims)))
         } else {
             let blocks = Blocks::new(self, set);
-            share_runs(blocks.claims(), work, |claims| match pairs {
+            distribute_ranges(blocks.claims(), work, |claims| match pairs {
                 Some(pairs) => blocks.multiply(pairs, claims),
                 None => set.run((blocks, claims)),
             })
@@ -156,7 +156,7 @@ impl Job<'_> {
 
     /// The inputs of each partial dot product. Without inputs there is one, which is empty.
     fn passes(&self) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-        let count = self.inputs.div_ceil(MOST_INPUTS_PER_PASS * self.depth()).max(1);
+        let count = self.inputs.div_ceil(MAX_INPUTS_PER_PASS * self.depth()).max(1);
         let (inputs, len) = (self.inputs, self.inputs.div_ceil(count).next_multiple_of(64));
         (0..count).map(move |pass| inputs.min(pass * len)..inputs.min((pass + 1) * len))
     }

@@ -10,7 +10,7 @@ use crate::simd::products::{Matrix, Multiplier, STREAMS, dot_streams};
 use crate::simd::{Float, Simd};
 
 /// With more, AVX2 lacks the registers for a tile as wide as [`STREAMS`].
-pub(super) const MOST_ROWS: usize = 3;
+pub(super) const MAX_ROWS: usize = 3;
 /// A claim has at least this many weights, which repays taking it.
 const CLAIM_ELEMENTS: usize = 32 << 10;
 
@@ -41,7 +41,7 @@ impl<'a> Streams<'a> {
         match self.job.rows.len() {
             1 => self.multiply_rows::<M, W, 1>(multiplier, claims),
             2 => self.multiply_rows::<M, W, 2>(multiplier, claims),
-            _ => self.multiply_rows::<M, W, MOST_ROWS>(multiplier, claims),
+            _ => self.multiply_rows::<M, W, MAX_ROWS>(multiplier, claims),
         }
     }
 

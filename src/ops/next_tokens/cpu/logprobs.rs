@@ -1,9 +1,12 @@
 //! The normaliser and the best tokens of an unprocessed row, as `report.rs` defines them.
 
-use crate::backend::gpu::interface::{LOG2_E, LOWEST_LEVEL, REPORT_HEADER};
-use crate::ops::random_sample::cpu::passes::TILE;
+use std::f32::consts::LOG2_E;
+
+use crate::ops::next_tokens::report::REPORT_HEADER;
+use crate::ops::random_sample::cpu::passes::TILE_LOGITS;
 use crate::ops::random_sample::cpu::weights::weight_of_level;
 use crate::ops::random_sample::cpu::window::rank_key;
+use crate::ops::random_sample::selection::LOWEST_LEVEL;
 use crate::ops::random_sample::{Fraction, NO_TOKEN};
 use crate::simd::math::{BIASED_ROUNDER, EXP2_COEFFICIENTS};
 use crate::simd::row::{Row, fold_spans};
@@ -118,8 +121,8 @@ impl RawTiles {
         let last = self.best_tiles.get(count - 1);
         let least = last.map_or(f32::MIN, |&key| self.maxima[key as u32 as usize].max(f32::MIN));
         for &key in &self.best_tiles {
-            let first = key as u32 as usize * TILE;
-            for token in first..row.len().min(first + TILE) {
+            let first = key as u32 as usize * TILE_LOGITS;
+            for token in first..row.len().min(first + TILE_LOGITS) {
                 if row.get(token) >= least {
                     self.best_tokens.push(rank_key(token as u32, row.get(token)));
                 }

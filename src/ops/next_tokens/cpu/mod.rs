@@ -4,14 +4,12 @@ mod logprobs;
 mod processing;
 mod rejection;
 
-use std::cell::Cell;
-
 use candle_core::{Result, WithDType};
 
 use self::logprobs::RawTiles;
 use self::processing::Processed;
 use super::{NAN_IN_ROW, NextTokens, Node, Request};
-use crate::backend::cpu::{Input, NewOutput, split, with_float};
+use crate::backend::cpu::{Input, Kept, NewOutput, split, with_float};
 use crate::layout::Rows;
 use crate::ops::random_sample::NO_TOKEN;
 use crate::ops::random_sample::cpu::passes::Logits;
@@ -41,10 +39,6 @@ struct ChoiceScratch {
     rejection: rejection::Scratch,
 }
 
-thread_local! {
-    static SCRATCH: Cell<Scratch> = Cell::default();
-}
-
 pub(super) fn run(
     call: &NextTokens<'_>,
     result: &NewOutput<'_>,
@@ -67,8 +61,7 @@ fn walk_trees<T: Float + WithDType>(
     unsafe { result.base().cast::<u32>().write_bytes(0, call.words) };
     let (set, requests) = (InstructionSet::active(), call.requests.len());
     split(requests, requests * Rows::new(logits.layout()).len * WORK_PER_LOGIT, |range| {
-        // A thread that is shutting down has no scratch left, and makes do with a new one.
-        let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+        let mut scratch = Kept::<Scratch>::take();
         for index in range {
             let (request, start) = (&call.requests[index], call.starts[index]);
             let (nodes, report_words) = (request.nodes.len(), request.report_words());
@@ -90,7 +83,6 @@ fn walk_trees<T: Float + WithDType>(
                 next = node.child(tokens[at]);
             }
         }
-        _ = SCRATCH.try_with(|slot| slot.set(scratch));
     });
     Ok(())
 }
@@ -112,14 +104,12 @@ pub(super) fn distribution(
     };
     let node = &request.nodes[0];
     let task = Task { request, node, probabilities: None, report: &mut [], distribution };
-    let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
-    let token = with_float!(logits.dtype(), T => {
+    let mut scratch = Kept::<Scratch>::take();
+    with_float!(logits.dtype(), T => {
         // SAFETY: the only output is a new tensor.
         let row = unsafe { logits.row::<T>(0) }.part(0, request.vocabulary);
         Ok(InstructionSet::active().run(DecideRow { row, task, scratch: &mut scratch }))
-    });
-    _ = SCRATCH.try_with(|slot| slot.set(scratch));
-    token
+    })
 }
 
 struct Task<'a> {

@@ -3,7 +3,7 @@
 
 use super::logprobs::{RawTiles, tile_mass};
 use crate::ops::next_tokens::{Node, Penalties, Request, TokenEdit};
-use crate::ops::random_sample::cpu::passes::{Logits, TILE, for_each_tile, scan_tile};
+use crate::ops::random_sample::cpu::passes::{Logits, TILE_LOGITS, for_each_tile, scan_tile};
 use crate::simd::row::{Row, RowMut, fold_spans};
 use crate::simd::{Float, Simd};
 
@@ -24,7 +24,7 @@ pub(super) struct Processed {
 impl Processed {
     fn resize(&mut self, tiles: usize) {
         const LINE: usize = 64 / size_of::<f32>();
-        self.values.resize(tiles * TILE + LINE, 0.0);
+        self.values.resize(tiles * TILE_LOGITS + LINE, 0.0);
         self.start = RowMut::new(&mut self.values).before_cache_line();
         self.maxima.resize(tiles, 0.0);
     }
@@ -44,11 +44,11 @@ pub(super) fn first_pass<S: Simd, T: Float>(
     raw: &mut RawTiles,
     processed: &mut Processed,
 ) -> Option<()> {
-    let tiles = row.len().div_ceil(TILE);
+    let tiles = row.len().div_ceil(TILE_LOGITS);
     raw.maxima.resize(tiles, 0.0);
     raw.masses.resize(tiles, 0);
     request.changed_edits(node, &mut processed.path_edits);
-    let copies: &mut [[f32; TILE]] = if request.processes(node) {
+    let copies: &mut [[f32; TILE_LOGITS]] = if request.processes(node) {
         processed.resize(tiles);
         processed.values[processed.start..].as_chunks_mut().0
     } else {
@@ -74,18 +74,18 @@ pub(super) fn first_pass<S: Simd, T: Float>(
                     let max = simd.max_lanes(lanes);
                     (raw.maxima[index], numbers) = (max, simd.and(numbers, tile_numbers));
                     if let Some(copy) = &mut copy {
-                        edit(copy, tile, index * TILE, &mut edits, &penalties);
-                        edit(copy, tile, index * TILE, &mut path_edits, &penalties);
+                        edit(copy, tile, index * TILE_LOGITS, &mut edits, &penalties);
+                        edit(copy, tile, index * TILE_LOGITS, &mut path_edits, &penalties);
                     }
                     // The processor's own prefetcher idles through the arithmetic below.
-                    row.prefetch(simd, (index + 1) * TILE, TILE);
+                    row.prefetch(simd, (index + 1) * TILE_LOGITS, TILE_LOGITS);
                     // In between, so that the edits' stores have landed before vectors load them.
                     if weighs {
                         raw.masses[index] = tile_mass(simd, tile, max);
                     }
                     if let Some(copy) = copy {
                         if let Some(mask) = node.mask {
-                            apply_mask(copy, &mask[index * TILE / MASK_BITS..]);
+                            apply_mask(copy, &mask[index * TILE_LOGITS / MASK_BITS..]);
                         }
                         maxima[index] = simd.max_lanes(scan_tile(simd, Row::new(&copy[..])).0);
                     }
@@ -99,7 +99,7 @@ pub(super) fn first_pass<S: Simd, T: Float>(
 /// Applies the edits of the tile that starts at token `first`, and takes them off the list.
 #[inline(always)]
 fn edit<T: Float>(
-    copy: &mut [f32; TILE],
+    copy: &mut [f32; TILE_LOGITS],
     tile: Row<'_, T>,
     first: usize,
     edits: &mut &[TokenEdit],
@@ -128,7 +128,7 @@ static SPREAD: [[u32; 8]; 256] = {
 /// The optimiser turns each byte's loop into three vector instructions. Given a choice between two
 /// values in their place, it emits masked stores, which are very slow on AMD's processors.
 #[inline(always)]
-fn apply_mask(tile: &mut [f32; TILE], words: &[u32]) {
+fn apply_mask(tile: &mut [f32; TILE_LOGITS], words: &[u32]) {
     const BANNED: u32 = f32::NEG_INFINITY.to_bits();
     for (logits, word) in tile.as_chunks_mut::<MASK_BITS>().0.iter_mut().zip(words) {
         for (logits, byte) in logits.as_chunks_mut::<8>().0.iter_mut().zip(word.to_le_bytes()) {
@@ -144,7 +144,7 @@ fn apply_mask(tile: &mut [f32; TILE], words: &[u32]) {
 fn scan_and_copy<S: Simd, T: Float>(
     simd: S,
     tile: Row<'_, T>,
-    copy: &mut [f32; TILE],
+    copy: &mut [f32; TILE_LOGITS],
 ) -> (S::Vector, S::Mask) {
     copy[tile.len()..].fill(f32::NEG_INFINITY);
     let (copy, lowest) = (RowMut::new(&mut copy[..tile.len()]), simd.splat(f32::NEG_INFINITY));

@@ -6,7 +6,7 @@ use crate::backend::cpu::{Input, with_float};
 use crate::layout::Rows;
 use crate::ops::next_tokens::{BAD_PROBABILITIES, Rejection};
 use crate::ops::random_sample::Selection;
-use crate::ops::random_sample::cpu::passes::{Logits, TILE, for_each_tile};
+use crate::ops::random_sample::cpu::passes::{Logits, TILE_LOGITS, for_each_tile};
 use crate::ops::random_sample::cpu::weights::{MassLanes, Weigher, odds, weight_of_odds};
 use crate::ops::random_sample::cpu::{gather, reaches};
 use crate::ops::random_sample::selection::{LOWEST_LEVEL, Method};
@@ -53,7 +53,7 @@ impl Scratch {
             }
         }
         let mut goal = rejection.residual_uniform.of(mass);
-        let first = TILE * tile_masses.iter().position(|&mass| reaches(mass, &mut goal))?;
+        let first = TILE_LOGITS * tile_masses.iter().position(|&mass| reaches(mass, &mut goal))?;
         let mut weights = residual[first..].iter().map(|&odds| weight_of_odds(odds));
         Some((first + weights.position(|weight| reaches(weight, &mut goal))?) as u32)
     }
@@ -135,7 +135,7 @@ fn kept_odds<S: Simd, T: Float>(
 
 /// Sets `tile_masses` and returns their sum, or `None` unless every value lies from 0 to 1.
 fn weigh<S: Simd>(simd: S, odds: &[f32], tile_masses: &mut Vec<u64>) -> Option<u64> {
-    tile_masses.resize(odds.len().div_ceil(TILE), 0);
+    tile_masses.resize(odds.len().div_ceil(TILE_LOGITS), 0);
     let masses = &mut tile_masses[..];
     let in_range = simd.vectorize(
         #[inline(always)]

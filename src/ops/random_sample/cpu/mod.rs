@@ -6,17 +6,15 @@ mod ranking;
 pub(crate) mod weights;
 pub(crate) mod window;
 
-use std::cell::Cell;
-
 use candle_core::{Result, WithDType};
 
-use self::passes::{Logits, TILE};
+use self::passes::{Logits, TILE_LOGITS};
 use self::ranking::Ranking;
 use self::weights::Weigher;
 use self::window::Goal;
 use super::selection::{LOWEST_LEVEL, Method};
 use super::{NO_TOKEN, Rule, Selection};
-use crate::backend::cpu::{Input, NewOutput, split, with_float};
+use crate::backend::cpu::{Input, Kept, NewOutput, split, with_float};
 use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::row::{Row, RowMut};
@@ -40,10 +38,6 @@ pub(crate) struct DrawScratch {
     ranking: ranking::Scratch,
 }
 
-thread_local! {
-    static SCRATCH: Cell<Scratch> = Cell::default();
-}
-
 pub(super) fn run(
     tokens: &NewOutput<'_>,
     logits: &Input<'_>,
@@ -62,8 +56,7 @@ fn sample_rows<T: Float + WithDType>(
     assert_eq!(tokens.layout().contiguous_offsets(), Some((0, rows.count)));
     let set = InstructionSet::active();
     split(rows.count, rows.count * rows.len * WORK_PER_LOGIT, |range| {
-        // A thread that is shutting down has no scratch left, and makes do with a new one.
-        let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+        let mut scratch = Kept::<Scratch>::take();
         for index in range {
             // SAFETY: the only output is a new tensor.
             let row = unsafe { logits.row::<T>(index) };
@@ -72,7 +65,6 @@ fn sample_rows<T: Float + WithDType>(
             // SAFETY: `tokens` holds one `u32` per row, and this thread alone has row `index`.
             unsafe { tokens.base().cast::<u32>().add(index).write(token) };
         }
-        _ = SCRATCH.try_with(|slot| slot.set(scratch));
     });
     Ok(())
 }
@@ -127,7 +119,7 @@ pub(crate) fn draw<S: Simd, T: Float>(
             let min_level = selection.min_level.unwrap_or(LOWEST_LEVEL);
             let mut goal = selection.uniform.of(logits.weigh_tiles(weigher, min_level, masses));
             let tile = masses.iter().position(|&mass| reaches(mass, &mut goal))?;
-            Some((tile * TILE + logits.find_in_tile(tile, weigher, min_level, goal)?) as u32)
+            Some((tile * TILE_LOGITS + logits.find_in_tile(tile, weigher, min_level, goal)?) as u32)
         }
         Method::ByRank(rule) => {
             let mut mass_from = |level| logits.weigh_tiles(weigher, level, masses);

@@ -9,7 +9,7 @@ use crate::simd::row::{Row, RowMut, fold_spans, for_each_span};
 use crate::simd::scalar::Scalar;
 use crate::simd::{Float, Simd};
 
-pub(crate) const TILE: usize = 256;
+pub(crate) const TILE_LOGITS: usize = 256;
 
 const BINS_PER_LEVEL: f32 = 64.0;
 /// The last bin takes every token from the lowest level down, none of which has weight.
@@ -30,12 +30,12 @@ pub(crate) fn for_each_tile<'a, T: Float>(
     mut visit: impl FnMut(usize, Row<'a, T>),
 ) {
     let row = row.dense().expect("strided rows are gathered first");
-    let (whole, rest) = (row.len() / TILE, row.len() % TILE);
+    let (whole, rest) = (row.len() / TILE_LOGITS, row.len() % TILE_LOGITS);
     for index in 0..whole {
-        visit(index, row.part(index * TILE, TILE));
+        visit(index, row.part(index * TILE_LOGITS, TILE_LOGITS));
     }
     if rest > 0 {
-        visit(whole, row.part(whole * TILE, rest));
+        visit(whole, row.part(whole * TILE_LOGITS, rest));
     }
 }
 
@@ -69,7 +69,7 @@ fn rounded_bin<S: Simd>(simd: S, level: S::Vector) -> S::Vector {
 impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     /// `None` if nothing can be drawn from the row.
     pub(crate) fn scan(simd: S, row: Row<'a, T>, tile_maxima: &'a mut Vec<f32>) -> Option<Self> {
-        tile_maxima.resize(row.len().div_ceil(TILE), 0.0);
+        tile_maxima.resize(row.len().div_ceil(TILE_LOGITS), 0.0);
         let maxima = &mut tile_maxima[..];
         let (max, any_nan) = simd.vectorize(
             #[inline(always)]
@@ -103,7 +103,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     }
 
     fn tile(&self, index: usize) -> Row<'a, T> {
-        self.row.part(index * TILE, TILE.min(self.len() - index * TILE))
+        self.row.part(index * TILE_LOGITS, TILE_LOGITS.min(self.len() - index * TILE_LOGITS))
     }
 
     /// Visits the tiles that have a token at `min_level` or above.
@@ -135,7 +135,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         let index = self.tile_maxima.iter().position(|&max| max == self.max)?;
         let tile = self.tile(index);
         let within = (0..tile.len()).position(|at| tile.get(at) == self.max)?;
-        Some((index * TILE + within) as u32)
+        Some((index * TILE_LOGITS + within) as u32)
     }
 
     pub(super) fn mass_of_tile_maxima(&self, weigher: Weigher) -> u64 {
@@ -250,7 +250,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
             #[inline(always)]
             move |index, tile| {
                 // Hits are rare and unpredictable, so flags are collected without a branch.
-                let mut words = [0u64; TILE / WORD];
+                let mut words = [0u64; TILE_LOGITS / WORD];
                 for_each_span::<S>(
                     tile.len(),
                     #[inline(always)]
@@ -266,7 +266,11 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
                         hits &= hits - 1;
                         let logit = tile.get(at);
                         let weight = weight_of_level(weigher.level(Scalar, logit));
-                        found.push(Candidate::new((index * TILE + at) as u32, logit, weight));
+                        found.push(Candidate::new(
+                            (index * TILE_LOGITS + at) as u32,
+                            logit,
+                            weight,
+                        ));
                     }
                 }
             },
@@ -278,7 +282,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         bins.clear();
         bins.resize(BINS, Prefix::default());
         let (simd, all_bins) = (self.simd, &mut bins[..BINS]);
-        let (mut tile_odds, mut tile_bins) = ([0f32; TILE], [0f32; TILE]);
+        let (mut tile_odds, mut tile_bins) = ([0f32; TILE_LOGITS], [0f32; TILE_LOGITS]);
         self.for_each_tile_from(
             weigher,
             LOWEST_LEVEL,
@@ -296,7 +300,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
                         bins_out.store(simd, span, rounded_bin(simd, level));
                     },
                 );
-                let mut weights = [0; TILE];
+                let mut weights = [0; TILE_LOGITS];
                 for (weight, &odds) in weights.iter_mut().zip(&tile_odds) {
                     *weight = weight_of_odds(odds);
                 }

@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 
-use super::Scatter;
+use super::CopyRuns;
 use crate::backend::gpu::interface::{
     CachePlace, PACK, ScatterHalf, ScatterParams, TOKENS_PER_THREAD,
 };
@@ -51,7 +51,7 @@ fn half(form: Form, cache: &View<'_>, new: &View<'_>, scale: f32) -> Result<Scat
 /// There are one or two caches, and as many inputs of new rows. The step's table may follow them.
 pub(super) fn plan(
     plan: &mut Plan,
-    scatter: &Scatter<'_>,
+    scatter: &CopyRuns<'_>,
     caches: &[View<'_>],
     inputs: &[View<'_>],
 ) -> Result<()> {
@@ -94,7 +94,7 @@ mod tests {
     fn equal_dtypes_are_copied_and_others_converted() {
         let (cache, new) = (Layout::contiguous((4, 2, 32, 12)), Layout::contiguous((1, 2, 12)));
         let scatter =
-            Scatter { places: &[Place { page: 1, slot: 5 }], places_at: None, scales: &[1.0] };
+            CopyRuns { places: &[Place { page: 1, slot: 5 }], places_at: None, scales: &[1.0] };
         for (cache_dtype, new_dtype, name) in [
             (DType::F32, DType::F32, "scatter_16"),
             (DType::F8E4M3, DType::F8E4M3, "scatter_4"),

@@ -1,15 +1,11 @@
 //! Writes new keys and values into a cache.
 
-mod cpu;
-mod gpu;
-
 use candle_core::{DType, Result, Tensor};
 
 use super::apart::apart_from;
+use super::copy_runs::CopyRuns;
 use super::paged_layer::Scales;
-use crate::backend::cpu::{Input, Output};
-use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Operator};
+use crate::backend;
 use crate::error::Check;
 use crate::layout::Place;
 
@@ -125,7 +121,7 @@ pub(crate) unsafe fn write_runs(
     let (table, places_at) = uploaded.unzip();
     // SAFETY: the caller's promise, and what is left of the new rows is apart from the caches.
     let write = |caches: &[&Tensor], inputs: &[&Tensor], scales: &[f32]| unsafe {
-        backend::write(&Scatter { places, places_at, scales }, caches, inputs)
+        backend::write(&CopyRuns { places, places_at, scales }, caches, inputs)
     };
     if backend::runs_on_host(caches[0].device()) {
         return halves.try_for_each(|((cache, new), scale)| write(&[cache], &[new], &[scale]));
@@ -134,42 +130,4 @@ pub(crate) unsafe fn write_runs(
         halves.map(|((cache, new), scale)| (cache, &**new, scale)).collect();
     inputs.extend(table);
     if caches.is_empty() { Ok(()) } else { write(&caches, &inputs, &scales) }
-}
-
-/// Copies between views of four dimensions.
-///
-/// # Safety
-/// They have one shape, dtype and device, are apart and are not empty. `to` is writable.
-pub(super) unsafe fn copy_heads(to: &Tensor, from: &Tensor) -> Result<()> {
-    let places: Vec<_> = (0..from.dim(0)?).map(|page| Place { page, slot: 0 }).collect();
-    let scatter = Scatter { places: &places, places_at: None, scales: &[1.0] };
-    // SAFETY: the caller's promise, and each run fills a page of its own.
-    unsafe { backend::write(&scatter, &[to], &[from]) }
-}
-
-/// Each input goes into the output of its index. With `places_at`, the table that holds the places follows.
-struct Scatter<'a> {
-    places: &'a [Place],
-    places_at: Option<u32>,
-    /// The scale of each output.
-    scales: &'a [f32],
-}
-
-// SAFETY: the geometry comes from the views, and each run fits its page.
-unsafe impl Operator for Scatter<'_> {
-    fn name(&self) -> &'static str {
-        CHECK.0
-    }
-
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        let mut halves = outputs.iter().zip(inputs).zip(self.scales);
-        // SAFETY: the caller's promise.
-        halves.try_for_each(|((cache, new), &scale)| unsafe {
-            cpu::run(cache, new, self.places, scale)
-        })
-    }
-
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        gpu::plan(plan, self, outputs, inputs)
-    }
 }
