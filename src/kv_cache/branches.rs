@@ -1,4 +1,7 @@
 //! A committed draft tree whose branches a sequence still holds.
+//!
+//! Such a sequence is not one line of text, so it cannot take another step. The tree is remembered
+//! until a compaction or a truncation leaves a single path.
 
 use candle_core::Result;
 
@@ -6,7 +9,8 @@ use super::Draft;
 use crate::DraftTree;
 use crate::error::Check;
 
-/// A token, by the slots at which it and its parent were committed.
+/// A token of the tree. It and its parent are identified by the slots at which they were committed,
+/// even if a compaction has moved them since.
 #[derive(Clone, Copy, Debug)]
 struct Node {
     slot: usize,
@@ -17,9 +21,10 @@ struct Node {
 pub(super) struct Branches {
     /// The slot of the tree's first draft.
     start: usize,
-    /// The first slot that does not follow the slot before it. The sequence is longer than that.
+    /// The first slot whose token is not the child of the token in the slot before it. This slot
+    /// always lies within the sequence.
     branch: usize,
-    /// What each slot from `start` on holds now.
+    /// The token that each slot from `start` on holds now.
     nodes: Vec<Node>,
 }
 
@@ -38,12 +43,14 @@ impl Branches {
         self.start
     }
 
-    /// What is left in the first `length` slots.
+    /// The branches that are left in the first `length` slots, or `None` if those hold one path.
     pub(super) fn truncated(mut self, length: usize) -> Option<Self> {
         self.nodes.truncate(length.saturating_sub(self.start));
         (self.branch < length).then_some(self)
     }
 
+    /// The token that `slot` holds now. Before the tree, each token is the child of the previous
+    /// one.
     fn node(&self, slot: usize) -> Node {
         match slot.checked_sub(self.start) {
             Some(draft) => self.nodes[draft],
@@ -51,8 +58,11 @@ impl Branches {
         }
     }
 
-    /// What is left after `drafts[index]`, whose indices are in range. If that is nothing, the sequence is
-    /// settled, so the kept drafts have to be one path.
+    /// The branches that are left after a compaction by `draft`, whose indices must be in range.
+    /// `index` is the draft's place in the call's list, for the error message.
+    ///
+    /// If the compaction covers the first branch, it settles the sequence and the result is `None`.
+    /// The kept drafts then have to be one path of the tree.
     pub(super) fn after(
         &self,
         check: Check,

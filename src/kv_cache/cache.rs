@@ -1,4 +1,5 @@
-//! The cache, between steps.
+//! `KvCache` and its calls between steps: adding, forking, truncating and removing sequences,
+//! asking how much room is left, and beginning a step.
 
 use candle_core::{Device, Result};
 
@@ -42,7 +43,7 @@ impl KvCache {
     /// Adds an empty sequence, which has no page yet.
     ///
     /// # Errors
-    /// [`CacheError::Full`] if a dense cache holds as many as it can.
+    /// [`CacheError::Full`] if a dense cache already holds as many sequences as it can.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -60,8 +61,8 @@ impl KvCache {
 
     /// Adds a sequence that holds the same tokens, for parallel sampling or a shared system prompt.
     ///
-    /// The two share their pages. One is copied when a sequence writes it, so neither ever sees a
-    /// change to the other.
+    /// The two share their pages. A shared page is copied when a sequence writes it, so neither
+    /// sequence ever sees a change to the other.
     ///
     /// # Errors
     /// If the sequence is not in this cache, and as [`KvCache::add_sequence`].
@@ -146,8 +147,8 @@ impl KvCache {
         self.sequences.geometry.page_size
     }
 
-    /// How many tokens the free pages hold in every layer, and so the most that one step can give a new
-    /// sequence. [`KvCache::fits`] says whether that is enough for any step.
+    /// How many tokens the free pages hold in every layer, which is the most that one step can give
+    /// a new sequence. [`KvCache::fits`] says whether there is room for a particular step.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -168,8 +169,8 @@ impl KvCache {
         self.sequences.free_pages() * self.page_size()
     }
 
-    /// The rest of the capacity: the pages in use, each counted whole and once. A page that only some layers
-    /// still hold counts for their share of its memory.
+    /// The capacity that is not free, in tokens. Each page in use counts once and as if it were
+    /// full. A page that only some layers still hold counts for their fraction of its memory.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -213,7 +214,8 @@ impl KvCache {
     pub fn truncate(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
         const CHECK: Check = Check("KvCache::truncate");
         let own = self.sequences.get(CHECK, sequence)?;
-        let (held, shortest) = (own.length, self.sequences.shortest_length(own));
+        let held = own.length;
+        let shortest = self.sequences.shortest_length(own);
         CHECK.value(
             length <= held,
             "length",
@@ -254,7 +256,7 @@ impl KvCache {
     /// Whether [`KvCache::begin_step`] would find room, counting the shared pages that it would copy.
     ///
     /// # Errors
-    /// If it would refuse the sequences.
+    /// If `begin_step` would refuse the sequences for a reason other than room.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -296,15 +298,16 @@ impl KvCache {
         new_tokens: &[(SequenceId, usize)],
     ) -> std::result::Result<Step<'_>, CacheError> {
         let no_drafts = DraftTree::default();
-        let shares = new_tokens.iter().map(|&(id, new)| (id, new, &no_drafts));
-        Step::begin(self, Check("KvCache::begin_step"), shares)
+        let with_trees = new_tokens.iter().map(|&(id, new)| (id, new, &no_drafts));
+        Step::begin(self, Check("KvCache::begin_step"), with_trees)
     }
 
     /// [`KvCache::begin_step`] in which the last of each sequence's new tokens are drafts.
     ///
-    /// A draft's position follows its parent's, and of the drafts it attends only to its ancestors and
-    /// itself. Once the step is committed, [`KvCache::keep_accepted`] drops the rejected ones. Until then,
-    /// drafts make no window free a page, so feed a chain through this call too.
+    /// A draft's position follows its parent's, and among the drafts it attends only to its
+    /// ancestors and itself. Once the step is committed, [`KvCache::keep_accepted`] drops the
+    /// rejected ones. Until then, no window frees a page on account of drafts, so feed a plain
+    /// chain of drafts through this call too.
     ///
     /// # Errors
     /// As [`KvCache::begin_step`], and if a tree has more drafts than its sequence has new tokens.

@@ -1,4 +1,5 @@
-//! Drops rejected drafts from a cache.
+//! Compaction, which drops rejected drafts from a cache. It checks every draft, copies the shared
+//! pages that will be written, moves the accepted tokens together, and shortens the sequences.
 
 use super::reservation::Write;
 use super::sequences::Change;
@@ -43,7 +44,8 @@ impl KvCache {
     /// ```
     pub fn keep_accepted(&mut self, drafts: &[(SequenceId, Draft<'_>)]) -> Result<(), CacheError> {
         self.sequences.check_distinct(CHECK, "drafts", drafts.iter().map(|&(id, _)| id))?;
-        let (mut writes, mut changes) = (Vec::new(), Vec::new());
+        let mut writes = Vec::new();
+        let mut changes = Vec::new();
         for (index, (id, draft)) in drafts.iter().enumerate() {
             changes.push(self.check_draft(index, *id, draft, &mut writes)?);
         }
@@ -52,7 +54,8 @@ impl KvCache {
             .sequences
             .reserve(demand)
             .map_err(|error| CHECK.refusal("drafts", error, "moves that fit in memory"))?;
-        // SAFETY: the copies go from this cache's shared pages to distinct free ones.
+        // SAFETY: each copy reads a shared page of this cache and writes a free page of it. No two
+        // claims have the same page, and no sequence uses a free one.
         unsafe { self.storage.make_moves(&reservation.copies(&self.sequences)) }?;
         reservation.redeem(&mut self.sequences);
 
@@ -62,7 +65,8 @@ impl KvCache {
                 moves.push(CHECK, index, draft, |at| self.sequences.place(*id, group, at))?;
             }
         }
-        // SAFETY: the places are in each sequence's pages, and it now has those that it writes to itself.
+        // SAFETY: each sequence's places lie in its own pages of this cache. After the copies
+        // above, it is the only owner of every page that it writes.
         unsafe { self.storage.make_moves(&moves) }?;
         for ((id, _), change) in drafts.iter().zip(changes) {
             self.sequences.apply(*id, change);
@@ -70,7 +74,8 @@ impl KvCache {
         Ok(())
     }
 
-    /// Checks `drafts[index]`, adds the pages that it writes, and returns what it makes of its sequence.
+    /// Checks `drafts[index]`, and adds the pages that it writes to `writes`. Returns the change
+    /// that it makes to its sequence.
     fn check_draft(
         &self,
         index: usize,
@@ -78,25 +83,27 @@ impl KvCache {
         draft: &Draft<'_>,
         writes: &mut Vec<Write>,
     ) -> candle_core::Result<Change> {
-        let (sequence, page_size) = (self.sequences.get(CHECK, id)?, self.page_size());
+        let sequence = self.sequences.get(CHECK, id)?;
+        let page_size = self.page_size();
         CHECK.value(
             draft.length == sequence.length,
             format_args!("drafts[{index}].length"),
             draft.length,
             format_args!("the sequence's length, {}", sequence.length),
         )?;
-        // Pages are numbered within the sequence here, since it may yet get copies of them.
+        // These moves name pages by their indices in the sequence, not by their numbers, because
+        // shared pages may yet be replaced by copies.
         let mut moves = Moves::default();
         moves
             .push(CHECK, index, draft, |at| Place { page: at / page_size, slot: at % page_size })?;
         let base = draft.length - draft.drafted;
         let length = base + draft.accepted.len();
-        let most = draft.length - self.sequences.shortest_length(sequence);
+        let max_drafted = draft.length - self.sequences.shortest_length(sequence);
         CHECK.value(
-            length == 0 || draft.drafted <= most,
+            length == 0 || draft.drafted <= max_drafted,
             format_args!("drafts[{index}].drafted"),
             draft.drafted,
-            format_args!("at most {most}, since a window has freed earlier pages"),
+            format_args!("at most {max_drafted}, since a window has freed earlier pages"),
         )?;
         let branches = sequence.branches.as_ref().map(|tree| tree.after(CHECK, index, draft));
         let branches = branches.transpose()?.flatten();

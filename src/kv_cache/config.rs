@@ -1,4 +1,5 @@
-//! What a cache holds, and how many bytes that takes.
+//! The description of a cache: its layers' shapes, its dtype and its capacity. `CacheConfig::plan`
+//! checks that description, and works out the number of pages and the bytes that they take.
 
 use candle_core::{DType, Result};
 
@@ -6,7 +7,7 @@ use super::groups::Groups;
 use crate::error::Check;
 use crate::ops::paged_layer::Scales;
 
-/// The keys of one token in one layer. Its values have the same shape.
+/// The shape of one token's keys in one layer. Its values have the same shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LayerShape {
     pub(super) heads: usize,
@@ -29,9 +30,10 @@ impl LayerShape {
 
     /// Says that the layer's tokens see at most this many positions, their own included.
     ///
-    /// The layer then gives back each page that no later token can see, for any layer to take. Attention over it
-    /// needs a [`sliding_window`](crate::nn::Attention::sliding_window) that is no longer. A sequence holds all
-    /// of a step's tokens until the commit, so feed long prompts in chunks. A dense cache frees nothing.
+    /// The layer then gives back each page that no later token can see, for any layer to take.
+    /// Attention over it needs a [`sliding_window`](crate::nn::Attention::sliding_window) of at
+    /// most this size. A sequence holds all of a step's tokens until the commit, so feed long
+    /// prompts in chunks. A dense cache frees nothing.
     ///
     /// ```
     /// use candle_decode::kv_cache::LayerShape;
@@ -44,7 +46,7 @@ impl LayerShape {
         Self { window: Some(tokens), ..self }
     }
 
-    /// Sets the scales of an FP8 cache, in place of 1. Caches of other dtypes ignore them.
+    /// Sets the scales of an FP8 cache, which are 1 by default. Caches of other dtypes ignore them.
     ///
     /// An element is divided by its scale and rounded to the nearest [`DType::F8E4M3`], with ties to even.
     /// Quotients beyond ±448 saturate, infinities too, and NaN stays NaN. Attention and `read` multiply by the
@@ -64,7 +66,7 @@ impl LayerShape {
         Self { scales: Scales { keys, values }, ..self }
     }
 
-    /// The elements of one token's keys.
+    /// The number of elements in one token's keys.
     pub(super) fn width(&self) -> usize {
         self.heads * self.head_dim
     }
@@ -85,14 +87,15 @@ impl LayerShape {
 
 /// How many tokens a cache has room for in every layer, and how they are divided into pages.
 ///
-/// All layers draw on the same memory. What [windowed](LayerShape::window) layers give back lets the others
-/// hold more tokens than that.
+/// All layers draw on the same memory, so the pages that [windowed](LayerShape::window) layers give
+/// back let the other layers hold more tokens than this capacity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
     size: Size,
     page_size: usize,
 }
 
+/// The unit in which the user gave a capacity. `Sequences` makes the cache dense.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Size {
     Tokens(usize),
@@ -100,7 +103,7 @@ enum Size {
     Sequences(usize),
 }
 
-/// The smallest that candle-flash-attn's paged call takes.
+/// This is the smallest page size that candle-flash-attn's paged call accepts.
 const DEFAULT_PAGE_SIZE: usize = 32;
 
 impl Capacity {
@@ -144,14 +147,16 @@ impl Capacity {
     }
 }
 
-/// A checked capacity.
+/// A capacity that has been checked and converted to pages.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Geometry {
     /// The pool has this many pages for each group of layers.
     pub(super) pages: usize,
     pub(super) page_size: usize,
-    /// There are no more sequences than pages, and none has more than one.
+    /// Whether the cache is dense. It then has no more sequences than pages, and no sequence has
+    /// more than one page.
     pub(super) dense: bool,
+    /// The size of all keys and values together.
     pub(super) bytes: usize,
 }
 
@@ -182,7 +187,7 @@ impl CacheConfig {
         Self { layers: layers.into_iter().collect(), dtype, capacity }
     }
 
-    /// What the keys and values will take. Nothing is allocated.
+    /// How many bytes the keys and values will take. This call allocates no cache.
     ///
     /// # Errors
     /// If a size is 0, the bytes do not hold one page, the total overflows, a scale is out of range, or
@@ -201,6 +206,7 @@ impl CacheConfig {
         Ok(self.plan()?.0.bytes)
     }
 
+    /// Checks the configuration, divides the layers into groups, and counts the pages.
     pub(super) fn plan(&self) -> Result<(Geometry, Groups)> {
         const CHECK: Check = Check("CacheConfig");
         // Positions and pages are 32-bit in the tensors that a step exposes.
@@ -228,6 +234,7 @@ impl CacheConfig {
             false => Groups::by_window(&self.layers),
         };
         let width = groups.widths.iter().try_fold(0usize, |sum, &width| sum.checked_add(width));
+        // A page of the capacity holds keys and values (hence the 2) for every group.
         let factors = [2, page_size, groups.windows.len(), self.dtype.size_in_bytes()];
         let page_bytes = width
             .and_then(|width| factors.into_iter().try_fold(width, usize::checked_mul))

@@ -1,10 +1,10 @@
-//! The error that a scheduler can match on.
+//! The cache's error type, in which a scheduler can tell a full cache from other failures.
 
 use std::fmt;
 
 use super::SequenceId;
 
-/// Why a cache could not take a sequence, a step or a compaction. It is unchanged.
+/// Why a cache could not take a sequence, a step or a compaction. The cache is unchanged.
 ///
 /// `?` converts this into candle's error, which keeps only the text.
 ///
@@ -29,7 +29,7 @@ pub enum CacheError {
     Full {
         /// The further pages that the call needs. Here a page holds its tokens in every layer.
         needed_pages: usize,
-        /// The pages that it could have taken. A dense sequence can never take a second one.
+        /// The pages that the call could have taken. A dense sequence can never take a second one.
         free_pages: usize,
         /// The tokens in a page.
         page_size: usize,

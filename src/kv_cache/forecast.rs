@@ -23,23 +23,25 @@ impl KvCache {
         if geometry.dense { geometry.pages } else { usize::MAX }
     }
 
-    /// The length that a sequence is sure to reach if it is alone, and brings one token in each step.
+    /// The length that a sequence is sure to reach if it is alone in the cache and brings one token
+    /// in each step.
     pub(crate) fn max_length(&self) -> usize {
         let windows = &self.sequences.windows;
         let geometry = self.sequences.geometry;
         if geometry.dense {
             return geometry.page_size;
         }
-        // Groups whose windows are shorter than an equal share leave the rest of theirs to the others.
+        // The pool is divided equally among the groups. A group whose window needs fewer pages than
+        // that leaves the rest to the others, so the shortest windows are served first.
         let mut spans = Vec::from_iter(windows.iter().map(|&window| self.span(window, 1)));
         spans.sort_unstable();
         let has_window = windows.iter().any(|&window| window != usize::MAX);
         let limit = if has_window { MAX_WINDOWED_LENGTH } else { usize::MAX };
         let mut parts = self.sequences.pages.total();
         for (served, &span) in spans.iter().enumerate() {
-            let share = parts / (spans.len() - served);
-            if span > share {
-                return limit.min(share.saturating_mul(geometry.page_size));
+            let per_group = parts / (spans.len() - served);
+            if span > per_group {
+                return limit.min(per_group.saturating_mul(geometry.page_size));
             }
             parts -= span;
         }
@@ -55,8 +57,9 @@ impl KvCache {
         self.sequences.groups()
     }
 
-    /// The most parts that a sequence can come to hold beyond its present ones, while it grows to `length` in
-    /// steps of up to `step_tokens`. This includes the copy of a last page that a fork shares.
+    /// The maximum number of further parts that a sequence holds at any time while it grows to
+    /// `length`, in steps of up to `step_tokens`. This includes the copy of its last page, if a
+    /// fork shares that page.
     pub(crate) fn parts_to_grow(
         &self,
         sequence: SequenceId,
@@ -76,7 +79,8 @@ impl KvCache {
         Ok(parts.sum())
     }
 
-    /// The most pages that a step of `new_tokens` and their windows can lie on.
+    /// The maximum number of pages that a step's `new_tokens`, and the earlier tokens that they see
+    /// through `window`, can lie on.
     fn span(&self, window: usize, new_tokens: usize) -> usize {
         let after_first = (window - 1).saturating_add(new_tokens - 1);
         after_first.div_ceil(self.page_size()).saturating_add(1)

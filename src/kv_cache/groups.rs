@@ -12,14 +12,15 @@
 //! window of 1,024      layer 30   layer 31   layer 32   layer 33   unused
 //! ```
 //!
-//! A *width* is the elements of one token's keys. Narrow layers share a buffer that is as wide as the widest.
+//! A *width* is the number of elements in one token's keys. Several narrow layers can lie side by
+//! side in one buffer, up to the width of the widest layer.
 
 use std::cmp::Reverse;
 
 use super::LayerShape;
 
-/// Groups are as large as they can be while at most one row in this many goes unused. Fewer groups make a
-/// step cheaper to begin.
+/// Groups are made as large as possible while at most one row in this many goes unused. Larger
+/// groups are fewer, which makes a step cheaper to begin.
 const ROWS_PER_UNUSED_ROW: usize = 11;
 
 /// Where a layer keeps its pages.
@@ -27,13 +28,14 @@ const ROWS_PER_UNUSED_ROW: usize = 11;
 pub(super) struct Home {
     pub(super) group: usize,
     pub(super) buffer: usize,
-    /// The width of the layers that come before this one in the buffer.
+    /// The total width of the group's layers that come before this one in the buffer.
     pub(super) offset: usize,
 }
 
+/// The division of a cache's layers into groups and buffers.
 #[derive(Debug)]
 pub(super) struct Groups {
-    /// The window of each group, which is `usize::MAX` if the group frees no page.
+    /// The window of each group, longest first. It is `usize::MAX` if the group frees no page.
     pub(super) windows: Vec<usize>,
     /// The width of each buffer.
     pub(super) widths: Vec<usize>,
@@ -41,9 +43,10 @@ pub(super) struct Groups {
     pub(super) homes: Vec<Home>,
 }
 
-/// The layers that one group keeps in one buffer, each with its offset.
+/// The layers that one group keeps side by side in one buffer.
 #[derive(Default)]
 struct Row {
+    /// Each layer's index, and its offset in the row.
     layers: Vec<(usize, usize)>,
     width: usize,
 }
@@ -58,7 +61,8 @@ impl Groups {
         }
     }
 
-    /// There is at least one layer, and no width overflows.
+    /// Groups the layers by their windows. The caller has checked that there is at least one layer,
+    /// and that no layer's width overflows.
     pub(super) fn by_window(layers: &[LayerShape]) -> Self {
         let mut windows: Vec<_> = layers.iter().map(LayerShape::reach).collect();
         windows.sort_unstable_by_key(|&window| Reverse(window));
@@ -81,6 +85,7 @@ impl Groups {
         groups
     }
 
+    /// Adds a group that keeps one of `rows` in each buffer.
     fn push(&mut self, window: usize, rows: &[Row]) {
         let group = self.windows.len();
         self.windows.push(window);
@@ -93,7 +98,8 @@ impl Groups {
     }
 }
 
-/// Puts each layer that has this window into the first row with room for it, the widest first.
+/// Packs the layers that have this window into rows, by first fit: starting with the widest, each
+/// layer goes into the first row that has room for it.
 fn pack(layers: &[LayerShape], window: usize, row_width: usize) -> Vec<Row> {
     let mut members: Vec<_> =
         layers.iter().enumerate().filter(|(_, shape)| shape.reach() == window).collect();
@@ -110,8 +116,11 @@ fn pack(layers: &[LayerShape], window: usize, row_width: usize) -> Vec<Row> {
     rows
 }
 
-/// `rows` counts those of each window, the longest first. Its groups hold most of a long sequence, so they
-/// are always filled.
+/// Chooses the number of buffers, which is the most rows that a group can have.
+///
+/// `rows` holds the number of rows for each window, starting with the longest window. That window's
+/// groups hold most of a long sequence, so they must have no unused row: the result divides
+/// `rows[0]`.
 fn buffer_count(rows: &[usize]) -> usize {
     let used: usize = rows.iter().sum();
     let wastes_little = |buffers: usize| {
@@ -125,7 +134,7 @@ fn buffer_count(rows: &[usize]) -> usize {
 mod tests {
     use super::*;
 
-    /// Every sixth layer has no window.
+    /// Groups `count` layers, of which every sixth has no window.
     fn five_in_six(count: usize, local: LayerShape, global: LayerShape) -> Groups {
         let layers = (1..=count).map(|at| if at % 6 == 0 { global } else { local.window(1024) });
         Groups::by_window(&layers.collect::<Vec<_>>())

@@ -12,15 +12,16 @@ use crate::ops::rotate_and_append::rotate_and_append;
 use crate::ops::scatter::write_runs;
 use crate::ops::step_table::StepTable;
 
-/// A cache's workspace that holds the step's table, or `None` if no GPU has anything to do.
+/// The cache's workspace, entered and with the step table uploaded. It is `None` if the cache is
+/// not on a GPU or the step has no tokens.
 pub(super) type OnGpu<'a> = Option<Entered<'a>>;
 
-pub(super) fn table_of<'a>(gpu: &'a OnGpu<'_>) -> Option<&'a StepTable> {
-    gpu.as_ref()?.table.as_ref()
+pub(super) fn step_table_of<'a>(gpu: &'a OnGpu<'_>) -> Option<&'a StepTable> {
+    gpu.as_ref()?.step_table.as_ref()
 }
 
 impl Step<'_> {
-    /// Enters the workspace, and uploads the table if this is its first use.
+    /// Enters the workspace, and uploads the step table if this is its first use.
     pub(super) fn on_gpu(&self) -> Result<OnGpu<'_>> {
         let storage = &self.cache.storage;
         let Some(target) = backend::target(storage.device())?.filter(|_| self.packing.tokens() > 0)
@@ -28,13 +29,14 @@ impl Step<'_> {
             return Ok(None);
         };
         let mut workspace = storage.workspace.enter()?;
-        if workspace.table.is_none() {
-            workspace.table = Some(StepTable::upload(&self.packing, target, storage.device())?);
+        if workspace.step_table.is_none() {
+            workspace.step_table = Some(StepTable::upload(&self.packing, target, storage.device())?);
         }
         Ok(Some(workspace))
     }
 
-    /// [`Self::on_gpu`] for a call that needs the step's positions to be in the tables of `rope`.
+    /// [`Self::on_gpu`] for a call that needs the step's positions to lie within the RoPE tables.
+    /// It records their length in the trace, so that a replay can check its own positions.
     fn on_gpu_with(&self, rope: &Rope) -> Result<OnGpu<'_>> {
         let mut gpu = self.on_gpu()?;
         if let Some(workspace) = &mut gpu {
@@ -44,6 +46,7 @@ impl Step<'_> {
         Ok(gpu)
     }
 
+    /// Rotates `x` at the step's positions. `x` comes with the name by which a refusal calls it.
     pub(crate) fn rotate_as(
         &self,
         check: Check,
@@ -51,8 +54,8 @@ impl Step<'_> {
         x: (&str, &Tensor),
     ) -> Result<Tensor> {
         let gpu = self.on_gpu_with(rope)?;
-        // SAFETY: the table was made from this packing.
-        unsafe { rope.rotate(check, x, &self.packing.positions, table_of(&gpu)) }
+        // SAFETY: the step table was made from this packing, so it holds exactly these positions.
+        unsafe { rope.rotate(check, x, &self.packing.positions, step_table_of(&gpu)) }
     }
 
     fn check_keys_and_values(
@@ -71,6 +74,7 @@ impl Step<'_> {
         Ok(())
     }
 
+    /// [`Step::append`], whose refusals name the call in `check`.
     pub(super) fn append_as(
         &mut self,
         check: Check,
@@ -81,10 +85,11 @@ impl Step<'_> {
         let pages = &self.cache.storage.layers[layer];
         let gpu = self.on_gpu()?;
         let uploaded =
-            table_of(&gpu).map(|table| (&table.words, table.layout.group(pages.group).places_at));
+            step_table_of(&gpu).map(|table| (&table.words, table.layout.group(pages.group).places_at));
         let places = self.packing.places(pages.group);
-        // SAFETY: the checks have passed. The reservation gave each token a place of its own in these
-        // halves, and the table was made from this packing.
+        // SAFETY: the shapes, dtypes and device of the new rows were checked above. The reservation
+        // gave each token a place of its own in these halves. The step table was made from this
+        // packing, so it holds the same places.
         unsafe { write_runs(pages.halves.each_ref(), new, pages.scales, places, uploaded) }?;
         drop(gpu);
         self.appended[layer] = true;
@@ -116,13 +121,14 @@ impl Step<'_> {
             return self.attend(check, layer, q, scoring);
         };
         let gpu = self.on_gpu_with(rope)?;
-        let rotated = match table_of(&gpu) {
+        let rotated = match step_table_of(&gpu) {
             Some(table) => {
                 rope.check(check, ("q", q), &self.packing.positions)?;
                 self.check_keys_and_values(check, layer, [k, v])?;
                 let pages = &self.cache.storage.layers[layer];
-                // SAFETY: the checks have passed, and `k` is like `q` in all that `Rope::check` looks at.
-                // The table was made from this packing.
+                // SAFETY: `q` has passed `check_queries` and `Rope::check`, and `k` and `v` have
+                // passed `check_keys_and_values`. So `k` matches `q` in all that `Rope::check`
+                // looks at. The step table was made from this packing.
                 let rotated = unsafe { rotate_and_append(rope, [q, k, v], pages, table) }?;
                 drop(gpu);
                 self.appended[layer] = true;
@@ -138,6 +144,7 @@ impl Step<'_> {
         self.attend(check, layer, &rotated, scoring)
     }
 
+    /// Attends to the layer's keys and values, which this step must have appended to already.
     pub(crate) fn attend(
         &self,
         check: Check,
@@ -149,10 +156,11 @@ impl Step<'_> {
         self.check_appended(check, layer)?;
         let mut gpu = self.on_gpu()?;
         let workspace = gpu.as_deref_mut();
-        let uploaded = workspace.and_then(|own| Some((own.table.as_ref()?, &mut own.arrivals)));
+        let uploaded = workspace.and_then(|own| Some((own.step_table.as_ref()?, &mut own.arrivals)));
         let pages = &self.cache.storage.layers[layer];
-        // SAFETY: the queries have passed their check, and the packing has this cache's pages. The table
-        // was made from it, and the workspace orders the launches.
+        // SAFETY: `q` has passed `Scoring::check` for this layer, and the packing lists this
+        // cache's pages. The step table was made from that packing. The workspace is held, so no
+        // other launch that uses the arrival counters can run beside this one.
         unsafe { attention::attend(q, pages, &self.packing, scoring, uploaded) }
     }
 

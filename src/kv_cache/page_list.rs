@@ -9,7 +9,8 @@ pub(super) fn first_visible_page(position: usize, window: usize, page_size: usiz
     (position + 1).saturating_sub(window) / page_size
 }
 
-/// A page's *index* counts from the start of the sequence, whether or not the earlier pages are still held.
+/// One sequence's pages in one group of layers. A page's *index* counts from the start of the
+/// sequence, whether or not the earlier pages are still held.
 ///
 /// ```text
 /// index   0                        first              end
@@ -17,14 +18,18 @@ pub(super) fn first_visible_page(position: usize, window: usize, page_size: usiz
 /// ```
 #[derive(Clone, Debug, Default)]
 pub(super) struct PageList {
+    /// The index of the first page that is still held.
     first: usize,
+    /// The page numbers from index `first` on.
     held: VecDeque<u32>,
-    /// The pages that the window has passed since the sequence's last step. They can still be saved.
+    /// The pages that the window has passed since the sequence last grew, up to index `first`. The
+    /// sequence no longer owns them, but they can be saved until they are overwritten.
     passed: Vec<PageVersion>,
 }
 
 impl PageList {
-    /// A list that starts at index `first`. It is not yet counted among the pages' owners.
+    /// A list that starts at index `first`. The caller still has to count it among the pages'
+    /// owners.
     pub(super) fn new(first: usize, pages: impl Iterator<Item = u32>) -> Self {
         Self { first, held: pages.collect(), passed: Vec::new() }
     }
@@ -45,7 +50,8 @@ impl PageList {
         self.held.get(index.checked_sub(self.first)?).copied()
     }
 
-    /// The page at `index`, if it is held, or has just been passed and is still intact.
+    /// The version of the page at `index`, if that page is held, or if the window has just passed
+    /// it and nothing has overwritten it.
     pub(super) fn version(&self, index: usize, pages: &Pages) -> Option<PageVersion> {
         if index >= self.first {
             return self.get(index).map(|page| pages.version(page));
@@ -59,7 +65,8 @@ impl PageList {
         self.held.try_reserve(count)
     }
 
-    /// Takes `page` in place of the one at `index`, or appends it there.
+    /// Becomes an owner of `page`, and puts it at `index`. It replaces and releases the page that
+    /// is there, or is appended if `index` is the list's end.
     pub(super) fn put(&mut self, index: usize, page: u32, pages: &mut Pages) {
         pages.take(page);
         match self.held.get_mut(index - self.first) {
@@ -68,13 +75,14 @@ impl PageList {
         }
     }
 
-    /// Gives back the pages from index `end` on, the last first.
+    /// Releases the pages from index `end` on, starting with the last.
     pub(super) fn truncate(&mut self, end: usize, pages: &mut Pages) {
         let kept = end.saturating_sub(self.first).min(self.held.len());
         self.held.drain(kept..).rev().for_each(|page| pages.release(page));
     }
 
-    /// Gives back the pages before index `first`, which is at most the list's end.
+    /// Moves the window on: releases the pages before index `first`, and remembers them as passed.
+    /// `first` must be at most the list's end.
     pub(super) fn pass(&mut self, first: usize, pages: &mut Pages) {
         for page in self.held.drain(..first.saturating_sub(self.first)) {
             self.passed.push(pages.version(page));

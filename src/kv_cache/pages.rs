@@ -1,16 +1,18 @@
-//! The pool of pages: who owns each, and in which order the free ones are taken.
+//! The pool of pages: how many owners each has, and in which order the free ones are taken.
 //!
 //! ```text
 //! taken first   [ blank, latest first | never used | saved, least recently used first ]   taken last
 //! ```
 //!
-//! A *saved* page is one whose keys and values somebody may want again. Once it has no owner it is free like
-//! any other, so it never costs a step its room.
+//! A *saved* page is one whose keys and values somebody may want again, and a *blank* page is a
+//! free one that is not saved. Once a saved page has no owner it is free like any other, so it
+//! never keeps a step from fitting.
 
 use std::collections::TryReserveError;
 use std::iter::successors;
 
-/// A page as it was at some time.
+/// A page's number and its count of writes at some time. Comparing that count with the present one
+/// shows whether the page has been overwritten since.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct PageVersion {
     pub(super) page: u32,
@@ -28,7 +30,8 @@ struct Page {
     next: Option<u32>,
 }
 
-/// A list of free pages that is linked through them, so that any can leave it in constant time.
+/// A doubly linked list of free pages. The links are in the pages' own entries, so any page can
+/// leave the list in constant time.
 #[derive(Clone, Copy, Debug, Default)]
 struct FreeList {
     first: Option<u32>,
@@ -38,8 +41,10 @@ struct FreeList {
 #[derive(Debug)]
 pub(super) struct Pages {
     total: usize,
+    /// The number of pages that have at least one owner.
     owned: usize,
-    /// The pages that have ever been taken. The others follow these, and cost nothing here.
+    /// The state of each page that has ever been taken, by its number. The pages that were never
+    /// used have the higher numbers, and need no entry.
     pages: Vec<Page>,
     blank: FreeList,
     saved: FreeList,
@@ -81,7 +86,8 @@ impl Pages {
         self.pages.try_reserve(count.min(self.total - self.pages.len()))
     }
 
-    /// Adds an owner to a page, which may be free. Pages that were never used are taken in their order.
+    /// Adds an owner to a page, which may be free. Pages that were never used must be taken in
+    /// ascending order.
     pub(super) fn take(&mut self, page: u32) {
         if page as usize == self.pages.len() {
             self.pages.push(Page::default());
@@ -92,6 +98,7 @@ impl Pages {
         self.pages[page as usize].owners += 1;
     }
 
+    /// Removes an owner from a page, which becomes free if that was its last.
     pub(super) fn release(&mut self, page: u32) {
         self.pages[page as usize].owners -= 1;
         if self.owners(page) == 0 {
@@ -104,12 +111,13 @@ impl Pages {
         PageVersion { page, writes: self.pages[page as usize].writes }
     }
 
-    /// Whether nothing has written the page since.
+    /// Whether nothing has written the page since `version` was taken.
     pub(super) fn is_current(&self, version: PageVersion) -> bool {
         self.version(version.page) == version
     }
 
-    /// Ends the page's current version, before it is written.
+    /// Ends the page's current version, before the page is written. If it was saved, this evicts
+    /// it. A page that was never used has no version to end.
     pub(super) fn note_write(&mut self, page: u32) {
         let Some(state) = self.pages.get_mut(page as usize) else { return };
         state.writes += 1;
@@ -119,7 +127,8 @@ impl Pages {
         }
     }
 
-    /// A free page also becomes the latest of its list.
+    /// Marks a page as saved or not. If it is free, it also becomes the latest page of the list
+    /// that it now belongs to.
     pub(super) fn set_saved(&mut self, page: u32, is_saved: bool) {
         let is_free = self.owners(page) == 0;
         if is_free {
@@ -135,6 +144,8 @@ impl Pages {
         if self.pages[page as usize].is_saved { &mut self.saved } else { &mut self.blank }
     }
 
+    /// Puts a free page into its list: a saved page at the back, to be taken last, and a blank page
+    /// at the front, to be taken first.
     fn link(&mut self, page: u32) {
         let (previous, next) = match self.pages[page as usize].is_saved {
             true => (self.saved.last, None),
@@ -149,7 +160,8 @@ impl Pages {
         self.join(page, previous, next);
     }
 
-    /// Makes neighbours of two pages in the list of `member`. `None` is an end of that list.
+    /// Makes `previous` and `next` neighbours in the list that `member` belongs to. `None` stands
+    /// for an end of that list.
     fn join(&mut self, member: u32, previous: Option<u32>, next: Option<u32>) {
         match previous {
             Some(page) => self.pages[page as usize].next = next,

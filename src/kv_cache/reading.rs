@@ -1,4 +1,4 @@
-//! A sequence's keys and values, as tensors.
+//! Reading a sequence's keys and values back as tensors, between steps or during one.
 
 use candle_core::{Result, Tensor};
 
@@ -9,10 +9,11 @@ use crate::layout::HeldPages;
 impl KvCache {
     /// A sequence's keys and values in one layer, each `[heads, length, head_dim]`.
     ///
-    /// If one page holds them they are views, which are good only until the cache next changes, and
-    /// which forks share: do not write them, and keep them with `force_contiguous`. On the CPU, candle
-    /// multiplies BF16 by first widening the whole storage behind a view, so convert such a view to F32
-    /// yourself before a `matmul`. An FP8 cache gives copies in F32, with its scales applied.
+    /// If one page holds them, they are views of the cache. Such views are valid only until the
+    /// cache next changes, and forks share them: do not write them, and copy them with
+    /// `force_contiguous` to keep them. On the CPU, candle multiplies BF16 by first widening the
+    /// whole storage behind a view, so convert such a view to F32 yourself before a `matmul`. An
+    /// FP8 cache gives copies in F32, with its scales applied.
     ///
     /// # Errors
     /// If the layer or the sequence is not in this cache, the layer's window has freed some of the

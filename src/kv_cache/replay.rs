@@ -8,22 +8,26 @@ use crate::backend;
 use crate::ops::attention::Arrivals;
 use crate::ops::step_table::{StepTable, TableLayout};
 
-/// What a pass did with its step, which a replay has to stand in for.
+/// What a recorded pass did with its step on the host. A replay runs only the kernels, so it has to
+/// stand in for these effects.
 #[derive(Debug)]
 pub(crate) struct Effects {
     trace: Trace,
+    /// For each layer, whether the pass appended to it.
     appended: Vec<bool>,
-    /// The graph has the address of these counters, and the cache may replace its own by larger ones.
+    /// Keeps the counters alive: the graph holds their address, and the cache may replace its own
+    /// with larger ones.
     _arrivals: Arrivals,
 }
 
 impl Effects {
-    /// A call that the pass made, whose result a replay could not make anew.
+    /// The first call of the pass whose result the host computed, which a replay could not
+    /// recompute.
     pub(crate) fn host_call(&self) -> Option<&'static str> {
         self.trace.host_call
     }
 
-    /// Whether the pass would accept the step's positions.
+    /// Whether the step's positions lie within all RoPE tables that the recorded pass used.
     pub(crate) fn allows(&self, step: &Step<'_>) -> bool {
         let positions = step.host_positions().iter();
         let highest = positions.fold(0, |highest, &position| highest.max(position as usize));
@@ -36,7 +40,7 @@ impl Step<'_> {
         self.cache.storage.device()
     }
 
-    /// No two caches ever have the same.
+    /// An ID of the step's cache, which no other cache ever has.
     pub(crate) fn cache_id(&self) -> TensorId {
         self.cache.storage.id()
     }
@@ -50,11 +54,13 @@ impl Step<'_> {
         self.packing.tokens() > 0 && self.packing.is_decode() && !self.appended.contains(&true)
     }
 
-    /// Makes a decode step's table, with an ID for each token, and has `upload` put it on the device.
+    /// Builds the step table of a decode step, with each token's ID from `ids`, and has `upload`
+    /// put it on the device.
     ///
     /// # Safety
-    /// `upload` returns a whole U32 tensor on the step's device that starts with the words. Nothing changes
-    /// them for as long as this is the step's table.
+    /// `upload` must return a whole U32 tensor on the step's device that starts with the values
+    /// that it was given. Nothing may change those values for as long as the tensor is this step's
+    /// step table.
     pub(crate) unsafe fn upload_table(
         &mut self,
         ids: &[u32],
@@ -66,7 +72,7 @@ impl Step<'_> {
         words[layout.ids_at as usize..][..self.packing.tokens()].copy_from_slice(ids);
         let mut workspace = self.cache.storage.workspace.enter()?;
         workspace.trace = Trace::default();
-        workspace.table = Some(StepTable { target, layout, words: upload(&words)? });
+        workspace.step_table = Some(StepTable { target, layout, words: upload(&words)? });
         Ok(())
     }
 
@@ -75,8 +81,8 @@ impl Step<'_> {
         self.copy_of(|layout| layout.ids_at, self.packing.tokens(), &[])
     }
 
-    /// Runs `work`, in which the cache may not allocate anything that it keeps. Inside a capture, that
-    /// memory would belong to the graph.
+    /// Runs `work`, during which the cache may not allocate anything that it keeps. Memory that is
+    /// allocated during a capture would belong to the graph.
     pub(crate) fn without_growing<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
         self.cache.storage.workspace.get_mut().arrivals.is_frozen = true;
         let result = work(self);
@@ -84,16 +90,18 @@ impl Step<'_> {
         result
     }
 
-    /// What has been done with the step since its table was uploaded.
+    /// What has been done with the step since its step table was uploaded.
     pub(crate) fn effects(&mut self) -> Effects {
         let workspace = self.cache.storage.workspace.get_mut();
-        let (trace, _arrivals) = (workspace.trace, workspace.arrivals.clone());
+        let trace = workspace.trace;
+        let _arrivals = workspace.arrivals.clone();
         Effects { trace, appended: self.appended.clone(), _arrivals }
     }
 
-    /// Notes that a replay has appended what the recorded pass did.
+    /// Notes that a replay has appended to the same layers as the recorded pass.
     pub(crate) fn note_replay(&mut self, effects: &Effects) -> Result<()> {
-        // Leaving the workspace marks the replay for a thread that takes the cache over.
+        // Leaving the workspace marks the replay's launches, so that a thread which takes the cache
+        // over is ordered after them.
         drop(self.cache.storage.workspace.enter()?);
         self.appended.clone_from(&effects.appended);
         Ok(())

@@ -1,7 +1,8 @@
 //! Finds pages for a write, without yet changing who owns them.
 //!
-//! A step keeps the cache borrowed, so nothing else can take those pages before it is committed, and
-//! one that is dropped has nothing to undo.
+//! A step keeps the cache borrowed, so nothing else can take those pages before it is committed,
+//! and a step that is dropped has nothing to undo. There are three stages: `demand` counts the
+//! pages, `reserve` chooses them, and `redeem` hands them to the sequences.
 
 use std::collections::TryReserveError;
 use std::ops::Range;
@@ -11,13 +12,15 @@ use super::{CacheError, SequenceId};
 use crate::error::Check;
 use crate::ops::keep_accepted::Moves;
 
-/// Kernels reach a windowed layer's pages through a signed 32-bit origin, which falls as pages are freed.
+/// The maximum length of a sequence in a cache with windows. Kernels reach a windowed layer's pages
+/// through a signed 32-bit origin, which falls as pages are freed.
 pub(super) const MAX_WINDOWED_LENGTH: usize = 1 << 31;
 
-/// A sequence is about to write these of its pages in every group, by their indices. Any that it lacks come last.
+/// A sequence, and the indices of the pages that it is about to write in every group. The indices
+/// of any pages that it does not have yet come last.
 pub(super) type Write = (SequenceId, Range<usize>);
 
-/// A position in one of a sequence's lists of pages.
+/// One entry in one of a sequence's lists of pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Entry {
     sequence: SequenceId,
@@ -25,13 +28,15 @@ struct Entry {
     index: usize,
 }
 
-/// What some writes need. The cache has that many free pages.
+/// The pages that some writes need. A demand is made only if the cache has that many free.
 pub(super) struct Demand {
-    /// The pages that are written where they are.
+    /// The pages that can be written without being copied first.
     in_place: Vec<u32>,
     /// The entries whose pages are shared, and have to be copied first.
     copied: Vec<Entry>,
+    /// The indices at which sequences need new pages, past the ends of their lists.
     appended: Vec<Write>,
+    /// The number of free pages that the copied and the appended entries take, over all groups.
     pages: usize,
 }
 
@@ -42,12 +47,13 @@ struct Claim {
     page: u32,
 }
 
-/// Claims, sorted by their entries.
+/// The free pages that have been chosen for a demand, sorted by their entries.
 #[derive(Debug)]
 pub(super) struct Reservation(Vec<Claim>);
 
 impl Reservation {
-    /// Appends the pages that a sequence will hold in a group, and returns the index of the first.
+    /// Appends to `pages` those that a sequence will hold in a group once the reservation is
+    /// redeemed. Returns the index of the first of them in the sequence.
     pub(super) fn list_pages(
         &self,
         sequences: &Sequences,
@@ -69,7 +75,8 @@ impl Reservation {
         list.first()
     }
 
-    /// What fills the claimed pages that replace shared ones, for each group.
+    /// For each group, the copies that fill the claimed pages from the shared pages that they
+    /// replace.
     pub(super) fn copies(&self, sequences: &Sequences) -> Vec<Moves> {
         let page_size = sequences.geometry.page_size;
         let mut moves: Vec<_> = (0..sequences.groups()).map(|_| Moves::default()).collect();
@@ -83,7 +90,8 @@ impl Reservation {
         moves
     }
 
-    /// Hands the pages over. No page has changed its owners since `sequences` made the reservation.
+    /// Hands the claimed pages to their sequences. No page may have changed owners since
+    /// `sequences` made the reservation.
     pub(super) fn redeem(self, sequences: &mut Sequences) {
         for Claim { entry, page } in self.0 {
             sequences.live.entry(entry.sequence).and_modify(|sequence| {
@@ -94,7 +102,7 @@ impl Reservation {
 }
 
 impl Sequences {
-    /// Checks that each sequence can grow by that many tokens.
+    /// Checks that each sequence can grow by its number of new tokens, and returns what that needs.
     pub(super) fn demand_of_step(
         &self,
         check: Check,
@@ -113,7 +121,8 @@ impl Sequences {
 
     /// The pages that a live sequence writes when it grows by `new` tokens.
     fn growth(&self, id: SequenceId, new: usize) -> Result<Write, CacheError> {
-        let (sequence, page_size) = (&self.live[&id], self.geometry.page_size);
+        let sequence = &self.live[&id];
+        let page_size = self.geometry.page_size;
         let length = sequence.length.saturating_add(new);
         let end = length.div_ceil(page_size);
         if self.geometry.dense && end > 1 {
@@ -128,9 +137,14 @@ impl Sequences {
         Ok((id, if new == 0 { end..end } else { sequence.length / page_size..end }))
     }
 
-    /// The sequences are live, no page of one is listed twice, and no window has passed any.
+    /// Works out which pages the writes copy or append, and checks that enough are free.
+    ///
+    /// The sequences must be live. No page of a sequence may be listed twice, or have been passed
+    /// by a window.
     pub(super) fn demand(&self, writes: &[Write]) -> Result<Demand, CacheError> {
-        let (mut in_place, mut shared, mut appended) = (Vec::new(), Vec::new(), Vec::new());
+        let mut in_place = Vec::new();
+        let mut shared = Vec::new();
+        let mut appended = Vec::new();
         for (id, indices) in writes {
             let sequence = &self.live[id];
             for (group, list) in sequence.lists.iter().enumerate() {
@@ -147,8 +161,9 @@ impl Sequences {
                 appended.push((*id, end..indices.end));
             }
         }
-        // If all its owners write a page, the longest keeps it. A step of that one touches no slot
-        // that another holds, so dropping the step leaves them all as they were.
+        // If all owners of a page write it, the longest sequence keeps the page and the others get
+        // copies. A step of the longest writes no slot that another owner has filled, so dropping
+        // the step leaves them all as they were.
         shared.sort_unstable();
         let mut copied = Vec::new();
         for writers in shared.chunk_by(|a, b| a.0 == b.0) {
@@ -166,8 +181,9 @@ impl Sequences {
         Ok(Demand { in_place, copied, appended, pages })
     }
 
-    /// Chooses the free pages for a demand that was just made. What they held is given up, as are the versions
-    /// of the pages that are written in place.
+    /// Chooses the free pages for a demand that was just made. This ends the current versions of
+    /// those pages and of the ones that are written in place, so whatever was saved in them is
+    /// given up.
     pub(super) fn reserve(&mut self, demand: Demand) -> Result<Reservation, TryReserveError> {
         let mut claims = Vec::new();
         claims.try_reserve_exact(demand.pages)?;
@@ -181,6 +197,7 @@ impl Sequences {
                 claims.extend(entries.map(|entry| Claim { entry, page: 0 }));
             }
         }
+        // The claims' pages have been placeholders so far. They are assigned in the entries' order.
         claims.sort_unstable_by_key(|claim| claim.entry);
         claims.iter_mut().zip(self.pages.upcoming()).for_each(|(claim, page)| claim.page = page);
 

@@ -38,18 +38,21 @@ use crate::error::Check;
 /// ```
 #[derive(Debug, Default)]
 pub struct SavedPage {
-    /// The cache, and the page's index in its sequence.
+    /// The ID of the cache, and the page's index in its sequence. This is `None` until a page is
+    /// saved.
     origin: Option<(TensorId, usize)>,
-    /// The page of each group of layers. Windows make them come and go separately.
+    /// The saved page of each group of layers. With windows, the groups' pages are freed and
+    /// overwritten at different times.
     parts: Box<[Option<PageVersion>]>,
 }
 
-/// What a sequence has to offer to [`KvCache::save_page`].
+/// Which pages of a sequence [`KvCache::save_page`] can save.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Reusable {
-    /// How many of its first pages can be saved. They are full, hold no draft that may yet be rejected, and
-    /// come before the sequence's first branching tree and any token that a compaction has moved.
+    /// How many of the sequence's first pages can be saved. They are full, hold no draft that may
+    /// yet be rejected, and come before the sequence's first branching tree and any token that a
+    /// compaction has moved.
     pub pages: usize,
     /// This changes whenever `pages` falls. While it stays the same, so do the tokens in those pages.
     pub revision: u64,
@@ -115,8 +118,9 @@ impl KvCache {
 
     /// Adds a sequence that starts with as many of these pages as can be used, which [`KvCache::length`] tells.
     ///
-    /// They are a sequence's pages from its first on, and are shared as with [`KvCache::fork`]. A layer without
-    /// a window needs all pages up to the new sequence's end, and a windowed layer only those that it will see.
+    /// `pages` are one sequence's pages in order, starting with its first. They are shared as with
+    /// [`KvCache::fork`]. A layer without a window needs all pages up to the new sequence's end,
+    /// and a windowed layer only those that it will see.
     ///
     /// # Errors
     /// If a page was saved from another cache or index, and as [`KvCache::add_sequence`].
@@ -126,23 +130,24 @@ impl KvCache {
     ) -> std::result::Result<SequenceId, CacheError> {
         const CHECK: Check = Check("KvCache::add_sequence_on");
         let saved: Vec<_> = pages.into_iter().collect();
-        let (windows, page_size) = (&self.sequences.windows, self.page_size());
+        let windows = &self.sequences.windows;
+        let page_size = self.page_size();
         let first_needed = |group: usize, end: usize| {
             first_visible_page(end * page_size, windows[group], page_size)
         };
 
-        // For each group, where its latest unbroken run of pages starts.
-        let mut run_starts = vec![0; windows.len()];
+        // For each group, the index from which all pages visited so far are intact.
+        let mut intact_from = vec![0; windows.len()];
         let mut usable = 0;
         for (index, page) in saved.iter().enumerate() {
             self.check_origin(CHECK, format_args!("pages[{index}]"), page, index)?;
-            for (group, start) in run_starts.iter_mut().enumerate() {
+            for (group, start) in intact_from.iter_mut().enumerate() {
                 if self.intact_page(page, group).is_none() {
                     *start = index + 1;
                 }
             }
             let end = index + 1;
-            let is_whole = |group| run_starts[group] <= first_needed(group, end);
+            let is_whole = |group| intact_from[group] <= first_needed(group, end);
             if page.origin.is_some() && (0..windows.len()).all(is_whole) {
                 usable = end;
             }
@@ -164,12 +169,14 @@ impl KvCache {
         self.sequences.pages.evictions()
     }
 
-    /// `saved` is empty or of this cache.
+    /// The number of the group's saved page, unless it has been overwritten. `saved` must be empty
+    /// or come from this cache.
     fn intact_page(&self, saved: &SavedPage, group: usize) -> Option<u32> {
         let version = (*saved.parts.get(group)?)?;
         self.sequences.pages.is_current(version).then_some(version.page)
     }
 
+    /// Checks that `saved` is empty, or was saved from this cache at this index.
     fn check_origin(
         &self,
         check: Check,

@@ -18,13 +18,16 @@ use crate::layout::Place;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SequenceId(u64);
 
+/// One sequence's length and pages, and what is known about the tokens in them.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Sequence {
     pub(super) length: usize,
-    /// The tokens that are sure to stay. Those after them are drafts that may yet be rejected.
+    /// How many of the first tokens are sure to stay. Those after them are drafts that may yet be
+    /// rejected.
     sure: usize,
-    /// One for each group of layers. All end with the page of the last token.
+    /// One list of pages for each group of layers. Every list ends with the page of the last token.
     pub(super) lists: Vec<PageList>,
+    /// The committed draft tree, for as long as the sequence holds more than one of its branches.
     pub(super) branches: Option<Branches>,
     /// From this slot on, the keys may differ from those that a prefill of the same tokens gives.
     inexact_from: Option<usize>,
@@ -38,11 +41,12 @@ impl Sequence {
         Self { length, sure: length, lists, ..Self::default() }
     }
 
-    /// The whole pages that another sequence with the same tokens could start on.
+    /// The number of whole pages that another sequence with the same tokens could start on.
     pub(super) fn reusable_pages(&self, page_size: usize) -> usize {
         self.sure.min(self.inexact_from.unwrap_or(usize::MAX)) / page_size
     }
 
+    /// Lowers `inexact_from` to `slot`, if there is one and it comes earlier.
     fn note_inexact(&mut self, slot: Option<usize>) {
         self.inexact_from = self.inexact_from.into_iter().chain(slot).min();
     }
@@ -51,14 +55,17 @@ impl Sequence {
 /// What a step or a compaction does to a sequence, beside giving it pages.
 #[derive(Debug)]
 pub(super) struct Change {
+    /// The sequence's new length.
     pub(super) length: usize,
-    /// The tokens that are now sure to stay, if the change makes any so.
+    /// The new sure length, or `None` if the change makes no further token sure to stay.
     pub(super) sure: Option<usize>,
+    /// The branches that the sequence holds afterwards.
     pub(super) branches: Option<Branches>,
-    /// The first slot that receives another's keys.
+    /// The first slot into which a compaction moves the keys of another slot.
     pub(super) first_moved: Option<usize>,
 }
 
+/// All live sequences of a cache, and the pool that their pages come from.
 #[derive(Debug)]
 pub(super) struct Sequences {
     pub(super) geometry: Geometry,
@@ -78,7 +85,8 @@ impl Sequences {
         self.windows.len()
     }
 
-    /// The free pages, counted as users count them: a page holds its tokens in every layer.
+    /// The number of free pages as users count them. To a user, a page holds its tokens in every
+    /// layer, so it takes one page of the pool for each group.
     pub(super) fn free_pages(&self) -> usize {
         self.pages.free() / self.groups()
     }
@@ -87,7 +95,7 @@ impl Sequences {
         Sequence::new(0, vec![PageList::default(); self.groups()])
     }
 
-    /// Adds `sequence`, whose pages hold its tokens already.
+    /// Adds `sequence`, whose pages hold its tokens already, and makes it an owner of those pages.
     pub(super) fn add(
         &mut self,
         sequence: Sequence,
@@ -115,16 +123,19 @@ impl Sequences {
         })
     }
 
-    /// Where a live sequence keeps a token that the group still holds.
+    /// The page, and the slot within it, at which a live sequence keeps the token of `slot`. The
+    /// group must still hold that page.
     pub(super) fn place(&self, id: SequenceId, group: usize, slot: usize) -> Place {
-        let (list, page_size) = (&self.live[&id].lists[group], self.geometry.page_size);
+        let list = &self.live[&id].lists[group];
+        let page_size = self.geometry.page_size;
         Place {
             page: list.held()[slot / page_size - list.first()] as usize,
             slot: slot % page_size,
         }
     }
 
-    /// The shortest that a sequence can become, apart from empty, while its next token's windows are whole.
+    /// The shortest length, apart from 0, to which a sequence can be cut back without its next
+    /// token's window reaching a page that has been freed.
     pub(super) fn shortest_length(&self, sequence: &Sequence) -> usize {
         let lists = sequence.lists.iter().zip(&self.windows).filter(|(list, _)| list.first() > 0);
         let lengths =
@@ -132,7 +143,8 @@ impl Sequences {
         lengths.fold(0, usize::max)
     }
 
-    /// `id` is live, and `length` is 0 or from its [shortest length](Self::shortest_length) to its own.
+    /// Cuts a sequence back to `length`. `id` must be live, and `length` must be 0 or lie between
+    /// the [shortest length](Self::shortest_length) and the present one.
     pub(super) fn truncate(&mut self, id: SequenceId, length: usize) {
         let branches = self.live.get_mut(&id).and_then(|sequence| sequence.branches.take());
         let branches = branches.and_then(|branches| branches.truncated(length));
@@ -161,8 +173,8 @@ impl Sequences {
         sequence.branches = change.branches;
         sequence.revision += u64::from(sequence.reusable_pages(page_size) < was_reusable);
 
-        // The last pages go first. Blank ones are then taken again in their order, and saved ones are
-        // evicted before those that lead up to them.
+        // The last pages are released first. That way, blank pages are taken again in their
+        // original order, and a saved page is evicted before the pages that lead up to it.
         let first_held = sequence.lists.iter().map(PageList::first).fold(usize::MAX, usize::min);
         let first_dropped = change.length.div_ceil(page_size).max(first_held);
         for end in (first_dropped..sequence.lists[0].end()).rev() {
@@ -198,7 +210,8 @@ impl Sequences {
         }
     }
 
-    /// `needed_pages` counts as [`Self::free_pages`] does.
+    /// The error for a call that finds no room. `needed_pages` is counted as in
+    /// [`Self::free_pages`].
     pub(super) fn full(&self, needed_pages: usize, sequence: Option<SequenceId>) -> CacheError {
         let Geometry { page_size, dense, .. } = self.geometry;
         let free_pages = if dense { 0 } else { self.free_pages() };

@@ -1,4 +1,5 @@
-//! One forward pass over the cache.
+//! `Step`, one forward pass over the cache. Beginning it reserves pages and packs the new tokens,
+//! and committing it hands those pages to the sequences.
 
 use std::collections::{HashMap, TryReserveError};
 use std::ops::Range;
@@ -29,15 +30,15 @@ pub struct Step<'a> {
     sequences: Vec<StepSequence>,
     pub(super) packing: Packing,
     reservation: Reservation,
-    /// What a commit makes of each sequence.
+    /// The change that the commit makes to each of `sequences`.
     changes: Vec<Change>,
-    /// The index of each sequence, once a call has needed one.
+    /// Each sequence's index in `sequences`. The map is built when a call first needs it.
     indices: OnceLock<HashMap<SequenceId, usize>>,
     /// For each layer, whether it has this step's keys and values.
     pub(super) appended: Vec<bool>,
 }
 
-/// A sequence's share of a [`Step`].
+/// A sequence's part of a [`Step`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StepSequence {
@@ -52,18 +53,20 @@ pub struct StepSequence {
 }
 
 impl<'a> Step<'a> {
+    /// Begins a step. Each item of `new_tokens` is a sequence, its number of new tokens, and the
+    /// tree of the drafts at their end.
     pub(super) fn begin<'t>(
         cache: &'a mut KvCache,
         check: Check,
-        shares: impl Iterator<Item = (SequenceId, usize, &'t DraftTree)> + Clone,
+        new_tokens: impl Iterator<Item = (SequenceId, usize, &'t DraftTree)> + Clone,
     ) -> std::result::Result<Self, CacheError> {
-        for (index, (_, new, tree)) in shares.clone().enumerate() {
+        for (index, (_, new, tree)) in new_tokens.clone().enumerate() {
             let expected = format_args!("at least the {} drafts of its tree", tree.len());
             check.value(new >= tree.len(), format_args!("new_tokens[{index}].1"), new, expected)?;
         }
         let demand =
-            cache.sequences.demand_of_step(check, shares.clone().map(|(id, new, _)| (id, new)))?;
-        let tokens: usize = shares.clone().map(|(_, new, _)| new).sum();
+            cache.sequences.demand_of_step(check, new_tokens.clone().map(|(id, new, _)| (id, new)))?;
+        let tokens: usize = new_tokens.clone().map(|(_, new, _)| new).sum();
         check.value(
             u32::try_from(tokens).is_ok(),
             "new_tokens",
@@ -75,19 +78,22 @@ impl<'a> Step<'a> {
             let expected = format_args!("a step that fits in memory ({error})");
             check.refusal("new_tokens", format_args!("add up to {tokens}"), expected)
         };
-        let (groups, page_size) = (cache.sequences.groups(), cache.page_size());
+        let groups = cache.sequences.groups();
+        let page_size = cache.page_size();
         let mut packing = Packing::new(groups, page_size);
-        let pages = shares.clone().map(|(id, new, _)| {
+        let pages = new_tokens.clone().map(|(id, new, _)| {
             // The first group has the longest window, and so the most pages.
             cache.sequences.live[&id].lists[0].held().len() + new.div_ceil(page_size)
         });
         packing.make_room(tokens, pages.sum()).map_err(out_of_memory)?;
         let reservation = cache.sequences.reserve(demand).map_err(out_of_memory)?;
 
-        let (mut sequences, mut changes) = (Vec::new(), Vec::new());
-        for (id, new, tree) in shares {
+        let mut sequences = Vec::new();
+        let mut changes = Vec::new();
+        for (id, new, tree) in new_tokens {
             let past = cache.sequences.live[&id].length;
-            let (length, first_draft) = (past + new, past + new - tree.len());
+            let length = past + new;
+            let first_draft = length - tree.len();
             sequences.push(StepSequence {
                 id,
                 past,
@@ -104,17 +110,18 @@ impl<'a> Step<'a> {
                 first_moved: None,
             });
         }
-        cache.storage.forget_table()?;
-        // SAFETY: the copies go from this cache's shared pages to distinct free ones.
+        cache.storage.forget_step_table()?;
+        // SAFETY: each copy reads a shared page of this cache and writes a free page of it. No two
+        // claims have the same page, and no sequence uses a free one.
         unsafe { cache.storage.make_moves(&reservation.copies(&cache.sequences)) }?;
         let appended = vec![false; cache.storage.layers.len()];
         let indices = OnceLock::new();
         Ok(Self { cache, sequences, packing, reservation, changes, indices, appended })
     }
 
-    /// Where a sequence stands among the step's, if it takes part.
+    /// A sequence's index among the step's sequences, if it takes part in the step.
     pub(super) fn index_of(&self, sequence: SequenceId) -> Option<usize> {
-        let all = || self.sequences.iter().map(|share| share.id).zip(0..).collect();
+        let all = || self.sequences.iter().map(|member| member.id).zip(0..).collect();
         self.indices.get_or_init(all).get(&sequence).copied()
     }
 
@@ -138,7 +145,7 @@ impl<'a> Step<'a> {
     /// [`Rope::apply`] at this step's positions.
     ///
     /// # Errors
-    /// If a shape, dtype or device does not fit, or a position is past the tables.
+    /// If a shape, dtype or device does not fit, or a position is past the RoPE tables.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -204,18 +211,19 @@ impl<'a> Step<'a> {
         self.commit_and_release().map(drop)
     }
 
-    /// [`Step::commit`], which hands the cache back for as long as the step had borrowed it.
+    /// [`Step::commit`] that also returns the cache, for the rest of the step's borrow.
     pub(crate) fn commit_and_release(self) -> Result<&'a mut KvCache> {
         self.check_complete(Check("Step::commit"))?;
         let sequences = &mut self.cache.sequences;
         self.reservation.redeem(sequences);
-        for (share, change) in self.sequences.iter().zip(self.changes) {
-            sequences.advance(share.id, change);
+        for (member, change) in self.sequences.iter().zip(self.changes) {
+            sequences.advance(member.id, change);
         }
         Ok(self.cache)
     }
 
-    /// Checks all that a commit needs.
+    /// Checks that every layer has been appended to, unless the step has no tokens. Nothing else
+    /// can make a commit fail.
     pub(crate) fn check_complete(&self, check: Check) -> Result<()> {
         let missing = self.appended.iter().position(|appended| !appended);
         let Some(layer) = missing.filter(|_| self.packing.tokens() > 0) else { return Ok(()) };

@@ -1,4 +1,11 @@
-//! The cache's tensors: a view of `[pages, 2, heads, page_size, head_dim]` for each layer.
+//! The cache's tensors: allocating them, moving tokens within them, and reading tokens back.
+//!
+//! Each layer is a view `[pages, 2, heads, page_size, head_dim]` of a buffer `[pages, elements]`.
+//! One page of a buffer holds one or more layers of the group that has taken it:
+//!
+//! ```text
+//! [ layer a: keys | layer a: values | layer b: keys | layer b: values | ... ]
+//! ```
 
 use std::ops::Range;
 
@@ -16,13 +23,15 @@ use crate::ops::gather::gather;
 use crate::ops::keep_accepted::{self, Moves};
 use crate::ops::paged_layer::{PagedLayer, Scales};
 
-/// A processor's prefetcher runs to the end of such a page of memory. Where a head's rows in a page of
-/// the cache end there too, it fetches nothing that goes unread. Loads do not straddle lines either.
+/// The alignment of the buffers on the CPU, which is one page of virtual memory. The hardware
+/// prefetcher runs to the end of such a page. If a head's rows in a page of the cache end there
+/// too, it prefetches nothing that goes unread. Aligned loads do not straddle cache lines either.
 const ALIGNMENT: usize = 4096;
 
 #[derive(Debug)]
 pub(super) struct Storage {
-    /// This comes first, so that it has waited for other threads before the layers are freed.
+    /// This field comes first because dropping it waits for other threads' launches, which must end
+    /// before the layers are freed.
     pub(super) workspace: SharedWorkspace,
     pub(super) layers: Vec<PagedLayer>,
     /// The tensors of each group's layers.
@@ -39,14 +48,16 @@ fn zeros(len: usize, dtype: DType, device: &Device) -> Result<Tensor> {
     }
 }
 
-/// A layer of shape `dims` in a buffer `[pages, elements]`, from element `start` of each page on.
+/// Views a layer of shape `dims` in a buffer `[pages, elements]`. The layer begins at element
+/// `start` of each page.
 fn view_of(buffer: &Tensor, start: usize, dims: [usize; 5]) -> Result<Tensor> {
     let [_, _, heads, page_size, head_dim] = dims;
     let own = buffer.narrow(1, start, 2 * heads * page_size * head_dim)?;
     if own.dims() == buffer.dims() {
         return own.reshape(&dims);
     }
-    // `reshape` would copy a view with gaps. `unfold` does not, but it counts in f32.
+    // `reshape` would copy a view with gaps. `unfold` does not copy, but it computes sizes in f32,
+    // which is inexact for very large pages. So the resulting shape is checked.
     let mut sizes = [head_dim, page_size, heads].into_iter();
     let view = sizes.try_fold(own, |view, size| view.unfold(1, size, size))?;
     let view = view.permute([0, 1, 4, 3, 2])?;
@@ -73,8 +84,9 @@ impl Storage {
                 format_args!("a size that can be allocated ({cause})"),
             )
         };
-        // A system that overcommits would grant the layers one by one, and kill the process when
-        // they fill. It does refuse a single request for more than it has.
+        // A system that overcommits memory would grant the buffers one by one, and kill the process
+        // when they fill. It does refuse a single request for more than it has, so the total is
+        // tried first.
         if device.is_cpu() && !fits_in_memory::<u8>(bytes) {
             return Err(refusal(&"out of memory"));
         }
@@ -104,7 +116,7 @@ impl Storage {
         Ok(Self { workspace: SharedWorkspace::new(device)?, layers, groups: by_group })
     }
 
-    /// No two caches ever have the same.
+    /// An ID of this cache, which no other cache ever has.
     pub(super) fn id(&self) -> TensorId {
         self.layers[0].tensor.id()
     }
@@ -113,11 +125,11 @@ impl Storage {
         self.layers[0].tensor.device()
     }
 
-    /// Drops the table of the step before.
-    pub(super) fn forget_table(&mut self) -> Result<()> {
+    /// Drops the previous step's step table.
+    pub(super) fn forget_step_table(&mut self) -> Result<()> {
         let mut workspace = self.workspace.enter()?;
-        workspace.table = None;
-        // A pass that panicked in a capture has left them frozen.
+        workspace.step_table = None;
+        // A pass that panicked during a graph capture would have left the counters frozen.
         workspace.arrivals.is_frozen = false;
         Ok(())
     }
@@ -125,14 +137,17 @@ impl Storage {
     /// Makes each group's moves in its layers.
     ///
     /// # Safety
-    /// The places are in this cache, and no sequence writes one that another uses.
+    /// Every place in `moves` must lie in this cache, and no sequence may write a place that
+    /// another uses.
     pub(super) unsafe fn make_moves(&mut self, moves: &[Moves]) -> Result<()> {
         if moves.iter().all(|moves| moves.all().is_empty()) {
             return Ok(());
         }
         let _in_order = self.workspace.enter()?;
         let mut groups = self.groups.iter().zip(moves);
-        // SAFETY: the caller's promise, and the layers of one group share no element.
+        // SAFETY: the layers are this cache's own writable views on one device, and those of one
+        // group share no element. The caller guarantees that the places lie in them, and that no
+        // sequence writes a place that another uses.
         groups.try_for_each(|(layers, moves)| unsafe { keep_accepted::apply(layers, moves) })
     }
 
@@ -142,8 +157,8 @@ impl Storage {
         Ok(&self.layers[layer])
     }
 
-    /// The keys and values in these slots of a sequence, which end with its last. They are views if they need
-    /// no conversion and one page holds them, and else copies.
+    /// The keys and values in `slots` of a sequence, where `slots` ends at the sequence's length.
+    /// They are views if they need no conversion and one page holds them, and copies otherwise.
     pub(super) fn read(
         &self,
         check: Check,

@@ -1,17 +1,18 @@
-//! A step as tensors, for a model and for other kernels.
+//! A step's positions, token indices, lengths and page tables as tensors, for a model and for other
+//! crates' kernels.
 
 use candle_core::{Result, Shape, Tensor};
 
-use super::layers::table_of;
+use super::layers::step_table_of;
 use super::{Step, StepSequence};
 use crate::error::Check;
 use crate::ops::packing::PackedSequence;
 use crate::ops::step_table::TableLayout;
 
-/// The tables below are U32, on the cache's device. Each call makes a new one, which on a GPU is a
-/// copy or an upload: ask once per step, not in every layer. A [graph](crate::graph) can replay a pass that
-/// asks for `positions`, `last_tokens`, `logit_tokens` or `pages`. One that asks for another, or calls `read`,
-/// runs eagerly.
+/// The index tensors below are U32, on the cache's device. Each call makes a new tensor, which on a
+/// GPU costs a copy or an upload, so ask once per step and not in every layer. A
+/// [graph](crate::graph) can replay a pass that asks for `positions`, `last_tokens`, `logit_tokens`
+/// or `pages`. A pass that asks for any of the others, or calls `read`, runs eagerly.
 impl Step<'_> {
     /// Each token's position in its own sequence, as `[tokens]`.
     ///
@@ -68,8 +69,9 @@ impl Step<'_> {
         self.copy_of(|layout| layout.last_tokens_at, last_tokens.len(), &last_tokens)
     }
 
-    /// The indices of the tokens whose logits a sampler needs: of each sequence, the last new token that is no
-    /// draft, and then every draft. Without drafts, this is [`Step::last_tokens`].
+    /// The indices of the tokens whose logits a sampler needs. For each sequence, these are its
+    /// last new token that is not a draft, and then all of its drafts. Without drafts, this is
+    /// [`Step::last_tokens`].
     ///
     /// # Errors
     /// If the device fails.
@@ -90,7 +92,8 @@ impl Step<'_> {
         let rows = self.sequences().iter().map(|StepSequence { tokens, drafts, .. }| {
             (tokens.end - tokens.len().min(1 + drafts)) as u32..tokens.end as u32
         });
-        // The step's table has these on the device already, where a graph finds them too.
+        // With at most one row for each sequence, these are the last tokens. The step table has
+        // those on the device already, where a replayed graph finds them too.
         if rows.clone().all(|rows| rows.len() <= 1) {
             return self.last_tokens();
         }
@@ -149,12 +152,12 @@ impl Step<'_> {
         self.cumulative(Check("Step::cumulative_lengths"), PackedSequence::length)
     }
 
-    /// Each sequence's pages, as `[sequences, most pages]`. Shorter rows are padded with 0, and
+    /// Each sequence's page table, as `[sequences, max pages]`. Shorter rows are padded with 0, and
     /// 0 also stands for a page that a window has freed.
     ///
     /// # Errors
-    /// If the table cannot be allocated, or the layers differ in their windows. Each has its own table then,
-    /// which [`Step::layer_page_table`] gives.
+    /// If the page table cannot be allocated, or the layers differ in their windows. Each layer
+    /// then has its own page table, which [`Step::layer_page_table`] gives.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -185,7 +188,7 @@ impl Step<'_> {
     /// [`Step::page_table`] for one layer of any cache.
     ///
     /// # Errors
-    /// If the layer does not exist, or the table cannot be allocated.
+    /// If the layer does not exist, or the page table cannot be allocated.
     ///
     /// ```
     /// # use candle_core::{DType, Device};
@@ -243,9 +246,11 @@ impl Step<'_> {
         Ok((keys.transpose(1, 2)?, values.transpose(1, 2)?))
     }
 
+    /// The running sum of `count` over the step's sequences, starting with 0.
     fn cumulative(&self, check: Check, count: fn(&PackedSequence) -> usize) -> Result<Tensor> {
         self.cache.storage.workspace.note_host_call(check.0);
-        let (mut sums, mut sum) = (vec![0], 0u64);
+        let mut sums = vec![0];
+        let mut sum = 0u64;
         for sequence in &self.packing.sequences {
             sum += count(sequence) as u64;
             check.value(u32::try_from(sum).is_ok(), "sum", sum, "one that fits 32 bits")?;
@@ -254,14 +259,16 @@ impl Step<'_> {
         self.list(sums)
     }
 
-    /// A list that the step's table holds too. A GPU copies it from there, which a replay does anew.
+    /// A tensor of `len` values that the step table holds too, at the offset that `start` picks. A
+    /// GPU copies them from the step table, so a replayed graph gets its own step's values. Without
+    /// a step table they come from `on_host`.
     pub(super) fn copy_of(
         &self,
         start: fn(&TableLayout) -> u32,
         len: usize,
         on_host: &[u32],
     ) -> Result<Tensor> {
-        match table_of(&self.on_gpu()?) {
+        match step_table_of(&self.on_gpu()?) {
             Some(table) => {
                 table.words.narrow(0, start(&table.layout) as usize, len)?.force_contiguous()
             }
@@ -275,6 +282,7 @@ impl Step<'_> {
         }
     }
 
+    /// `values` as a vector on the cache's device.
     pub(crate) fn list(&self, values: Vec<u32>) -> Result<Tensor> {
         let shape = values.len().into();
         self.tensor(values, shape)

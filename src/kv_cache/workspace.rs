@@ -9,26 +9,30 @@ use crate::backend::ThreadOrder;
 use crate::ops::attention::Arrivals;
 use crate::ops::step_table::StepTable;
 
-/// What the calls of a step have depended on, beside its table.
+/// What the calls of a step have depended on, beside the step table. This decides whether a graph
+/// can replay them.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Trace {
-    /// The first call whose result the host made from the step's lengths or pages.
+    /// The name of the first call whose result the host computed from the step's lengths or pages.
     pub(super) host_call: Option<&'static str>,
-    /// The positions of the shortest RoPE tables that were used.
+    /// The number of positions in the shortest RoPE tables that were used.
     pub(super) rope_positions: Option<usize>,
 }
 
 #[derive(Debug)]
 pub(super) struct Workspace {
-    /// A kernel that overtook the upload of its table would write to wild addresses.
+    /// Orders the launches of different threads. A kernel that overtook the upload of its step
+    /// table would write to wild addresses.
     threads: ThreadOrder,
-    /// The table of the current step, once something has needed it.
-    pub(super) table: Option<StepTable>,
+    /// The current step's step table, once a call has needed it.
+    pub(super) step_table: Option<StepTable>,
     pub(super) trace: Trace,
+    /// The counters that the attention launches keep from call to call.
     pub(super) arrivals: Arrivals,
 }
 
-/// A workspace that one thread holds for its launches.
+/// A workspace that one thread holds for its launches. Dropping it marks those launches, so that
+/// the next thread's are ordered after them.
 pub(super) struct Entered<'a>(MutexGuard<'a, Workspace>);
 
 impl Deref for Entered<'_> {
@@ -51,7 +55,8 @@ impl Drop for Entered<'_> {
     }
 }
 
-/// A cache's launches are made while this is held, so they run one after another.
+/// The workspace behind its lock. A cache makes its launches while it holds the lock, so they run
+/// one after another.
 #[derive(Debug)]
 pub(super) struct SharedWorkspace(Mutex<Workspace>);
 
@@ -59,7 +64,7 @@ impl SharedWorkspace {
     pub(super) fn new(device: &Device) -> Result<Self> {
         Ok(Self(Mutex::new(Workspace {
             threads: ThreadOrder::new(device)?,
-            table: None,
+            step_table: None,
             trace: Trace::default(),
             arrivals: Arrivals::default(),
         })))
@@ -72,11 +77,12 @@ impl SharedWorkspace {
         Ok(Entered(workspace))
     }
 
-    /// For what launches nothing.
+    /// The workspace, without ordering any launches. This is for callers that launch nothing.
     pub(super) fn get_mut(&mut self) -> &mut Workspace {
         self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Records that the host computed the result of `call`, unless an earlier call is recorded.
     pub(super) fn note_host_call(&self, call: &'static str) {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).trace.host_call.get_or_insert(call);
     }

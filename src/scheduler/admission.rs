@@ -1,4 +1,6 @@
-//! When a waiting answer may start to run.
+//! Admission, which decides when a waiting answer may start to run.
+//!
+//! Room in the cache is counted in *parts*. A part is one page of one group of layers.
 
 use candle_core::Result;
 
@@ -8,18 +10,21 @@ use crate::kv_cache::{KvCache, SequenceId};
 
 /// What admitted answers will take of the next batch and of the cache.
 struct Claims {
+    /// The number of answers, including followers and those that wait for a prefix.
     answers: usize,
+    /// The known tokens that the running answers have yet to feed.
     unfed: usize,
-    /// The parts of pages that are left after all known tokens of those answers.
+    /// The parts that stay free once all known tokens of the counted answers are in the cache.
     spare_parts: usize,
 }
 
 impl Queues {
-    /// Admits waiting answers in their order, while the next batch has tokens to spare and the cache has room
-    /// for all that is known of every running answer.
+    /// Admits waiting answers in their order, while the next batch has tokens to spare and the
+    /// cache has room for all known tokens of every running answer.
     ///
-    /// An answer is overtaken only while it waits for a prefix, and its place and its room are kept for it then.
-    /// So nobody starves, and a step looks at no more waiting answers than may run.
+    /// An answer is overtaken only while it waits for another to compute its prefix, and it still
+    /// counts against the limit on running answers and the cache's room then. So no answer starves,
+    /// and a step looks at no more waiting answers than may run.
     pub(super) fn admit(&mut self, cache: &mut KvCache) -> Result<()> {
         let unfed = self.running.iter().map(Running::unfed).sum();
         let mut claims =
@@ -38,6 +43,8 @@ impl Queues {
             let id = answer.id;
             let free_parts = cache.free_parts();
             let sequence = self.prefixes.add_sequence(cache, answer.cache_key(), &answer.tokens)?;
+            // The answer needs the free saved pages that its prefix has just taken, and room to
+            // grow.
             let parts = free_parts - cache.free_parts() + self.growth(cache, answer, sequence)?;
             let awaits_prefix =
                 self.is_being_computed(answer, cache.length(sequence)?, cache.page_size());
@@ -58,8 +65,9 @@ impl Queues {
         Ok(())
     }
 
-    /// Whether the limits leave the answer a place, and its room is worth a lookup. That takes time in proportion
-    /// to the prompt, so it is not repeated in every step.
+    /// Whether the limits allow the answer to run, and a lookup of its prefix is worth making. A
+    /// lookup takes time in proportion to the prompt, so an answer that found no room is not tried
+    /// again until the parts that it needed are spare, or nothing else runs.
     fn may_fit(&self, answer: &Answer, claims: &Claims) -> bool {
         let lacks_room =
             self.blocked.is_some_and(|(id, parts)| id == answer.id && parts > claims.spare_parts);
@@ -68,7 +76,7 @@ impl Queues {
             && (!lacks_room || self.running.is_empty())
     }
 
-    /// The parts of pages that an answer needs for its known tokens, beyond those that its sequence holds.
+    /// The parts that an answer needs for its known tokens, beyond those that its sequence holds.
     fn growth(&self, cache: &KvCache, answer: &Answer, sequence: SequenceId) -> Result<usize> {
         let own = cache.parts_to_grow(sequence, answer.tokens.len(), self.limits.step_tokens)?;
         // Each follower will write a last page of its own.
@@ -91,7 +99,8 @@ impl Queues {
         end < answer.tokens.len() && self.running.iter().any(computes_it)
     }
 
-    /// Lets the answer run on the sequence. Returns the tokens that it and its followers have to feed.
+    /// Lets the answer run on the sequence. Returns how many tokens it and its followers have to
+    /// feed.
     fn start(
         &mut self,
         cache: &mut KvCache,
@@ -112,6 +121,7 @@ impl Queues {
         self.running
             .insert(at, Running { answer, sequence, fed, next_page_end: fed + cache.page_size() });
         self.fork_followers(cache, at)?;
-        Ok(self.running[at..][..self.running.len() - others].iter().map(Running::unfed).sum())
+        let started = self.running.len() - others;
+        Ok(self.running[at..][..started].iter().map(Running::unfed).sum())
     }
 }

@@ -1,38 +1,41 @@
-//! What follows a committed batch: new tokens, rejected drafts, pages to learn and answers that end.
+//! What follows a committed batch: recording the new tokens, dropping rejected drafts, giving full
+//! pages to the prefix cache, and stopping the answers that have ended.
 
 use candle_core::Result;
 
 use super::Output;
-use super::plan::Share;
+use super::plan::Portion;
 use super::queues::Queues;
 use crate::kv_cache::{Draft, KvCache};
 use crate::sampler::Verdict;
 
 /// An answer whose sequence ends with drafts, and the indices of those that stay.
 struct Verified {
-    /// Its place among the running answers.
+    /// The answer's index among the running ones.
     at: usize,
     drafted: usize,
     accepted: Vec<usize>,
 }
 
 impl Queues {
-    /// Records a committed batch. There is a verdict for each share that draws.
+    /// Records a committed batch, and returns its outputs. `verdicts` has one item for each portion
+    /// that draws, in order.
     pub(super) fn advance(
         &mut self,
         cache: &mut KvCache,
-        shares: &[Share<'_>],
+        portions: &[Portion<'_>],
         verdicts: Vec<Result<Verdict>>,
     ) -> Result<Vec<Output>> {
-        self.running.iter_mut().zip(shares).for_each(|(running, share)| running.fed += share.known);
+        self.running.iter_mut().zip(portions).for_each(|(running, portion)| running.fed += portion.known);
         let mut outputs = Vec::with_capacity(verdicts.len());
         let mut verified = Vec::new();
+        // Each answer that has ended, as its indices among the running answers and in `outputs`.
         let mut ended = Vec::new();
-        let drawing = shares.iter().enumerate().filter(|(_, share)| share.proposal.is_some());
-        for ((at, share), verdict) in drawing.zip(verdicts) {
+        let drawing = portions.iter().enumerate().filter(|(_, portion)| portion.proposal.is_some());
+        for ((at, portion), verdict) in drawing.zip(verdicts) {
             let (output, accepted) = self.running[at].answer.record(verdict);
             self.totals.new_tokens += output.samples.len() as u64;
-            if let drafted @ 1.. = share.drafts() {
+            if let drafted @ 1.. = portion.drafts() {
                 self.totals.fed_drafts += drafted as u64;
                 self.totals.accepted_drafts += accepted.len() as u64;
                 verified.push(Verified { at, drafted, accepted });
@@ -46,9 +49,11 @@ impl Queues {
             self.drop_rejected_drafts(cache, &verified)?;
         }
         self.learn_full_pages(cache)?;
+        // Stopping an answer shifts the later ones, so the last is stopped first.
         ended.iter().rev().for_each(|&(at, _)| _ = self.stop(cache, at));
         for (_, output) in ended {
             let request = outputs[output].answer.request;
+            // A request's outputs are adjacent, and only the last of them may end the request.
             let is_followed =
                 outputs.get(output + 1).is_some_and(|next| next.answer.request == request);
             outputs[output].ends_request = !is_followed && !self.holds(request);
@@ -61,8 +66,9 @@ impl Queues {
             let running = &self.running[*at];
             (running.sequence, Draft { length: running.fed + drafted, drafted: *drafted, accepted })
         });
-        // If the device fails here, the tokens that were drawn must still reach the caller. The accepted ones are
-        // then fed again, and that pass reports the device.
+        // If the device fails here, the tokens that were drawn must still reach the caller. So all
+        // drafts are truncated instead, the accepted ones are fed again, and that pass reports the
+        // device's error.
         let is_compacted = cache.keep_accepted(&Vec::from_iter(drafts)).is_ok();
         for Verified { at, accepted, .. } in verified {
             let running = &mut self.running[*at];
@@ -74,6 +80,7 @@ impl Queues {
         Ok(())
     }
 
+    /// Lets the prefix cache learn from each running answer that has filled another page.
     fn learn_full_pages(&mut self, cache: &mut KvCache) -> Result<()> {
         for running in
             self.running.iter_mut().filter(|running| running.fed >= running.next_page_end)

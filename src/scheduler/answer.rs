@@ -1,4 +1,7 @@
 //! One answer's state, which outlasts preemption.
+//!
+//! A request with several answers feeds its prompt only once. Until then its first answer, the
+//! *leader*, stands for the others, its *followers*, which exist only as indices.
 
 use std::sync::Arc;
 
@@ -23,7 +26,8 @@ pub(super) struct Answer {
     pub(super) sampler: Sampler,
     /// The indices of the request's later answers, in ascending order, while this one feeds the prompt for them.
     followers: Vec<usize>,
-    /// This is `None` until the request is first admitted.
+    /// How many tokens of the prompt were cached at the request's first admission. This is `None`
+    /// until then.
     pub(super) cached_tokens: Option<usize>,
     terms: Arc<Terms>,
 }
@@ -67,7 +71,7 @@ impl Answer {
         self.tokens.len() - usize::from(!self.followers.is_empty())
     }
 
-    /// Makes the next follower an answer of its own, starting with the last.
+    /// Removes the last follower, if there is one, and returns it as an answer of its own.
     pub(super) fn split_off_follower(&mut self) -> Option<Self> {
         let index = self.followers.pop()?;
         Some(Self {
@@ -80,8 +84,8 @@ impl Answer {
         })
     }
 
-    /// Drops the answer of this index, if it is one of several that this one stands for. If it is this one
-    /// itself, the first follower takes its place.
+    /// Drops the answer of this index, if it is one of several that `self` stands for, and returns
+    /// whether it was. If it is the leader, the first follower takes its place.
     pub(super) fn drop_one_of_several(&mut self, index: usize) -> bool {
         if index == self.id.index && !self.followers.is_empty() {
             self.id.index = self.followers.remove(0);
@@ -91,7 +95,8 @@ impl Answer {
         self.followers.binary_search(&index).map(|at| self.followers.remove(at)).is_ok()
     }
 
-    /// Appends the verdict's tokens, up to any end token. Returns the output, and the drafts that are in it.
+    /// Appends the verdict's tokens, up to any end token. Returns the output, and the indices of
+    /// the accepted drafts that are in it.
     ///
     /// No draft is fed that could carry the answer past its length, so only an end token cuts a verdict short.
     pub(super) fn record(&mut self, verdict: Result<Verdict>) -> (Output, Vec<usize>) {
@@ -122,6 +127,7 @@ impl Answer {
         (output, accepted)
     }
 
+    /// A copy of this answer's sampler, with the random stream of the request's answer `index`.
     fn sampler_of(&self, index: usize) -> Sampler {
         self.sampler.fork(self.terms.seed.wrapping_add(index as u64))
     }

@@ -1,4 +1,4 @@
-//! One forward pass of a scheduler's, from its tokens to its outputs.
+//! `Batch`, one forward pass of a scheduler, from its tokens to its outputs.
 //!
 //! The answers that draw a token come first in a batch, so that their rows of the logits are one view:
 //!
@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::plan::Share;
+use super::plan::Portion;
 use super::queues::{Queues, Running};
 use super::{AnswerId, Output};
 use crate::DraftTree;
@@ -28,8 +28,8 @@ pub struct Batch<'a> {
     step: Step<'a>,
     tokens: Vec<u32>,
     queues: &'a mut Queues,
-    /// One for each running answer, in the order of the queue.
-    shares: Vec<Share<'a>>,
+    /// One portion for each running answer, in the order of the queue rather than of the batch.
+    portions: Vec<Portion<'a>>,
 }
 
 /// An answer's part of a [`Batch`].
@@ -48,36 +48,37 @@ pub struct BatchEntry {
     pub draws: bool,
 }
 
-/// The running answers and their shares, in the order of the batch.
+/// The running answers and their portions, in the order of the batch: first those that draw a
+/// token, then the others.
 fn in_batch_order<'s, 'a>(
     queues: &'s Queues,
-    shares: &'s [Share<'a>],
-) -> impl Iterator<Item = (&'s Running, &'s Share<'a>)> {
-    let all = queues.running.iter().zip(shares);
-    let drawing = all.clone().filter(|(_, share)| share.proposal.is_some());
-    drawing.chain(all.filter(|(_, share)| share.proposal.is_none()))
+    portions: &'s [Portion<'a>],
+) -> impl Iterator<Item = (&'s Running, &'s Portion<'a>)> {
+    let all = queues.running.iter().zip(portions);
+    let drawing = all.clone().filter(|(_, portion)| portion.proposal.is_some());
+    drawing.chain(all.filter(|(_, portion)| portion.proposal.is_none()))
 }
 
 impl<'a> Batch<'a> {
     pub(super) fn begin(
         cache: &'a mut KvCache,
         queues: &'a mut Queues,
-        shares: Vec<Share<'a>>,
+        portions: Vec<Portion<'a>>,
     ) -> Result<Self> {
-        let mut tokens = Vec::with_capacity(shares.iter().map(Share::tokens).sum());
-        let mut trees = Vec::with_capacity(shares.len());
-        for (running, share) in in_batch_order(queues, &shares) {
-            tokens.extend(&running.answer.tokens[running.fed..][..share.known]);
+        let mut tokens = Vec::with_capacity(portions.iter().map(Portion::tokens).sum());
+        let mut trees = Vec::with_capacity(portions.len());
+        for (running, portion) in in_batch_order(queues, &portions) {
+            tokens.extend(&running.answer.tokens[running.fed..][..portion.known]);
             let mut tree = DraftTree::default();
-            if let Some(proposal) = share.proposal.as_ref().filter(|_| share.drafts() > 0) {
-                tokens.extend(&proposal.tokens[..share.drafts()]);
+            if let Some(proposal) = portion.proposal.as_ref().filter(|_| portion.drafts() > 0) {
+                tokens.extend(&proposal.tokens[..portion.drafts()]);
                 tree = DraftTree::new(proposal.fed_parents().iter().copied())?;
             }
-            trees.push((running.sequence, share.tokens(), tree));
+            trees.push((running.sequence, portion.tokens(), tree));
         }
         let new_tokens = trees.iter().map(|(sequence, new, tree)| (*sequence, *new, tree));
         let step = cache.begin_draft_step(&Vec::from_iter(new_tokens))?;
-        Ok(Self { step, tokens, queues, shares })
+        Ok(Self { step, tokens, queues, portions })
     }
 
     /// The token IDs and the cache's step, as a model or [`GraphRunner::forward`](crate::graph::GraphRunner::forward)
@@ -86,15 +87,15 @@ impl<'a> Batch<'a> {
         (&self.tokens, &mut self.step)
     }
 
-    /// Whose tokens these are, in the order of the step's sequences.
+    /// The answers that the batch's tokens belong to, in the order of the step's sequences.
     pub fn entries(&self) -> impl Iterator<Item = BatchEntry> {
-        let sequences = in_batch_order(self.queues, &self.shares).zip(self.step.sequences());
-        sequences.map(|((running, share), sequence)| BatchEntry {
+        let sequences = in_batch_order(self.queues, &self.portions).zip(self.step.sequences());
+        sequences.map(|((running, portion), sequence)| BatchEntry {
             answer: running.answer.id,
             tokens: sequence.tokens.clone(),
-            drafts: share.drafts(),
-            offered_drafts: share.proposal.map_or(0, |proposal| proposal.tokens.len()),
-            draws: share.proposal.is_some(),
+            drafts: portion.drafts(),
+            offered_drafts: portion.proposal.map_or(0, |proposal| proposal.tokens.len()),
+            draws: portion.proposal.is_some(),
         })
     }
 
@@ -112,10 +113,12 @@ impl<'a> Batch<'a> {
 
     /// [`Batch::finish`], with the tokens that some of the answers may draw, as a grammar gives them.
     ///
-    /// A mask is as for [`Sampler::sample_batch_masked`](crate::sampler::Sampler::sample_batch_masked). An answer
-    /// for which drafts were offered needs the masks of [`Proposal::masks`](crate::sampler::Proposal::masks), for
-    /// [all of them](BatchEntry::offered_drafts). The mask of an answer that draws nothing in this batch is ignored. On a GPU, masks
-    /// can be computed while the forward pass runs.
+    /// A mask is as for
+    /// [`Sampler::sample_batch_masked`](crate::sampler::Sampler::sample_batch_masked). An answer
+    /// for which drafts were offered needs the masks of
+    /// [`Proposal::masks`](crate::sampler::Proposal::masks), for [all of
+    /// them](BatchEntry::offered_drafts). The mask of an answer that draws nothing in this batch is
+    /// ignored. On a GPU, masks can be computed while the forward pass runs.
     ///
     /// # Errors
     /// As [`Batch::finish`]. An answer whose mask is too short, or allows nothing, fails alone.
@@ -133,48 +136,50 @@ impl<'a> Batch<'a> {
         logits: &Tensor,
         masks: impl IntoIterator<Item = (AnswerId, &'m [u32])>,
     ) -> Result<Vec<Output>> {
-        let Self { step, tokens, queues, shares } = self;
-        let drawn_rows = rows_that_draw(check, logits, &shares, queues.limits.vocabulary)?;
-        // The samplers advance next, so whatever else could refuse the call comes first.
+        let Self { step, tokens, queues, portions } = self;
+        let drawn_rows = rows_that_draw(check, logits, &portions, queues.limits.vocabulary)?;
+        // Sampling advances the samplers, so every other check that could refuse the call has to
+        // come before it.
         step.check_complete(check)?;
 
-        let mut shares: Vec<Share<'_>> = shares;
+        // Rebinding shortens the portions' lifetime, so that they can borrow the masks.
+        let mut portions: Vec<Portion<'_>> = portions;
         for (id, masks) in masks {
-            if let Some(proposal) = queues.position(id).and_then(|at| shares[at].proposal.as_mut())
+            if let Some(proposal) = queues.position(id).and_then(|at| portions[at].proposal.as_mut())
             {
                 *proposal = proposal.masks(masks);
             }
         }
-        let mut requests = Vec::with_capacity(shares.len());
-        for (running, share) in queues.running.iter_mut().zip(&shares) {
-            requests.extend(share.proposal.map(|proposal| (&mut running.answer.sampler, proposal)));
+        let mut requests = Vec::with_capacity(portions.len());
+        for (running, portion) in queues.running.iter_mut().zip(&portions) {
+            requests.extend(portion.proposal.map(|proposal| (&mut running.answer.sampler, proposal)));
         }
         let verdicts = sampler::verify_as(check, requests, &drawn_rows)?;
         let cache = step.commit_and_release()?;
         queues.totals.steps += 1;
         queues.totals.fed_tokens += tokens.len() as u64;
-        queues.advance(cache, &shares, verdicts)
+        queues.advance(cache, &portions, verdicts)
     }
 }
 
-/// The rows of `logits` that belong to the answers which draw, if the whole has the batch's shape.
+/// Checks that `logits` has the batch's shape, and returns the rows of the answers that draw.
 fn rows_that_draw(
     check: Check,
     logits: &Tensor,
-    shares: &[Share<'_>],
+    portions: &[Portion<'_>],
     vocabulary: usize,
 ) -> Result<Tensor> {
-    let rows: usize = shares.iter().map(|share| 1 + share.drafts()).sum();
+    let rows: usize = portions.iter().map(|portion| 1 + portion.drafts()).sum();
     if !matches!(*logits.dims(), [found, width] if found == rows && width >= vocabulary) {
         let expected =
             format_args!("[{rows}, {vocabulary} or more]: a row for each of `Step::logit_tokens`");
         return Err(check.wrong_shape("logits", logits, expected));
     }
-    let unused = shares.iter().filter(|share| share.proposal.is_none()).count();
+    let unused = portions.iter().filter(|portion| portion.proposal.is_none()).count();
     logits.narrow(0, 0, rows - unused)
 }
 
-/// This leaves the tokens out, which are the users' prompts.
+/// The output leaves the tokens out, because they are the users' prompts.
 impl fmt::Debug for Batch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Batch")

@@ -1,4 +1,4 @@
-//! A scheduler's limits.
+//! A scheduler's configuration, and the limits that follow from it for a given cache.
 
 use candle_core::Result;
 
@@ -6,11 +6,13 @@ use crate::error::Check;
 use crate::kv_cache::KvCache;
 use crate::ops::random_sample::MAX_VOCABULARY;
 
+/// The default for the most tokens in a batch on the CPU.
 const CPU_STEP_TOKENS: usize = 256;
-/// A GPU needs large steps to be kept busy.
+/// The default on a GPU, which needs large steps to be kept busy.
 const GPU_STEP_TOKENS: usize = 2048;
 
-/// What a [`Scheduler`](super::Scheduler) has to know of the model, and its limits. Each is 1 or more.
+/// What a [`Scheduler`](super::Scheduler) has to know of the model, and the scheduler's limits.
+/// Every value must be 1 or more.
 ///
 /// ```
 /// let config = candle_decode::scheduler::SchedulerConfig::new(49_152).context(8192).max_waiting(100);
@@ -25,7 +27,8 @@ pub struct SchedulerConfig {
 }
 
 impl SchedulerConfig {
-    /// For a model that takes the tokens below `vocabulary`. Any logits from there on are padding.
+    /// A configuration for a model whose token IDs lie below `vocabulary`. Any logits from there on
+    /// are padding.
     pub fn new(vocabulary: usize) -> Self {
         Self {
             vocabulary,
@@ -36,7 +39,8 @@ impl SchedulerConfig {
         }
     }
 
-    /// The model's positions, such as the rows of its RoPE tables. By default, only the cache limits a sequence.
+    /// The number of positions that the model supports, such as the rows of its RoPE tables. By
+    /// default, only the cache limits a sequence.
     #[must_use]
     pub fn context(mut self, tokens: usize) -> Self {
         self.context = tokens;
@@ -67,9 +71,11 @@ impl SchedulerConfig {
         self
     }
 
+    /// Checks the configuration and that the cache is empty, and lowers the limits to what the
+    /// cache can hold.
     pub(super) fn limits(&self, check: Check, cache: &KvCache) -> Result<Limits> {
-        let usual = if cache.device().is_cpu() { CPU_STEP_TOKENS } else { GPU_STEP_TOKENS };
-        let step_tokens = self.step_tokens.unwrap_or(usual);
+        let default_step_tokens = if cache.device().is_cpu() { CPU_STEP_TOKENS } else { GPU_STEP_TOKENS };
+        let step_tokens = self.step_tokens.unwrap_or(default_step_tokens);
         let is_in_range = (1..=MAX_VOCABULARY).contains(&self.vocabulary);
         let expected = format_args!("1 to {MAX_VOCABULARY} tokens");
         check.value(is_in_range, "vocabulary", self.vocabulary, expected)?;
@@ -104,5 +110,6 @@ pub(super) struct Limits {
     pub(super) step_tokens: usize,
     /// The most answers that may run. It is at most `step_tokens`.
     pub(super) running: usize,
+    /// The most requests that may wait for their first admission.
     pub(super) waiting: usize,
 }

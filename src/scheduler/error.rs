@@ -9,7 +9,7 @@ use std::fmt;
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum SubmitError {
-    /// Too many requests wait.
+    /// Too many requests are waiting.
     #[non_exhaustive]
     QueueFull {
         /// The scheduler's [`max_waiting`](super::SchedulerConfig::max_waiting).
@@ -28,7 +28,7 @@ pub enum SubmitError {
     TooManyAnswers {
         /// The answers that it asks for.
         answers: usize,
-        /// The most that it could have.
+        /// The most answers that a request can have.
         limit: usize,
     },
     /// A value of the request is out of range. The error names it.

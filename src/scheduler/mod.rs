@@ -1,4 +1,4 @@
-//! Requests in, batches out: all of a server between its socket and its model.
+//! Turns requests into batches, which is all that a server needs between its socket and its model.
 //!
 //! A [`Scheduler`] owns the cache and every request's sampler. It does continuous batching, chunked prefill,
 //! preemption and prefix caching, and knows no model, no text and no async runtime. `docs/scheduler.md` is
@@ -68,7 +68,8 @@ use crate::sampler::Proposal;
 /// those that it would get alone. See the [module's page](self) for a whole loop.
 pub struct Scheduler {
     cache: KvCache,
-    /// These are apart from the cache, so that a batch can borrow them while its step borrows the cache.
+    /// The queues are kept apart from the cache, so that a batch can borrow them while its step
+    /// borrows the cache.
     queues: Queues,
 }
 
@@ -103,8 +104,8 @@ impl Scheduler {
 
     /// The next forward pass, or `None` if no request is left.
     ///
-    /// To make it, waiting requests may be admitted and running ones preempted. That stands if the batch is
-    /// dropped, and changes no token of any answer.
+    /// To make the batch, waiting requests may be admitted and running ones preempted. Dropping the
+    /// batch does not undo that, and it changes no token of any answer.
     ///
     /// # Errors
     /// If the device fails, or the step's own lists do not fit in memory.
@@ -114,8 +115,9 @@ impl Scheduler {
 
     /// [`Scheduler::next_batch`], with guesses at how some answers go on after their [tokens](Self::running).
     ///
-    /// Drafts take only what other work leaves of the budget and the cache, so a batch may feed just the first of
-    /// a proposal: put the likeliest first. A proposal is ignored if its answer draws no token in this batch.
+    /// Drafts take only what other work leaves of the token budget and the cache, so a batch may
+    /// feed just the first drafts of a proposal: put the likeliest first. A proposal is ignored if
+    /// its answer draws no token in this batch.
     ///
     /// # Errors
     /// As [`Scheduler::next_batch`], and if a proposal does not have a token of the vocabulary for each draft.
@@ -168,12 +170,12 @@ impl Scheduler {
         if self.is_idle() {
             return Ok(None);
         }
-        let shares = self.queues.plan(&mut self.cache, drafts)?;
-        Batch::begin(&mut self.cache, &mut self.queues, shares).map(Some)
+        let portions = self.queues.plan(&mut self.cache, drafts)?;
+        Batch::begin(&mut self.cache, &mut self.queues, portions).map(Some)
     }
 }
 
-/// This leaves the tokens out, which are the users' prompts.
+/// The output leaves the tokens out, because they are the users' prompts.
 impl fmt::Debug for Scheduler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Scheduler")

@@ -1,4 +1,4 @@
-//! What a scheduler reports.
+//! What a scheduler reports: each answer's output from a batch, and its own statistics.
 
 use super::AnswerId;
 use crate::sampler::Sample;
@@ -24,9 +24,9 @@ pub struct Output {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// It drew this one of its end tokens.
+    /// The answer drew this token, which is one of its end tokens.
     EndToken(Sample),
-    /// It has its `max_tokens`, or fills the context or the cache.
+    /// The answer has reached its `max_tokens`, or fills the context or the cache.
     Length,
     /// No token could be drawn for it. [`RowFailure::of`](crate::sampler::RowFailure::of) tells the causes apart.
     Failed(candle_core::Error),
@@ -50,7 +50,8 @@ pub struct SchedulerStats {
     pub fed_tokens: u64,
     /// The tokens of all outputs.
     pub new_tokens: u64,
-    /// The requests that have been admitted. Each counts once, here and in the next three.
+    /// The requests that have been admitted. A request counts only at its first admission, here and
+    /// in the next three fields.
     pub admitted: u64,
     /// The tokens of their prompts.
     pub prompt_tokens: u64,

@@ -1,4 +1,4 @@
-//! Who runs and who waits, and the moves between the two.
+//! The queues of running and of waiting answers, and the moves between the two.
 //!
 //! Both queues are sorted by [`AnswerId`], which is the order of arrival. Admission takes the oldest waiting
 //! answers, and preemption sends the youngest running one back.
@@ -14,34 +14,37 @@ use super::waiting::Waiting;
 use super::{AnswerId, Request, RequestId, SchedulerStats, SubmitError};
 use crate::kv_cache::{KvCache, PrefixCache, SequenceId};
 
-/// All schedulers count together, so that none takes another's handle for its own.
+/// The next request's ID. All schedulers share this counter, so that none mistakes another's handle
+/// for one of its own.
 static SUBMITTED: AtomicU64 = AtomicU64::new(0);
 
 /// An answer that has a sequence in the cache.
 pub(super) struct Running {
     pub(super) answer: Box<Answer>,
     pub(super) sequence: SequenceId,
-    /// The sequence's length, which spares a lookup in the cache.
+    /// The sequence's length. Keeping it here spares a lookup in the cache.
     pub(super) fed: usize,
     /// The length at which the prefix cache next has a page to learn.
     pub(super) next_page_end: usize,
 }
 
 impl Running {
-    /// The tokens that the answer has to feed before it can draw or fork.
+    /// How many tokens the answer has to feed before it can draw or fork.
     pub(super) fn unfed(&self) -> usize {
         self.answer.goal() - self.fed
     }
 }
 
+/// All of a scheduler's state except the cache.
 pub(super) struct Queues {
     pub(super) limits: Limits,
     pub(super) prefixes: PrefixCache,
     pub(super) running: Vec<Running>,
     pub(super) waiting: Waiting,
-    /// The answer that last found no room, and the parts of pages that it needed.
+    /// The last answer that found no room in the cache, and the number of parts that it needed. A
+    /// part is one page of one group of layers.
     pub(super) blocked: Option<(AnswerId, usize)>,
-    /// Only the counts that accumulate are kept here.
+    /// The statistics that accumulate. `Scheduler::stats` fills in the other fields.
     pub(super) totals: SchedulerStats,
 }
 
@@ -57,12 +60,12 @@ impl Queues {
         }
     }
 
-    /// The running answers, with the followers that have yet to be forked.
+    /// The number of running answers, including the followers that have yet to be forked.
     pub(super) fn running_answers(&self) -> usize {
         self.running.iter().map(|running| running.answer.count()).sum()
     }
 
-    /// Where an answer stands among the running ones, if it has a sequence.
+    /// An answer's index among the running ones, if it has a sequence.
     pub(super) fn position(&self, id: AnswerId) -> Option<usize> {
         self.running.binary_search_by_key(&id, |running| running.answer.id).ok()
     }
@@ -108,6 +111,7 @@ impl Queues {
             self.stop(cache, at);
             return true;
         }
+        // The answer may wait in an entry of its own, or as a follower of the nearest earlier one.
         let nearest = self.waiting.of(id.request).rfind(|&other| other <= id);
         let Some(mut answer) = nearest.and_then(|nearest| self.waiting.remove(nearest)) else {
             return false;
@@ -120,7 +124,8 @@ impl Queues {
         is_dropped
     }
 
-    /// Gives a sequence of its own to each follower whose prompt has been fed up to its last token.
+    /// Once the running answer at index `at` has fed all of its prompt but the last token, gives
+    /// each of its followers a sequence of its own, forked from that answer's.
     pub(super) fn fork_followers(&mut self, cache: &mut KvCache, at: usize) -> Result<()> {
         while self.running[at].unfed() == 0 {
             let leader = &mut self.running[at];
@@ -140,7 +145,7 @@ impl Queues {
         self.totals.preemptions += 1;
     }
 
-    /// Takes an answer off the running ones, and frees its pages.
+    /// Removes the running answer at index `at`, and frees its pages.
     pub(super) fn stop(&mut self, cache: &mut KvCache, at: usize) -> Box<Answer> {
         let Running { answer, sequence, .. } = self.running.remove(at);
         let removed = self.prefixes.remove(cache, sequence);
@@ -148,7 +153,7 @@ impl Queues {
         answer
     }
 
-    /// Where the request's answers stand among the running ones.
+    /// The indices of the request's answers among the running ones.
     fn positions(&self, request: RequestId) -> Range<usize> {
         let start = self.running.partition_point(|running| running.answer.id.request < request);
         let end = self.running.partition_point(|running| running.answer.id.request <= request);

@@ -1,4 +1,4 @@
-//! What a client asks for, and the handles that it is known by.
+//! What a client asks for, how that is checked, and the handles of requests and their answers.
 
 use candle_core::Result;
 
@@ -9,7 +9,8 @@ use crate::sampler::{Sampler, SamplingParams};
 
 const CHECK: Check = Check("Scheduler::submit");
 
-/// A handle to a request, which no other scheduler's equals. Later requests have greater ones.
+/// A handle to a request. No two are ever equal, even across schedulers, and later requests have
+/// greater handles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub(super) u64);
 
@@ -114,13 +115,15 @@ impl Request {
         CHECK.value(self.max_tokens != Some(0), "max_tokens", 0, "1 or more")?;
         CHECK.value(self.answers > 0, "answers", self.answers, "1 or more")?;
         self.sampling.check(CHECK)?;
-        // A token of the padding could not be fed back, so it must never be drawn.
+        // The model may pad its logits beyond the vocabulary. It could not take such a token as
+        // input, so the sampler must never draw one.
         let vocabulary = self.sampling.vocabulary_within(CHECK, vocabulary)?;
         let sampler = Sampler::new(self.sampling.clone().vocabulary(vocabulary), self.seed)?;
         Ok(sampler.with_prompt(&self.prompt))
     }
 
-    /// The length of prompt and answer together at which an answer ends, if the request can run at all.
+    /// Checks that the request can run at all. Returns the length, of prompt and answer together,
+    /// at which an answer ends.
     pub(super) fn checked_end(&self, limits: &Limits) -> std::result::Result<usize, SubmitError> {
         if self.answers > limits.running {
             return Err(SubmitError::TooManyAnswers {

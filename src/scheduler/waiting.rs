@@ -1,4 +1,5 @@
-//! The answers that have no sequence in the cache, oldest first.
+//! The waiting queue: the answers that have no sequence in the cache, oldest first. They are new,
+//! or have been preempted.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -17,8 +18,8 @@ impl Waiting {
         self.answers.len()
     }
 
-    /// The requests that have never run. Only they count against the limit, since one request with many answers
-    /// could otherwise fill the queue by being preempted.
+    /// The number of requests that have never run. Only they count against `max_waiting`, since one
+    /// request with many answers could otherwise fill the queue by being preempted.
     pub(super) fn unadmitted(&self) -> usize {
         self.unadmitted
     }
@@ -29,7 +30,8 @@ impl Waiting {
         self.answers.range((start, Bound::Unbounded)).next().map(|(_, answer)| &**answer)
     }
 
-    /// The request's waiting answers, without any followers.
+    /// The IDs of the request's waiting answers. Followers have no entry of their own, so they are
+    /// not listed.
     pub(super) fn of(&self, request: RequestId) -> impl DoubleEndedIterator<Item = AnswerId> {
         self.answers.range(request.answer(0)..=request.answer(usize::MAX)).map(|(&id, _)| id)
     }

@@ -1,4 +1,5 @@
-//! Reuse of the pages that earlier sequences computed. This uses only the cache's public calls.
+//! `PrefixCache`, which reuses the pages that earlier sequences computed. It keeps saved pages in a
+//! tree, by their tokens, and uses only the cache's public calls.
 
 mod tree;
 
@@ -49,18 +50,21 @@ use crate::error::Check;
 pub struct PrefixCache {
     tree: Tree,
     cursors: HashMap<SequenceId, Cursor>,
-    /// When there are more cursors than this, those of sequences that were removed elsewhere are dropped.
+    /// When there are more cursors than this, the cursors of sequences that were removed directly
+    /// from the cache are dropped.
     max_cursors: usize,
     stats: PrefixStats,
 }
 
-/// How far a sequence has been learnt.
+/// How far a sequence's pages have been learnt.
 #[derive(Clone, Copy)]
 struct Cursor {
-    /// The node of its key.
+    /// The node of the sequence's key.
     root: NodeId,
-    /// The node of its last learnt page, or the root. The cursor pins it.
+    /// The node of the sequence's last learnt page, or the root if there is none. The cursor pins
+    /// this node.
     node: NodeId,
+    /// The number of pages that have been learnt.
     pages: usize,
     /// The sequence's revision when those pages were learnt.
     revision: u64,
@@ -83,18 +87,18 @@ pub struct PrefixStats {
 }
 
 impl PrefixCache {
-    /// One that has learnt nothing.
+    /// A prefix cache that has learnt nothing yet.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds a sequence that holds the longest run of whole pages that is known for the start of `prompt`.
+    /// Adds a sequence that holds the longest known prefix of `prompt`, in whole pages.
     ///
     /// [`KvCache::length`] tells how many tokens that is, and at least one is left to feed. Sequences share
     /// pages only if their keys are equal. Put into the key all that changes keys and values beside the tokens,
     /// such as an adapter or an image, and the tenant if tenants must not learn of each other's prompts.
     ///
-    /// The time is in proportion to the prompt, whatever the cache holds.
+    /// The call takes time in proportion to the prompt's length, however much the cache holds.
     ///
     /// # Errors
     /// As [`KvCache::add_sequence`], and if the pages were learnt from another cache.
@@ -115,7 +119,8 @@ impl PrefixCache {
         }
         let sequence = cache.add_sequence_on(path[1..].iter().map(|&node| self.tree.page(node)))?;
         let reusable = cache.reusable(sequence)?;
-        let (pages, revision) = (reusable.pages, reusable.revision);
+        let pages = reusable.pages;
+        let revision = reusable.revision;
         self.track(cache, sequence, Cursor { root, node: path[pages], pages, revision });
 
         self.stats.lookups += 1;
@@ -142,10 +147,11 @@ impl PrefixCache {
 
     /// Learns the pages that the sequence has filled since the last call, of its prompt and its answer alike.
     ///
-    /// `tokens` starts with all that the sequence was fed or started on, without rejected drafts. Call this
-    /// after each commit, or after the `keep_accepted` that follows it. Then other requests gain at once, and
-    /// pages are caught as they leave a window. Only [reusable](super::Reusable) pages are learnt, and the time
-    /// is in proportion to the new ones.
+    /// `tokens` starts with all tokens that the sequence was fed or started on, without rejected
+    /// drafts. Call this after each commit, or after the `keep_accepted` that follows it. Other
+    /// requests can then use the pages at once, and pages are saved as they leave a window. Only
+    /// [reusable](super::Reusable) pages are learnt, and the call takes time in proportion to the
+    /// new ones.
     ///
     /// # Errors
     /// If the sequence did not come from this prefix cache or has been removed, or `tokens` is too short.
@@ -157,7 +163,8 @@ impl PrefixCache {
     ) -> Result<()> {
         const CHECK: Check = Check("PrefixCache::learn");
         let mut cursor = self.cursor(CHECK, cache, sequence)?;
-        let (pages, page_size) = (cache.reusable(sequence)?.pages, cache.page_size());
+        let pages = cache.reusable(sequence)?.pages;
+        let page_size = cache.page_size();
         if tokens.len() < pages * page_size {
             let found = format_args!("holds {} IDs", tokens.len());
             let expected = format_args!("at least the {} in whole pages", pages * page_size);
@@ -177,8 +184,8 @@ impl PrefixCache {
 
     /// [`KvCache::remove`], after which the sequence's learnt pages are the most recently used.
     ///
-    /// The cache's own call works too. But if two sequences computed the same pages side by side, only this
-    /// one keeps the later copy.
+    /// Calling [`KvCache::remove`] directly works too. But if two sequences computed the same pages
+    /// side by side, only this call saves the later copy.
     ///
     /// # Errors
     /// If the sequence did not come from this prefix cache, or has been removed.
@@ -193,12 +200,13 @@ impl PrefixCache {
         cache.remove(sequence)
     }
 
-    /// Its counts of hits, and the cache's of evictions.
+    /// This prefix cache's counts of lookups and hits, and the number of evictions in `cache`.
     pub fn stats(&self, cache: &KvCache) -> PrefixStats {
         PrefixStats { evictions: cache.evictions(), ..self.stats }
     }
 
-    /// A sequence's cursor. It is back at the root if the sequence has dropped tokens that it could have learnt.
+    /// A sequence's cursor. If the sequence has since dropped reusable pages, the cursor goes back
+    /// to the root, because the pages that were learnt may no longer be the sequence's.
     fn cursor(&self, check: Check, cache: &KvCache, sequence: SequenceId) -> Result<Cursor> {
         let (Some(&cursor), Ok(reusable)) = (self.cursors.get(&sequence), cache.reusable(sequence))
         else {
@@ -211,7 +219,8 @@ impl PrefixCache {
         })
     }
 
-    /// Sets a sequence's cursor, and does a share of the tidying up.
+    /// Sets a sequence's cursor. It also does a little of the clean-up of stale cursors and dead
+    /// nodes, so that the cost is spread over many calls.
     fn track(&mut self, cache: &KvCache, sequence: SequenceId, cursor: Cursor) {
         self.tree.pin(cursor.node);
         self.cursors.insert(sequence, cursor).inspect(|earlier| self.tree.unpin(earlier.node));
@@ -224,7 +233,7 @@ impl PrefixCache {
     }
 }
 
-/// This leaves the tokens out, which are the users' prompts.
+/// The output leaves the tokens out, because they are the users' prompts.
 impl fmt::Debug for PrefixCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PrefixCache")

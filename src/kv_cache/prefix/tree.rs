@@ -11,7 +11,8 @@ use std::sync::Arc;
 
 use crate::kv_cache::SavedPage;
 
-/// How many nodes are checked for each that is added. This keeps dead nodes from outnumbering the others.
+/// How many nodes the sweep checks for each node that is added. This keeps dead nodes from
+/// outnumbering live ones.
 const SWEEP_PER_NODE: usize = 4;
 
 pub(super) type NodeId = usize;
@@ -19,7 +20,9 @@ pub(super) type NodeId = usize;
 /// What leads from a node's parent to the node.
 #[derive(Clone, Copy)]
 pub(super) enum Edge<'a> {
+    /// The edge to a root, which has a key and no parent.
     Key(&'a [u8]),
+    /// The parent, and the tokens of the page that follows it.
     Page(NodeId, &'a [u32]),
 }
 
@@ -31,7 +34,8 @@ impl Edge<'_> {
         }
     }
 
-    /// The edge as bytes, which are equal only for equal edges.
+    /// Writes the edge into `name` as `[ parent's ID | key or tokens ]`. Two such names are equal
+    /// only if their edges are.
     fn spell(self, name: &mut Vec<u8>) -> &[u8] {
         name.clear();
         name.extend(self.parent().unwrap_or(NodeId::MAX).to_ne_bytes());
@@ -45,10 +49,10 @@ impl Edge<'_> {
 
 #[derive(Default)]
 struct Node {
-    /// The spelling of its edge, or `None` for a vacant node.
+    /// The name of the edge that leads to this node, or `None` if the node is vacant.
     name: Option<Arc<[u8]>>,
     parent: Option<NodeId>,
-    /// Its children and pins. A node stays while it has any.
+    /// The number of the node's children and pins. The sweep keeps a node while it has any.
     users: usize,
     page: SavedPage,
 }
@@ -56,13 +60,16 @@ struct Node {
 #[derive(Default)]
 pub(super) struct Tree {
     nodes: Vec<Node>,
+    /// The IDs of removed nodes, which new nodes take first.
     vacant: Vec<NodeId>,
-    /// The map compares whole names, so no hash is trusted without its tokens.
+    /// Each node by the name of its edge. The map compares whole names, so a hash collision cannot
+    /// match the wrong tokens.
     by_name: HashMap<Arc<[u8]>, NodeId>,
     /// A buffer for the name that is being looked up.
     name: Vec<u8>,
-    /// The node that the sweep checked last, and how many more it has to check.
+    /// The node that the sweep checked last.
     swept: NodeId,
+    /// How many nodes the next sweep has to check.
     unswept: usize,
 }
 
@@ -109,7 +116,8 @@ impl Tree {
         self.nodes[id].users -= 1;
     }
 
-    /// Removes some of the leaves whose pages are gone, and the nodes that only led to them.
+    /// Checks the next `unswept` nodes, round robin. It removes the unpinned leaves whose pages the
+    /// cache no longer holds, and then each ancestor that has become such a leaf.
     pub(super) fn sweep(&mut self, is_held: impl Fn(&SavedPage) -> bool) {
         for _ in 0..std::mem::take(&mut self.unswept) {
             self.swept = (self.swept + 1) % self.nodes.len();
