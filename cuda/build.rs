@@ -11,12 +11,14 @@ use std::{env, fs};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
+/// The environment variables that may name a CUDA toolkit's folder.
 const HOMES: [&str; 3] = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"];
 
 /// Each architecture, with the folder and the extension of its sources. The slowest to build come first.
 const SOURCES: [(u32, &str, &str); 2] = [(80, "cuda/sm80", "cu"), (75, "kernels/entry", "h")];
 
-/// `$NVCC`, else the one on `PATH`, else a toolkit's.
+/// Finds the compiler: `$NVCC` if it is set, and otherwise the first `nvcc` that runs, on `PATH` or
+/// in a toolkit's folder.
 fn find_nvcc() -> Result<PathBuf> {
     let homes = HOMES.iter().filter_map(env::var_os).chain(["/usr/local/cuda".into()]);
     let candidates = match env::var_os("NVCC") {
@@ -42,7 +44,7 @@ fn compile_to_ptx(nvcc: &Path, out: &Path, source: &Path, architecture: u32) -> 
     let stem = source.file_stem().unwrap_or_default().display();
     let ptx = out.join(format!("{stem}.compute_{architecture}"));
     let mut command = Command::new(nvcc);
-    // Fusing products into sums at will would make the sampler's tokens differ from the CPU's.
+    // If nvcc could fuse products into sums, the sampler's tokens would differ from the CPU's.
     command.args(["--ptx", "-O3", "-std=c++17", "--fmad=false", "-x", "cu"]);
     command.arg(format!("-arch=compute_{architecture}"));
     command.arg("-include").arg(std::path::absolute("cuda/common.cuh")?);
@@ -58,8 +60,9 @@ fn compile_to_ptx(nvcc: &Path, out: &Path, source: &Path, architecture: u32) -> 
     Ok(fs::read_to_string(ptx)?)
 }
 
-/// The name of each kernel, and a module that has only that one. Every function is inlined, so the
-/// kernels share nothing but what comes before the first and, with `-lineinfo`, after the last.
+/// Cuts a PTX module into one module per kernel, each with the kernel's name. Every function is
+/// inlined, so the kernels have nothing in common but the text before the first one and, with
+/// `-lineinfo`, the list of source files after the last.
 fn split_kernels(ptx: &str) -> impl Iterator<Item = (&str, String)> {
     const ENTRY: &str = ".visible .entry ";
     let last_entry = ptx.rfind(ENTRY).unwrap_or(0);
@@ -83,6 +86,8 @@ fn in_parallel<J: Send>(jobs: Vec<J>, work: impl Fn(J) -> Result<()> + Sync) -> 
     })
 }
 
+/// Writes `interface.h`, compiles every source, and leaves one PTX file per kernel and architecture
+/// in `OUT_DIR`.
 pub fn compile() -> Result<()> {
     for folder in ["cuda", "kernels"] {
         println!("cargo::rerun-if-changed={folder}");
@@ -120,7 +125,7 @@ pub fn compile() -> Result<()> {
     list_kernels(&out, [folder_of(75), folder_of(80)])
 }
 
-/// Writes the tables that `src/backend/cuda/ptx.rs` includes.
+/// Writes the lists of kernel names and of their PTX, which `src/backend/cuda/ptx.rs` includes.
 fn list_kernels(out: &Path, folders: [PathBuf; 2]) -> Result<()> {
     let mut kernels = BTreeMap::<String, [Option<PathBuf>; 2]>::new();
     for (index, folder) in folders.iter().enumerate() {
@@ -130,7 +135,8 @@ fn list_kernels(out: &Path, folders: [PathBuf; 2]) -> Result<()> {
             kernels.entry(name).or_default()[index] = Some(path);
         }
     }
-    let (mut names, mut texts) = (String::new(), String::new());
+    let mut names = String::new();
+    let mut texts = String::new();
     for (name, paths) in kernels {
         let builds = match paths {
             [Some(_), Some(_)] => "PortableAndSm80",

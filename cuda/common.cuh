@@ -1,4 +1,5 @@
-// The words that kernels/ is written in, for CUDA. metal/common.metal has the same for Metal.
+// The types, macros and intrinsics that kernels/ is written in, defined for CUDA.
+// metal/common.metal defines the same names for Metal.
 //
 // build.rs includes this file before every source.
 
@@ -7,7 +8,7 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-// Address spaces. CUDA infers them.
+// Metal needs these address spaces spelled out. CUDA infers them.
 #define GLOBAL
 #define SHARED
 #define LOCAL
@@ -21,8 +22,9 @@ typedef unsigned long long u64;
 // build.rs writes this from src/backend/gpu/interface/, so both sides have one layout.
 #include "interface.h"
 
-// A kernel's arguments are written from the host's declaration, since the driver does not check them. Only a new
-// buffer is sure to be bound once, so only that one is restricted.
+// A kernel's argument list is generated from the host's declaration, since the driver does not
+// check it. Only a new buffer is sure to be bound to just one argument, so only it is
+// `__restrict__`.
 #define BUFFER_Read(type, name, index) const type *name
 #define BUFFER_Aliased(type, name, index) type *name
 #define BUFFER_New(type, name, index) type *__restrict__ name
@@ -33,9 +35,10 @@ typedef unsigned long long u64;
 // Asking for only one resident block keeps ptxas from spilling registers to fit more.
 #define KERNEL(name, Params) KERNEL_WITHIN(MAX_THREADS, 1, name, Params)
 
+// A thread's place in a one-dimensional launch.
 struct Thread {
     u32 block;
-    // Of the block's threads.
+    // The number of threads in the block, and this thread's index among them.
     u32 count;
     u32 index;
     u32 warp;
@@ -48,7 +51,7 @@ INLINE void block_barrier() {
     __syncthreads();
 }
 
-// Every lane of a warp takes part in these.
+// Every lane of a warp must take part in the reductions, the shuffle and the ballot below.
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 template <typename T> INLINE T warp_sum(T value) {
@@ -68,14 +71,14 @@ template <typename T> INLINE T warp_max(T value) {
 INLINE u32 from_lane_below(u32 value, u32 distance) { return __shfl_up_sync(ALL_LANES, value, distance); }
 INLINE u32 lanes_where(Thread, bool flag) { return __ballot_sync(ALL_LANES, flag); }
 
-// A word of shared memory that threads add to at once. Adding returns the old value.
+// A 32-bit counter in shared memory that threads add to atomically. Adding returns the old value.
 typedef u32 Counter;
 INLINE u32 counter_add(Counter &counter, u32 value) { return atomicAdd(&counter, value); }
 INLINE void counter_set(Counter &counter, u32 value) { counter = value; }
 INLINE u32 counter_get(Counter &counter) { return counter; }
-INLINE void raise_to(u32 *word, u32 value) { atomicMax(word, value); }
+INLINE void raise_to(u32 *target, u32 value) { atomicMax(target, value); }
 
-INLINE u32 lowest_bit(u32 word) { return __ffs(word) - 1; }
+INLINE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 INLINE uint4 four_words(u32 x, u32 y, u32 z, u32 w) { return make_uint4(x, y, z, w); }
 INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 INLINE u32 bits_of_float(float value) { return __float_as_uint(value); }
@@ -108,11 +111,12 @@ INLINE float hardware_exp2(float x) {
 }
 
 INLINE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
-// Within two units in the last place, and 0 if `divisor` is past 2^126. An exact quotient is a subroutine.
+// The result is within two units in the last place, and is 0 if `divisor` is past 2^126. An exact
+// division would call a subroutine.
 INLINE float quick_quotient(float x, float divisor) { return __fdividef(x, divisor); }
 INLINE float inverse_root(float x) { return rsqrtf(x); }
 INLINE float nearest_even(float x) { return rintf(x); }
-// If one is NaN, the other.
+// Returns the larger argument. If one of them is NaN, it returns the other.
 INLINE float larger_number(float a, float b) { return fmaxf(a, b); }
 
 #include "../kernels/elements.h"

@@ -1,12 +1,21 @@
-// A block is one warp. It owns a few rows, which are the query heads of one key head for one token or
-// several, and walks the keys in tiles of 32. First each lane takes one key, and scores it against every
-// row. Then each lane takes a few columns, and adds the tile's weighted values to them. Softmax is online
-// and in powers of two, so no score leaves the block.
+// The plain paged attention kernel, which serves every GPU, dtype and head size.
 //
-// With few new tokens, a block walks only one split of the keys, and `merge_splits` joins the results. An item
-// of work is one token over one split. The step's table counts the items, so the grid need not.
+// A row is one query head of one token. A block is a single warp, and owns up to ROWS rows that
+// share a key head, of one token or of several. It walks the keys in tiles of 32:
+//
+//   1. Each lane takes one key, and scores it against every row.
+//   2. Each lane takes a few columns, and adds the tile's weighted values to them.
+//
+// The softmax is online and in powers of two, so no score leaves the block.
+//
+// When a sequence has few new tokens, a block walks only one split of the keys, and `merge_splits`
+// joins the results. An item of work is one token over one split, and a piece is the part of an
+// item that one block takes. The step table holds the number of items, so the grid need not depend
+// on it.
+//
+// `T` is the cache's type, and WIDTH is the head size rounded up to 64, 128, 256 or 512.
 
-// In place of the weight of a key that a row does not see.
+// This stands in for the weight of a key that a row does not see. Real weights are never negative.
 #define HIDDEN (-1.0f)
 
 struct QueryRow {
@@ -14,25 +23,28 @@ struct QueryRow {
     u32 head;
     u32 slot;
     u32 position;
+    // The token's number in a depth-first walk of its draft tree.
     u32 number;
 };
 
-// Floats are kept as `uint4`, to be read four at a time.
+// A block's shared memory. Floats are stored as `uint4`, so that they can be read four at a time.
 template <int WIDTH, int ROWS> struct AttentionShared {
     uint4 queries[ROWS][WIDTH / 4];
+    // For each key of the current tile: its weight in every row, and the offset of its value.
     uint4 weights[WARP][ROWS / 4];
     u64 value_starts[WARP];
     QueryRow rows[ROWS];
 };
 
-// A lane's share of each row's sums, which are relative to the row's highest score so far.
+// A lane's part of each row's running sums: its own columns of the weighted values, and the weights
+// of its own keys. Both are relative to `max`, the row's highest score so far.
 template <int COLUMNS, int ROWS> struct RowSums {
     float values[ROWS][COLUMNS];
     float weight[ROWS];
     float max[ROWS];
 };
 
-// The parts of the step's table.
+// Pointers to the parts of the step table.
 struct StepTable {
     GLOBAL const StepToken *tokens;
     GLOBAL const TokenWork *work;
@@ -67,7 +79,8 @@ template <int N> INLINE void write_floats(SHARED uint4 *to, Pack<N> pack) {
     }
 }
 
-// Near zero the closed form cancels, and the series takes over.
+// Near zero the closed form loses its precision to cancellation, so a Taylor series takes over. The
+// constant 2.88539 is 2 log2(e).
 INLINE float hyperbolic_tangent(float x) {
     const float square = x * x;
     float series = fused_multiply_add(square, 62.0f / 2835.0f, -17.0f / 315.0f);
@@ -76,11 +89,14 @@ INLINE float hyperbolic_tangent(float x) {
     return square < 0.09f ? fused_multiply_add(x * square, series, x) : 1.0f - 2.0f / (1.0f + hardware_exp2(2.88539f * x));
 }
 
+// Copies the block's queries to shared memory as f32, multiplied by `query_factor` and padded with
+// zeros to WIDTH.
 template <int WIDTH, int ROWS>
 INLINE void load_queries(Thread self, UNIFORM AttentionParams &p, GLOBAL const char *q, u32 rows,
                          SHARED AttentionShared<WIDTH, ROWS> &shared) {
     NO_UNROLL for (u32 piece = self.lane; piece < rows * (WIDTH / PACK); piece += WARP) {
-        const u32 row = piece / (WIDTH / PACK), at = piece % (WIDTH / PACK) * PACK;
+        const u32 row = piece / (WIDTH / PACK);
+        const u32 at = piece % (WIDTH / PACK) * PACK;
         const u64 start = p.queries.start + shared.rows[row].token * p.queries.outer + shared.rows[row].head * p.queries.head;
         Pack<PACK> query = load_any(p.format, q, Row{start, p.queries.element, p.head_dim}, at);
         UNROLL for (int i = 0; i < PACK; i++) {
@@ -90,6 +106,7 @@ INLINE void load_queries(Thread self, UNIFORM AttentionParams &p, GLOBAL const c
     }
 }
 
+// Returns the dot products of this lane's key with the first `rows` queries.
 template <typename T, int WIDTH, int ROWS>
 INLINE Pack<ROWS> score_key(GLOBAL const char *cache, Row key, u32 rows, SHARED AttentionShared<WIDTH, ROWS> &shared) {
     const int IN_FLIGHT = sizeof(typename T::Bits) == 4 ? 2 : 4;
@@ -114,10 +131,13 @@ INLINE Pack<ROWS> score_key(GLOBAL const char *cache, Row key, u32 rows, SHARED 
     return scores;
 }
 
-// Counts one key per lane into a row, and returns its weight. A NaN is no maximum, but reaches the sums.
+// One update of the online softmax, with one score from each lane: raises the row's maximum,
+// rescales its sums, and returns the weight of this lane's key. The maximum ignores a NaN score,
+// but the NaN reaches the sums.
 template <int COLUMNS, int ROWS> INLINE float weigh(LOCAL RowSums<COLUMNS, ROWS> &sums, u32 row, float score) {
     const float max = warp_max(larger_number(score, sums.max[row]));
-    const float factor = hardware_exp2(sums.max[row] - shift_for(max)), weight = hardware_exp2(score - shift_for(max));
+    const float factor = hardware_exp2(sums.max[row] - shift_for(max));
+    const float weight = hardware_exp2(score - shift_for(max));
     UNROLL for (int i = 0; i < COLUMNS; i++) {
         sums.values[row][i] *= factor;
     }
@@ -126,10 +146,13 @@ template <int COLUMNS, int ROWS> INLINE float weigh(LOCAL RowSums<COLUMNS, ROWS>
     return weight;
 }
 
+// Adds the weighted values of the tile's first `keys` keys to this lane's columns of every row.
 template <typename T, int WIDTH, int ROWS>
 INLINE void add_values(Thread self, UNIFORM AttentionParams &p, GLOBAL const char *cache, u32 keys,
                        SHARED AttentionShared<WIDTH, ROWS> &shared, LOCAL RowSums<WIDTH / WARP, ROWS> &sums) {
-    const int COLUMNS = WIDTH / WARP, BYTES = COLUMNS * sizeof(typename T::Bits), IN_FLIGHT = BYTES <= 8 ? 8 : 64 / BYTES;
+    const int COLUMNS = WIDTH / WARP;
+    const int BYTES = COLUMNS * sizeof(typename T::Bits);
+    const int IN_FLIGHT = BYTES <= 8 ? 8 : 64 / BYTES;
     NO_UNROLL for (u32 key = 0; key < keys; key += IN_FLIGHT) {
         Packed<T, COLUMNS> loaded[IN_FLIGHT];
         UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
@@ -150,34 +173,48 @@ INLINE void add_values(Thread self, UNIFORM AttentionParams &p, GLOBAL const cha
     }
 }
 
-// Where the partial result of a token's head over one split starts: its values, weight and maximum.
+// The offset of the partial result of one head of a token over one split. Its floats are:
+//
+//   [ weighted values: head_dim | sum of weights | max score ]
 INLINE u64 partial_start(UNIFORM AttentionParams &p, GLOBAL const TokenWork &token, u32 split, u32 head) {
     return (u64(token.first_item + split) * p.kv_heads * p.group + head) * (p.head_dim + 2);
 }
 
-// A row that saw only scores of `-inf` has no weight, and gives zeros. `total` includes the sink's weight.
+// Turns a weighted sum into an element of the output. `total` is `weight` plus the sink's weight. A
+// row that saw only scores of `-inf` has no weight, and gives zeros.
 INLINE float average(UNIFORM AttentionParams &p, float sum, float weight, float total) {
     return weight == 0.0f ? 0.0f : sum / total * p.finish.value_scale;
 }
 
+// Computes one piece, and writes its rows of the output, or their partial results if the keys are
+// split. Pieces are numbered as `[item, key head, block within the group of query heads]`.
 template <typename T, int WIDTH, int ROWS>
 INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const char *q,
                          GLOBAL const char *cache, GLOBAL const char *sinks, GLOBAL const u32 *table, GLOBAL float *partials,
                          SHARED AttentionShared<WIDTH, ROWS> &shared) {
     const int COLUMNS = WIDTH / WARP;
     const StepTable step = step_table(p, table);
-    const u32 first_head = piece % p.blocks_per_group * ROWS, kv_head = piece / p.blocks_per_group % p.kv_heads;
-    const u32 item = piece / p.blocks_per_group / p.kv_heads, token = table[p.lists.items_at + item];
+    const u32 first_head = piece % p.blocks_per_group * ROWS;
+    const u32 kv_head = piece / p.blocks_per_group % p.kv_heads;
+    const u32 item = piece / p.blocks_per_group / p.kv_heads;
+    const u32 token = table[p.lists.items_at + item];
     GLOBAL const TokenWork &first = step.work[token];
-    // The table does not depend on the layer, so it also has items for tokens that another block takes.
+    // A block takes `tokens_per_block` tokens. That number depends on the layer and the step table
+    // does not, so the step table also has items for tokens that go with an earlier token's block.
     if ((token - first.first_token) % p.tokens_per_block != 0) {
         return;
     }
-    const u32 tokens = lesser(p.tokens_per_block, first.end_token - token), heads = lesser(ROWS, p.group - first_head);
-    const u32 rows = tokens * heads, first_slot = step.tokens[token].slot, past = first_slot - (token - first.first_token);
+    const u32 tokens = lesser(p.tokens_per_block, first.end_token - token);
+    const u32 heads = lesser(ROWS, p.group - first_head);
+    const u32 rows = tokens * heads;
+    const u32 first_slot = step.tokens[token].slot;
+    // This many of the sequence's tokens come before this step.
+    const u32 past = first_slot - (token - first.first_token);
 
-    const u32 own_token = token + lesser(self.lane, rows - 1) / heads, own_position = step.tokens[own_token].position;
-    u32 begin = warp_min(window_start(own_position, p.window)), end = first_slot + tokens;
+    const u32 own_token = token + lesser(self.lane, rows - 1) / heads;
+    const u32 own_position = step.tokens[own_token].position;
+    u32 begin = warp_min(window_start(own_position, p.window));
+    u32 end = first_slot + tokens;
     const u32 split = item - first.first_item;
     if (first.splits > 1) {
         const u32 start = split * first.split_keys;
@@ -187,7 +224,7 @@ INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLO
     if (begin >= end) {
         return;
     }
-    // The piece before is done with shared memory.
+    // Wait until the previous piece is done with shared memory.
     block_barrier();
     if (self.lane < rows) {
         SHARED QueryRow &row = shared.rows[self.lane];
@@ -204,17 +241,22 @@ INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLO
         sums.max[row] = -INFINITE;
     }
     NO_UNROLL for (u32 tile = begin / WARP; tile <= (end - 1) / WARP; tile++) {
-        // A lane outside the range repeats a key inside it, and hides it.
-        const u32 wanted = tile * WARP + self.lane, slot = wanted < begin ? begin : lesser(wanted, end - 1);
+        // A lane whose slot is outside the range loads a key inside it instead, and hides that key.
+        const u32 wanted = tile * WARP + self.lane;
+        const u32 slot = wanted < begin ? begin : lesser(wanted, end - 1);
         const u64 page = pages[slot / p.page_size];
         const u64 key_start = p.keys.start + page * p.keys.outer + kv_head * p.keys.head + slot % p.page_size * p.keys.token;
-        u32 position = slot, subtree_start = 0, subtree_end = ~0u;
+        // A key from an earlier step is an ancestor of every row. A new key may be a draft, so its
+        // position and subtree come from the step table.
+        u32 position = slot;
+        u32 subtree_start = 0;
+        u32 subtree_end = ~0u;
         if (slot >= past) {
             const u32 key_token = first.first_token + (slot - past);
             position = step.tokens[key_token].position;
             subtree_start = step.tokens[key_token].subtree_start, subtree_end = step.tokens[key_token].subtree_end;
         }
-        // The queries are written, and the last tile's weights read.
+        // Wait until the queries are written, and the previous tile's weights have been read.
         block_barrier();
         const Pack<ROWS> scores = score_key<T>(cache, Row{key_start, 1, p.head_dim}, rows, shared);
         Pack<ROWS> weights;
@@ -257,6 +299,7 @@ INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLO
     }
 }
 
+// The blocks go through the pieces of all items in a grid-stride loop.
 template <typename T, int WIDTH, int ROWS>
 INLINE void attention(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const char *q, GLOBAL const char *cache,
                       GLOBAL const char *sinks, GLOBAL const u32 *table, GLOBAL float *partials,
@@ -267,18 +310,24 @@ INLINE void attention(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out,
     }
 }
 
-// A thread per element of a split token's result. Only the splits that the token sees have been written.
+// Merges the partial results of the tokens whose keys were split. Each thread computes one element
+// of the output. It reads only the splits that its token sees, since the others may not be written.
 INLINE void merge_splits(Thread self, UNIFORM AttentionParams &p, GLOBAL char *out, GLOBAL const char *sinks,
                          GLOBAL const u32 *table, GLOBAL const float *partials) {
     const StepTable step = step_table(p, table);
     u64 index = u64(self.block) * self.count + self.index;
-    const u32 column = u32(take_digit(index, p.head_dim)), head = u32(take_digit(index, p.kv_heads * p.group));
+    const u32 column = u32(take_digit(index, p.head_dim));
+    const u32 head = u32(take_digit(index, p.kv_heads * p.group));
     if (index >= step.counts->split_tokens) {
         return;
     }
-    const u32 token = table[p.lists.split_tokens_at + index], split_keys = step.work[token].split_keys;
-    const u32 first = window_start(step.tokens[token].position, p.window) / split_keys, last = step.tokens[token].slot / split_keys;
-    float max = -INFINITE, sum = 0.0f, weight = 0.0f;
+    const u32 token = table[p.lists.split_tokens_at + index];
+    const u32 split_keys = step.work[token].split_keys;
+    const u32 first = window_start(step.tokens[token].position, p.window) / split_keys;
+    const u32 last = step.tokens[token].slot / split_keys;
+    float max = -INFINITE;
+    float sum = 0.0f;
+    float weight = 0.0f;
     for (u32 split = first; split <= last; split++) {
         max = larger_number(max, partials[partial_start(p, step.work[token], split, head) + p.head_dim + 1]);
     }

@@ -1,11 +1,14 @@
-// What the plain attention kernel and the one on tensor cores share.
+// Helpers that the plain attention kernel and the tensor-core kernel both use.
 
-// A sequence's page numbers, by their index in it. The table lists only those that a window has not freed.
+// Returns a sequence's page table, which is indexed by `slot / page_size`. The step table leaves
+// out the pages that a window has freed, so the offset of entry 0, the sequence's origin, is
+// signed.
 INLINE GLOBAL const u32 *pages_of(GLOBAL const u32 *table, u32 origins_at, u32 sequence) {
     return table + int(table[origins_at + sequence]);
 }
 
-// The sum of a row's weights, with that of its head's sink. Weights are relative to the row's highest score.
+// Returns the softmax's denominator: a row's sum of weights, plus the weight of its head's sink if
+// the layer has sinks. All weights are relative to the score `max`.
 INLINE float with_sink(UNIFORM Finish &finish, GLOBAL const char *sinks, u32 head, float weight, float max) {
     if (finish.has_sinks == 0) {
         return weight;

@@ -1,8 +1,11 @@
-// A team loads the visible part of its row into registers, finds the maximum, turns what it holds into
-// exponentials, sums and scales them, and writes zeros to the hidden part, which it never reads. A
-// thread writes only elements that it alone reads, so `out` may be `x`.
+// Softmax under a causal mask. The last row of a matrix sees every column, and each row before it
+// sees one column fewer.
+//
+// A team (see rows.h) loads the visible part of its row into registers, finds the maximum, turns
+// the elements into exponentials, and sums and scales them. It writes zeros to the hidden part,
+// which it never reads. A thread writes only elements that it alone reads, so `out` may be `x`.
 
-// A NaN is passed over here. It reaches the sum anyway, and from there the whole row.
+// This maximum ignores a NaN. The NaN still reaches the sum, and from there the whole row.
 template <int N> INLINE float running_max(float max, Pack<N> x) {
     UNROLL for (int i = 0; i < N; i++) {
         max = larger_number(max, x.values[i]);
@@ -10,7 +13,8 @@ template <int N> INLINE float running_max(float max, Pack<N> x) {
     return max;
 }
 
-// Subtracting before scaling keeps the precision of scores that are large but close together.
+// Computes `exp(x - shift)`. Subtracting before the product with log2(e) keeps the precision of
+// scores that are large but close together.
 template <int N> INLINE Pack<N> exponentials(Pack<N> x, float shift) {
     UNROLL for (int i = 0; i < N; i++) {
         x.values[i] = hardware_exp2((x.values[i] - shift) * 1.44269504f);
@@ -29,7 +33,8 @@ template <int N> INLINE float pack_sum(Pack<N> x) {
 // How many elements of the pack from `at` on are visible.
 template <int N> INLINE int shown_from(u64 at, u64 visible) { return at >= visible ? 0 : visible - at >= N ? N : int(visible - at); }
 
-// Hidden columns are selected away, because `factor` may be NaN.
+// Scales the first `shown` elements, and zeroes the others. The zeros come from a select and not
+// from a product, because `factor` may be NaN.
 template <int N> INLINE Pack<N> probabilities(Pack<N> x, float factor, int shown) {
     UNROLL for (int i = 0; i < N; i++) {
         x.values[i] = i < shown ? x.values[i] * factor : 0.0f;
@@ -37,6 +42,8 @@ template <int N> INLINE Pack<N> probabilities(Pack<N> x, float factor, int shown
     return x;
 }
 
+// The strided kernel. Elements from `beyond_held` on do not fit in registers, so each pass loads
+// them again.
 template <typename T>
 INLINE void causal_softmax(Thread self, UNIFORM CausalSoftmaxParams &p, GLOBAL char *out, GLOBAL const char *x,
                            SHARED float *maxima, SHARED float *sums) {
@@ -49,7 +56,9 @@ INLINE void causal_softmax(Thread self, UNIFORM CausalSoftmaxParams &p, GLOBAL c
     u64 matrix = team.row_index;
     const u64 visible = p.rows.len - p.rows_per_matrix + 1 + take_digit(matrix, p.rows_per_matrix);
     row.x.len = visible;
-    const u32 first = team.member * N, step = team.size * N, beyond_held = first + HELD / N * step;
+    const u32 first = team.member * N;
+    const u32 step = team.size * N;
+    const u32 beyond_held = first + HELD / N * step;
 
     // All loads are issued before the first is used, to keep them in flight together.
     Packed<T, N> loaded[HELD / N] = {};
@@ -96,20 +105,26 @@ INLINE void causal_softmax(Thread self, UNIFORM CausalSoftmaxParams &p, GLOBAL c
     }
 }
 
+// The dense kernel, in which the whole row fits in the team's registers.
 template <typename T>
 INLINE void dense_causal_softmax(Thread self, UNIFORM DenseCausalSoftmaxParams &p, GLOBAL char *out, GLOBAL const char *x,
                                  SHARED float *maxima, SHARED float *sums) {
-    const int N = 16 / sizeof(typename T::Bits), PACKS = HELD / N;
+    const int N = 16 / sizeof(typename T::Bits);
+    const int PACKS = HELD / N;
     const Team team = join_team(self, p.rows.team_size);
-    const u32 index = u32(team.row_index), first = team.member * N, step = team.size * N;
+    const u32 index = u32(team.row_index);
+    const u32 first = team.member * N;
+    const u32 step = team.size * N;
     if (index >= p.rows.count) {
         return;
     }
     const DenseRow row = dense_row(p.rows.x, index);
     const int visible = int(p.rows.len - p.rows_per_matrix + 1 + index % p.rows_per_matrix);
 
-    // A pack is visible up to its element `shown[i]`. At most one of a thread's is cut by the diagonal.
-    int shown[PACKS], cut = 0;
+    // The elements of pack `i` before `shown[i]` are visible. The diagonal cuts at most one of a
+    // thread's packs. That pack has `cut` visible elements, which are loaded one by one.
+    int shown[PACKS];
+    int cut = 0;
     Packed<T, N> loaded[PACKS] = {};
     UNROLL for (int i = 0; i < PACKS; i++) {
         shown[i] = visible - int(first + i * step);

@@ -1,12 +1,14 @@
-// One block turns a processed row into the probabilities that src/ops/next_tokens/distribution.rs defines.
-// `last` is the token that the highest random number drew. Each thread has one stretch of the row, as in
-// rejection.h.
+// Turns a processed row into the probabilities that src/ops/next_tokens/distribution.rs defines.
+//
+// There is one block, and each thread owns one stretch of the row, as in rejection.h. `last` is the
+// token that the highest random number drew, which is the last token that the filters keep.
 
 INLINE void write_distribution(Thread self, UNIFORM NextTokensParams &p, u32 last, GLOBAL const u64 *table,
                                GLOBAL char *scratch, GLOBAL char *probabilities, SHARED Workspace &space) {
     GLOBAL const RowSelection &selection = *(GLOBAL const RowSelection *)table;
     const Stretch own = own_stretch(self, scratch, processed_row(p, 0));
-    // Otherwise `last` is certain, or the row has failed and `last` equals no token.
+    // If the draw is not random, either `last` has probability 1, or the row has failed and `last`
+    // equals no token.
     const bool is_random = has_weights(selection) && selection.method != METHOD_GREEDY;
     u64 mass = 1;
     if (is_random) {

@@ -1,7 +1,10 @@
 // Element types, and loads and stores of a few adjacent elements of a row.
 //
-// Buffers arrive as bytes, and are 16-byte aligned. Half types are handled as bits, so bf16 needs no
-// support from the hardware or the compiler.
+// Each element type is a struct: `Bits` is the integer that stores an element, `widen` converts
+// those bits to f32, and `round` converts back, to nearest even. Half types are handled as bits, so
+// bf16 needs no support from the hardware or the compiler.
+//
+// Buffers arrive as pointers to bytes, and are 16-byte aligned.
 
 #define INFINITE float_from_bits(0x7f800000u)
 
@@ -27,26 +30,32 @@ struct BF16 {
     }
 };
 
-// Only a cache has this type. src/simd/e4m3.rs draws it, and takes the same steps.
+// Only a cache has this type. src/simd/e4m3.rs draws its bits, and converts it in the same way.
 struct F8E4M3 {
     typedef u8 Bits;
     static INLINE float widen(u32 bits) {
-        // As f16 the fields give 1/256 of the value. Only a NaN carries into the top bit of that exponent.
+        // Read as an f16, the exponent and mantissa give 1/256 of the value. Adding 0x80 carries
+        // into the top bit of the f16's exponent only for a NaN, which thus stays a NaN.
         const u32 fields = (bits & 0x7fu) << 7;
         return 256.0f * float_from_half(u16((bits & 0x80u) << 8 | fields | ((fields + 0x80u) & 0x4000u)));
     }
     static INLINE u32 round(float value) {
-        const u32 sign = bits_of_float(value) >> 24 & 0x80u, size = bits_of_float(value) & 0x7fffffffu;
-        const u32 LARGEST = 0x43e00000u, SMALLEST_NORMAL = 0x3c800000u;
-        const u32 bits = size < LARGEST ? size : LARGEST;
+        const u32 sign = bits_of_float(value) >> 24 & 0x80u;
+        const u32 magnitude = bits_of_float(value) & 0x7fffffffu;
+        // These are the f32 bits of 448 and of 2^-6. Magnitudes above 448 saturate.
+        const u32 MAX_FINITE = 0x43e00000u;
+        const u32 MIN_NORMAL = 0x3c800000u;
+        const u32 bits = magnitude < MAX_FINITE ? magnitude : MAX_FINITE;
         const u32 normal = ((bits + 0x7ffffu + (bits >> 20 & 1u)) >> 20) - ((127u - 7u) << 3);
+        // Floats near 2^14 lie 2^-9 apart, as FP8's subnormal numbers do, so this sum rounds.
         const u32 subnormal = bits_of_float(float_from_bits(bits) + 16384.0f) & 0xffu;
-        return value != value ? 0x7fu : sign | (bits < SMALLEST_NORMAL ? subnormal : normal);
+        return value != value ? 0x7fu : sign | (bits < MIN_NORMAL ? subnormal : normal);
     }
 };
 
-// Takes the last digit, in base `base`, off `index`. GPUs divide 64-bit integers in software, and
-// nearly every index fits 32 bits.
+// Divides `index` by `base` in place, and returns the remainder. Repeated calls turn a flat index
+// into coordinates, innermost first. GPUs divide 64-bit integers in software, so this uses a 32-bit
+// division when both numbers fit, as they nearly always do.
 INLINE u64 take_digit(LOCAL u64 &index, u64 base) {
     const u64 whole = index;
     index = ((whole | base) >> 32) == 0 ? u64(u32(whole) / u32(base)) : whole / base;
@@ -62,25 +71,26 @@ struct Row {
     static INLINE Row of(u64 start, u64 stride, u64 len) { return Row{start, stride, len}; }
 };
 
-// A row that has a stride of 1, starts at a multiple of 16 bytes and holds whole packs. The host has checked
-// that once for all rows, so its loads and stores test nothing, not even the row's end.
+// A row that has a stride of 1, starts at a multiple of 16 bytes and holds whole packs. The host
+// has checked this once for all rows, so loads and stores test nothing, not even the row's end.
 struct DenseRow {
     u64 start;
 
     static INLINE DenseRow of(u64 start, u64, u64) { return DenseRow{start}; }
 };
 
+// The `len` elements of `row` from element `start` on, as a row of their own.
 INLINE Row part_of(Row row, u64 start, u64 len) { return Row{row.start + start * row.stride, row.stride, len}; }
 INLINE DenseRow part_of(DenseRow row, u64 start, u64) { return DenseRow{row.start + start}; }
 
-// Elements that one thread holds. Which thread holds which never depends on a row's alignment or
-// stride, so neither does the order of a sum.
+// A pack is N adjacent elements that one thread holds, widened to f32. Which thread holds which
+// elements never depends on a row's alignment or stride, so neither does the order of a sum.
 template <int N> struct Pack {
     float values[N];
 };
 
-// A pack as it lies in memory. A load need not have arrived until its bits are widened, so a thread that
-// widens later can keep several in flight.
+// A pack's bits as they lie in memory. A thread waits for a load only when it widens the bits, so
+// it can keep several loads in flight by widening later.
 template <typename T, int N> struct Packed {
     enum { SIZE = sizeof(typename T::Bits), BYTES = N * SIZE };
     static_assert(BYTES == 2 || BYTES == 4 || BYTES == 8 || BYTES % 16 == 0, "no aligned load or store has this size");
@@ -88,12 +98,13 @@ template <typename T, int N> struct Packed {
     u32 words[WORDS];
 };
 
+// Returns element `index` in the low bits. Later elements may remain in the bits above it.
 template <typename T, int N> INLINE u32 bits_at(Packed<T, N> packed, int index) {
     const int SIZE = Packed<T, N>::SIZE;
     return packed.words[index * SIZE / 4] >> (index * SIZE % 4 * 8);
 }
 
-// The element is still zero.
+// Sets element `index`, which must still be zero.
 template <typename T, int N> INLINE void set_bits(LOCAL Packed<T, N> &packed, int index, u32 bits) {
     const int SIZE = Packed<T, N>::SIZE;
     packed.words[index * SIZE / 4] |= bits << (index * SIZE % 4 * 8);
@@ -116,7 +127,7 @@ template <typename T, int N> INLINE Packed<T, N> rounded(T, Pack<N> pack) {
 }
 
 #ifdef ROUNDS_BF16_PAIRS
-// One instruction gives the bits for which `BF16::round` takes about ten.
+// One instruction rounds two elements, to the same bits for which `BF16::round` takes about ten.
 template <int N> INLINE Packed<BF16, N> rounded(BF16, Pack<N> pack) {
     Packed<BF16, N> packed;
     UNROLL for (int i = 0; i < N; i += 2) {
@@ -126,16 +137,18 @@ template <int N> INLINE Packed<BF16, N> rounded(BF16, Pack<N> pack) {
 }
 #endif
 
-// What a cache of a type stores for a pack. FP8 is scaled, and finite values stay finite in f16.
+// `for_cache` converts a pack to the bits that a cache of the given type stores. For f16 it clamps
+// finite values to 65504, so that they stay finite. For FP8 it divides by the cache's scale.
 template <int N> INLINE Packed<F32, N> for_cache(F32, Pack<N> pack, float) { return rounded(F32(), pack); }
 template <int N> INLINE Packed<BF16, N> for_cache(BF16, Pack<N> pack, float) { return rounded(BF16(), pack); }
 
 template <int N> INLINE Packed<F16, N> for_cache(F16, Pack<N> pack, float) {
-    const u32 LARGEST = 0x477fe000u;
+    const u32 MAX_FINITE = 0x477fe000u;
     UNROLL for (int i = 0; i < N; i++) {
-        const u32 bits = bits_of_float(pack.values[i]), size = bits & 0x7fffffffu;
-        if (size > LARGEST && size < bits_of_float(INFINITE)) {
-            pack.values[i] = float_from_bits(bits - size + LARGEST);
+        const u32 bits = bits_of_float(pack.values[i]);
+        const u32 magnitude = bits & 0x7fffffffu;
+        if (magnitude > MAX_FINITE && magnitude < bits_of_float(INFINITE)) {
+            pack.values[i] = float_from_bits(bits - magnitude + MAX_FINITE);
         }
     }
     return rounded(F16(), pack);
@@ -184,6 +197,8 @@ template <typename T, int N> INLINE void store_packed(GLOBAL char *buffer, Dense
     }
 }
 
+// Whether the `count` elements from `at` on are adjacent, aligned and inside the row, so that a
+// vector load or store can move them.
 template <typename T> INLINE bool is_wide(Row row, u64 at, int count) {
     return row.stride == 1 && row.start * sizeof(typename T::Bits) % 16 == 0 && at + count <= row.len;
 }
@@ -196,7 +211,7 @@ template <typename T> INLINE float load_one(GLOBAL const char *buffer, Row row, 
     return T::widen(load_bits<T>(buffer, row, at));
 }
 
-// Nothing past the row's end is read: those elements are `fill`.
+// Loads a pack of any row. Elements past the row's end are not read, and become `fill`.
 template <typename T, int N> INLINE Packed<T, N> load_packed(GLOBAL const char *buffer, Row row, u64 at, float fill) {
     if (is_wide<T>(row, at, N)) {
         return load_packed<T, N>(buffer, DenseRow{row.start}, at, fill);
@@ -208,7 +223,7 @@ template <typename T, int N> INLINE Packed<T, N> load_packed(GLOBAL const char *
     return packed;
 }
 
-// Nothing past the row's end is written.
+// Stores a pack to any row. Elements past the row's end are not written.
 template <typename T, int N> INLINE void store_packed(GLOBAL char *buffer, Row row, u64 at, Packed<T, N> packed) {
     typedef typename T::Bits Bits;
     if (is_wide<T>(row, at, N)) {
@@ -230,7 +245,7 @@ template <typename T, int N, typename R> INLINE void store_pack(GLOBAL char *buf
     store_packed(buffer, row, at, rounded(T(), pack));
 }
 
-// ---- Formats that are known only as the kernel runs.
+// ---- Loads and stores in a format that is known only at run time.
 
 static_assert(FORMATS == 3, "WITH_FORMAT lacks a format");
 

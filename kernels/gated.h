@@ -1,4 +1,6 @@
-// A thread per pack, so that even one row spreads over many blocks.
+// Gated activations: `out = gate * sigmoid(gate) * up`, where `Sigmoid` selects SiLU or GELU.
+//
+// Each thread computes one pack, so that even a single row spreads over many blocks.
 
 template <bool CUBIC, int N> INLINE Pack<N> gated_products(UNIFORM Sigmoid &sigmoid, Pack<N> gates, Pack<N> ups) {
     UNROLL for (int i = 0; i < N; i++) {
@@ -17,6 +19,7 @@ template <int N> INLINE Pack<N> activated(UNIFORM Sigmoid &sigmoid, Pack<N> gate
     return gated_products<true>(sigmoid, gates, ups);
 }
 
+// The strided kernel, which takes any view.
 template <typename T>
 INLINE void gated(Thread self, UNIFORM GatedParams &p, GLOBAL char *out, GLOBAL const char *gate, GLOBAL const char *up) {
     u64 index = u64(self.block) * self.count + self.index;
@@ -30,12 +33,14 @@ INLINE void gated(Thread self, UNIFORM GatedParams &p, GLOBAL char *out, GLOBAL 
     store_pack<T>(out, row.out, at, activated(p.sigmoid, gates, ups));
 }
 
-// The host has checked that the number of every thread fits 32 bits.
+// The dense kernel. The host has checked that every thread's index in the grid fits in 32 bits.
 template <typename T>
 INLINE void dense_gated(Thread self, UNIFORM DenseGatedParams &p, GLOBAL char *out, GLOBAL const char *gate, GLOBAL const char *up) {
     const int N = 16 / sizeof(typename T::Bits);
-    const u32 pack = self.block * self.count + self.index, packs_per_row = p.rows.len / N;
-    const u32 index = pack / packs_per_row, at = pack % packs_per_row * N;
+    const u32 pack = self.block * self.count + self.index;
+    const u32 packs_per_row = p.rows.len / N;
+    const u32 index = pack / packs_per_row;
+    const u32 at = pack % packs_per_row * N;
     if (index >= p.rows.count) {
         return;
     }

@@ -1,12 +1,16 @@
-// Copies a sequence's keys and values out of its pages, as [2, heads, length, head_dim]. A thread moves one
-// unit: up to 16 bytes, or one element of FP8. A page is contiguous, and offsets are in units.
+// Copies a sequence's keys and values out of its pages, as [2, heads, length, head_dim].
+//
+// Each thread moves one unit, which is up to 16 bytes, or one element of FP8. Each page is
+// contiguous, and all offsets count units.
 
+// Copies a unit's bits unchanged.
 template <typename Unit> struct Moving {
     static INLINE void write(GLOBAL char *out, u64 to, GLOBAL const char *layer, u64 from, float) {
         ((GLOBAL Unit *)out)[to] = ((GLOBAL const Unit *)layer)[from];
     }
 };
 
+// Converts one FP8 element to f32, and multiplies it by the cache's scale.
 struct Widening {
     static INLINE void write(GLOBAL char *out, u64 to, GLOBAL const char *layer, u64 from, float scale) {
         ((GLOBAL float *)out)[to] = F8E4M3::widen(((GLOBAL const u8 *)layer)[from]) * scale;
@@ -16,7 +20,7 @@ struct Widening {
 template <typename Writer>
 INLINE void gather(Thread self, UNIFORM GatherParams &p, GLOBAL char *out, GLOBAL const char *layer, GLOBAL const u32 *pages) {
     const u64 index = u64(self.block) * self.count + self.index;
-    // The heads of keys and of values are numbered together.
+    // `head` counts the key heads and then the value heads, as a page stores them.
     u64 head = index;
     const u64 unit = take_digit(head, p.units);
     u64 page_index = p.first_slot + take_digit(head, p.length);

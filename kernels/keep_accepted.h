@@ -1,8 +1,11 @@
-// A thread owns one unit of up to 16 bytes of one head's rows, in one half of one layer of one sequence,
-// and makes that sequence's moves there in order. No thread writes bytes that another uses, so any number of
-// tokens in any order need no barrier and no temporary storage.
+// Compacts a cache after verification, by copying and swapping slots.
+//
+// Each thread owns one unit of up to 16 bytes in the rows of one head, in the keys or the values of
+// one layer of one sequence. It makes all of that sequence's moves on its unit, in order. No thread
+// writes bytes that another uses, so any number of moves in any order need no barrier and no
+// temporary storage.
 
-// A thread's unit in every slot, and the moves to make.
+// Where a thread's unit lies in every slot, counted in units, and the moves to make on it.
 struct Column {
     u64 start;
     u64 page_stride;
@@ -25,9 +28,12 @@ template <typename Unit> INLINE void make_moves(GLOBAL char *memory, Column colu
     }
 }
 
-// `table` holds the layers, the end of each sequence's moves, and the moves.
+// The upload table holds:
+//
+//   [ a `CacheLayer` for each layer | each sequence's end in the list of moves | the `SlotMove`s ]
 INLINE void keep_accepted(Thread self, UNIFORM KeepAcceptedParams &p, GLOBAL char *memory, GLOBAL const u64 *table) {
     u64 layer_index = self.block;
+    // Once the unit and the head are divided out, `side` is 0 for keys and 1 for values.
     u64 side = take_digit(layer_index, p.blocks_per_sequence) * self.count + self.index;
     const u64 sequence = take_digit(layer_index, p.sequences);
     GLOBAL const CacheLayer &layer = ((GLOBAL const CacheLayer *)table)[p.first_layer + layer_index];

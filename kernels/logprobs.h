@@ -1,6 +1,11 @@
-// A warp per row writes the report that src/ops/next_tokens/report.rs defines. Each lane looks after
-// every 32nd tile, and alone touches its summary. An alternative is the best rank that any tile has left,
-// and only that tile is then read again.
+// Writes the report from which the host computes log-probabilities, as
+// src/ops/next_tokens/report.rs defines it. Each entry has 32 bits:
+//
+//   [ drawn token's logit | max logit | mass, low | mass, high | (token, logit) pairs ]
+//
+// One warp takes each row. Each lane owns every 32nd tile, and no other lane touches those tiles'
+// summaries. The next alternative is the best rank that any tile has left, and only that tile is
+// then read again, to find its next best.
 
 INLINE u64 best_of_own_tiles(Thread self, GLOBAL const RawTile *tiles, u32 count) {
     u64 best = LAST_RANK;
@@ -22,7 +27,8 @@ INLINE void report_row(Thread self, UNIFORM NextTokensParams &p, GLOBAL const ch
     GLOBAL RawTile *tiles = (GLOBAL RawTile *)(scratch + p.raw_tiles) + self.block * p.input.tiles;
     GLOBAL u32 *report = result + node.report;
 
-    u64 own_best = best_of_own_tiles(self, tiles, tile_count), mass = 0;
+    u64 own_best = best_of_own_tiles(self, tiles, tile_count);
+    u64 mass = 0;
     const float max = logit_of_rank(warp_best_rank(own_best));
     for (u32 tile = self.lane; tile < tile_count; tile += WARP) {
         const u64 weight = weight_of((logit_of_rank(tiles[tile].rank) - max) * LOG2_E);
@@ -38,7 +44,8 @@ INLINE void report_row(Thread self, UNIFORM NextTokensParams &p, GLOBAL const ch
     for (u32 place = 0; place < node.alternatives; place++) {
         const u64 best = warp_best_rank(own_best);
         const bool listed = best < rank_of(NEGATIVE_INFINITY_ORDER, 0);
-        const u32 token = u32(best) & 0xffffffu, tile = token / TILE_LOGITS;
+        const u32 token = u32(best) & 0xffffffu;
+        const u32 tile = token / TILE_LOGITS;
         if (self.lane == 0) {
             report[REPORT_HEADER + 2 * place] = listed ? token : NOBODY;
             report[REPORT_HEADER + 2 * place + 1] = bits_of_float(logit_of_rank(best));

@@ -1,6 +1,11 @@
-// A warp per tile applies a row's edits and mask, bit for bit as src/ops/next_tokens/request.rs does, and
-// leaves the result in the scratch as f32. It takes the place of `find_maxima`, and the other kernels of
-// random_sample.h then draw from that copy.
+// Applies a row's biases, penalties and mask, bit for bit as src/ops/next_tokens/request.rs does.
+//
+// One warp takes each tile, and leaves the processed logits in scratch memory as f32. It also
+// records the tile's maximum, so this kernel takes the place of `find_maxima`. The other kernels of
+// random_sample.h then draw from the processed copy.
+//
+//   upload table   [ a `RowSelection` per row | edits, changes, masks, trials | `NodeSettings` ]
+//   scratch        [ a `TileSummary` per tile | a `RawTile` per tile | processed rows ]
 
 template <typename T> INLINE GLOBAL const T *items_of(GLOBAL const u64 *table, GLOBAL const TableRange &range) {
     return (GLOBAL const T *)(table + range.start);
@@ -10,17 +15,18 @@ INLINE GLOBAL const NodeSettings &node_of(UNIFORM NextTokensParams &p, GLOBAL co
     return ((GLOBAL const NodeSettings *)(table + p.nodes))[row];
 }
 
-// Without its request's padding.
+// A row of the input logits, without any padding past its request's vocabulary.
 INLINE Row raw_row(UNIFORM NextTokensParams &p, GLOBAL const NodeSettings &node, u64 row) {
     return Row{p.input.start + row * p.input.row_stride, p.input.stride, node.vocabulary};
 }
 
-// Whole tiles, in the scratch.
+// A row of processed logits in scratch memory. It is padded to whole tiles.
 INLINE Row processed_row(UNIFORM NextTokensParams &p, u64 row) {
     return Row{p.processed / 4 + row * p.input.tiles * TILE_LOGITS, 1, p.input.tiles * TILE_LOGITS};
 }
 
-// The only product that feeds a sum is fused by name, so no compiler has a choice.
+// Applies a token's bias and penalties to its logit. The only product that feeds a sum is fused
+// explicitly, so no compiler can round it differently.
 INLINE float edited(float logit, GLOBAL const TokenEdit &edit, GLOBAL const Penalties &penalties) {
     const float biased = logit + edit.bias;
     const float repetition = (edit.count | edit.in_prompt) != 0 ? penalties.repetition : 1.0f;
@@ -30,7 +36,8 @@ INLINE float edited(float logit, GLOBAL const TokenEdit &edit, GLOBAL const Pena
     return edit.bias == -INFINITE ? -INFINITE : penalised;
 }
 
-// Overwrites those of `pack` that have an edit. The tokens start at `at`.
+// Overwrites the logits in `pack` whose tokens have an edit. The pack starts at token `at`. The
+// edits are sorted by token, so a binary search finds the first that can apply.
 INLINE void apply_edits(LOCAL Pack<LANE_LOGITS> &pack, Pack<LANE_LOGITS> raw, u32 at, GLOBAL const u64 *table,
                         GLOBAL const TableRange &range, GLOBAL const Penalties &penalties) {
     GLOBAL const TokenEdit *edits = items_of<TokenEdit>(table, range);
@@ -51,10 +58,12 @@ INLINE void apply_edits(LOCAL Pack<LANE_LOGITS> &pack, Pack<LANE_LOGITS> raw, u3
     }
 }
 
-// The first of the changes from `begin` to `end` that is of a later token, or of `token` after `visit`.
+// Returns the index of the first change from `begin` to `end` that comes after `(token, visit)`.
+// The changes are sorted by token, and then by visit.
 INLINE u32 first_change_after(GLOBAL const EditChange *changes, u32 begin, u32 end, u32 token, u64 visit) {
     while (begin < end) {
-        const u32 middle = begin + (end - begin) / 2, found = changes[middle].edit.token;
+        const u32 middle = begin + (end - begin) / 2;
+        const u32 found = changes[middle].edit.token;
         if (found < token || (found == token && changes[middle].visit <= visit)) {
             begin = middle + 1;
         } else {
@@ -64,7 +73,8 @@ INLINE u32 first_change_after(GLOBAL const EditChange *changes, u32 begin, u32 e
     return begin;
 }
 
-// Overwrites those of `pack` whose edits the drafts have changed, each by its last change up to the node's visit.
+// Overwrites the logits in `pack` whose edits the drafts have changed. Each token gets its last
+// change up to the node's visit.
 INLINE void apply_changes(LOCAL Pack<LANE_LOGITS> &pack, Pack<LANE_LOGITS> raw, u32 at, GLOBAL const u64 *table,
                           GLOBAL const NodeSettings &node) {
     GLOBAL const EditChange *changes = items_of<EditChange>(table, node.changes);
@@ -80,13 +90,15 @@ INLINE void apply_changes(LOCAL Pack<LANE_LOGITS> &pack, Pack<LANE_LOGITS> raw, 
     }
 }
 
-// The best of the lanes' ranks.
+// Returns the best, that is the lowest, of the lanes' ranks. It takes two 32-bit reductions: one
+// for the highest order, and one for the lowest token that has that order.
 INLINE u64 warp_best_rank(u64 own) {
-    const u32 own_order = ~u32(own >> 24), order = warp_max(own_order);
+    const u32 own_order = ~u32(own >> 24);
+    const u32 order = warp_max(own_order);
     return rank_of(order, ~warp_max(own_order == order ? ~u32(own) & 0xffffffu : 0u) & 0xffffffu);
 }
 
-// The tile's best rank from `first` on, or `LAST_RANK`.
+// Returns the best rank in the warp's tile that is at least `first`, or `LAST_RANK` if none is.
 INLINE u64 best_rank_from(u64 first, Pack<LANE_LOGITS> pack, u32 at) {
     u64 best = LAST_RANK;
     UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
@@ -98,14 +110,17 @@ INLINE u64 best_rank_from(u64 first, Pack<LANE_LOGITS> pack, u32 at) {
 
 INLINE float logit_of_rank(u64 rank) { return logit_of(~u32(rank >> 24)); }
 
-// For a gap of 0 or less. From 1 to 2, bit patterns count in steps of 2^-23.
+// Returns `1 + exp(gap)` for a `gap` of 0 or less. Floats from 1 to 2 lie 2^-23 apart, so the
+// result's bits less those of 1.0 are `exp(gap)` as an integer, in units of 2^-23.
 INLINE float one_plus_exp(float gap) {
-    const float x = larger_number(LOWEST_LEVEL, gap), rounded = fused_multiply_add(x, LOG2_E, BIASED_ROUNDER);
+    const float x = larger_number(LOWEST_LEVEL, gap);
+    const float rounded = fused_multiply_add(x, LOG2_E, BIASED_ROUNDER);
     const float r = fused_multiply_add(x, LOG2_E, BIASED_ROUNDER - rounded);
     return fused_multiply_add(exp2_of_fraction(r), float_from_bits(bits_of_float(rounded) << 23), 1.0f);
 }
 
-// The mass is the one that src/ops/next_tokens/report.rs defines.
+// Records the best rank and the mass of a tile's unprocessed logits, for logprobs.h. The mass is
+// relative to the tile's own maximum, as src/ops/next_tokens/report.rs defines it.
 INLINE void summarise_raw_tile(Thread self, Pack<LANE_LOGITS> raw, u32 at, GLOBAL RawTile &tile) {
     const u64 best = best_rank_from(0, raw, at);
     const float max = logit_of_rank(best);

@@ -1,16 +1,23 @@
-// Three kernels. The first two spread a row over the card, a warp per tile: one finds each tile's maximum
-// and the other its mass. In the third, a block per row draws the token from those summaries, and reads
-// only the few tiles that they point to.
+// Draws a token from each row of logits, in up to three kernels:
+//
+//   find_maxima   One warp per tile finds the tile's maximum, and raises the row's.
+//   find_masses   One warp per tile sums the tile's weights, if the row needs them.
+//   draw_token    One block per row draws the token from those summaries. It reads only the few
+//                 tiles that they point to.
+//
+// The first two spread even a single row over the whole GPU.
 
 INLINE Row logits_row(UNIFORM RandomSampleParams &p, u64 row) {
     return Row{p.start + row * p.row_stride, p.stride, p.vocabulary};
 }
 
 INLINE u64 warp_sum_of_masses(u64 mass) {
-    // The sum has at most 58 bits, so neither half overflows.
+    // The low 26 bits and the bits above them are summed apart, each in 32 bits. The whole sum has
+    // at most 58 bits, so neither part overflows.
     return (u64(warp_sum(u32(mass >> 26))) << 26) + warp_sum(u32(mass) & 0x3ffffffu);
 }
 
+// A warp stores the order of its tile's maximum, and atomically raises the row's maximum to it.
 INLINE void record_maximum(Thread self, Pack<LANE_LOGITS> pack, GLOBAL RowSelection &selection,
                            GLOBAL TileSummary &tile) {
     u32 max = 0;
@@ -38,6 +45,7 @@ INLINE void find_maxima(Thread self, UNIFORM RandomSampleParams &p, GLOBAL const
     record_maximum(self, pack, selections[row], tiles[summary]);
 }
 
+// Whether the row's maximum is finite. Otherwise its levels and weights are not defined.
 INLINE bool has_weights(GLOBAL const RowSelection &selection) {
     return selection.max_order > NEGATIVE_INFINITY_ORDER && selection.max_order < POSITIVE_INFINITY_ORDER;
 }
@@ -53,7 +61,8 @@ INLINE void find_masses(Thread self, UNIFORM RandomSampleParams &p, GLOBAL const
     }
     const Weigher weigher = make_weigher(selections[row]);
     const float min_level = selections[row].min_level;
-    u64 mass = 0, likely_mass = 0;
+    u64 mass = 0;
+    u64 likely_mass = 0;
     if (level_of(weigher, logit_of(tiles[summary].max_order)) >= LOWEST_LEVEL) {
         const Pack<LANE_LOGITS> pack = load_pack<T, LANE_LOGITS>(logits, logits_row(p, row), at, -INFINITE);
         UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
@@ -69,7 +78,7 @@ INLINE void find_masses(Thread self, UNIFORM RandomSampleParams &p, GLOBAL const
     }
 }
 
-// The row's whole mass, or the part that min-p keeps.
+// Returns the row's whole mass or, with `likely`, the mass of the tokens that min-p keeps.
 INLINE u64 row_mass(Thread self, Logits logits, bool likely, SHARED Workspace &space) {
     u64 own = 0;
     for (u32 tile = self.index; tile < logits.tile_count; tile += self.count) {
@@ -78,8 +87,9 @@ INLINE u64 row_mass(Thread self, Logits logits, bool likely, SHARED Workspace &s
     return locate(self, Size{0, 0}, Size{0, own}, Size{NOBODY, 0}, space).size.mass;
 }
 
-// The token at which `goal` is reached in index order. A count counts maxima, and a mass adds the weights
-// that min-p keeps.
+// Returns the token at which `goal` is reached in index order. A goal of a count counts the tokens
+// that equal the row's maximum, and a goal of a mass adds the weights that min-p keeps. The block
+// first finds the tile from the summaries, and then the token within it, with one thread per token.
 template <typename T>
 INLINE u32 find_by_index(Thread self, Logits logits, float min_level, Size goal, SHARED Workspace &space) {
     Answer found = {NOBODY, Size{0, 0}};
@@ -105,19 +115,23 @@ INLINE u32 find_by_index(Thread self, Logits logits, float min_level, Size goal,
     return within == NOBODY ? NOBODY : start + within;
 }
 
+// Draws a token under top-k or top-p, by walking the ranking from the best token on.
 template <typename T>
 INLINE u32 draw_by_rank(Thread self, Logits logits, GLOBAL const RowSelection &selection, SHARED Workspace &space) {
     const u32 top_k = selection.top_k;
-    const bool has_top_p = selection.top_p != 0, clipped = selection.method == METHOD_CLIPPED;
+    const bool has_top_p = selection.top_p != 0;
+    const bool clipped = selection.method == METHOD_CLIPPED;
     const u64 whole = top_k == 0 || (clipped && has_top_p) ? row_mass(self, logits, false, space) : 0;
+    // Min-p, or top-p under the clipped rule, limits the mass that the token is drawn from.
     u64 limit = selection.min_level > LOWEST_LEVEL ? row_mass(self, logits, true, space) : ~u64(0);
     if (clipped && has_top_p) {
         limit = portion(selection.top_p, whole);
     }
     const u64 head_end = end_of_head(self, logits, top_k, space);
 
-    // Top-k, top-p and the draw each ask for a prefix of what the last one kept. They share one loop, so
-    // that the search is compiled once.
+    // Top-k, top-p and the draw each ask for a prefix of the tokens that the one before kept. A
+    // filter that is off has an empty goal. All three go through one loop, so that the search is
+    // compiled only once.
     const Size none = {0, 0};
     Window window = {none, none, NOBODY, none, none};
     Answer kept = {NOBODY, Size{0, whole}};
@@ -135,7 +149,7 @@ INLINE u32 draw_by_rank(Thread self, Logits logits, GLOBAL const RowSelection &s
     return kept.value;
 }
 
-// A block has at least `TILE_LOGITS` threads.
+// One block draws one row's token. It must have at least `TILE_LOGITS` threads.
 template <typename T>
 INLINE void draw_token(Thread self, UNIFORM RandomSampleParams &p, GLOBAL const char *buffer,
                        GLOBAL const RowSelection *selections, GLOBAL const TileSummary *tiles, GLOBAL u32 *tokens,

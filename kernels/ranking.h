@@ -1,15 +1,23 @@
-// A block finds places in one row's ranking, without sorting the row.
+// Weighted selection: one block finds where a row's ranking reaches a given count or mass of
+// tokens, without sorting the row. weights.h defines ranks.
 //
-// It surveys a range of ranks, skipping each tile whose maximum lies below the range. If the range has
-// at most one token per thread, every thread takes one and adds up those that rank above it: that window
-// then answers by a single comparison. Otherwise a histogram narrows the range to one bin. The first
-// range ends at a tile maximum, which for a model's logits leaves few more tokens than were asked for.
+//   1. The block surveys a range of ranks. It skips each tile whose best token ranks after the
+//      range, and puts the other tiles' tokens into a histogram.
+//   2. If the range has more tokens than the block has threads, the histogram narrows it to one
+//      bin, and the block surveys that.
+//   3. Otherwise each thread takes one token, and adds up the tokens that rank before it. These
+//      sums form a `Window`, which answers a query with one comparison per thread.
 //
-// Every thread calls each function here, with the same arguments unless they are named `own`.
+// The first range ends at a tile's maximum. For a model's logits, that leaves few more tokens than
+// were asked for.
+//
+// All threads of the block call each function that takes the `Workspace`, with the same arguments
+// except for those whose names start with `own`. Only `survey_tile` is called by single warps.
 
+// This stands for no thread or no token. As a count, it is a goal that is never reached.
 #define NOBODY 0xffffffffu
 
-// The size of a set of tokens.
+// The size of a set of tokens: their number, and the sum of their weights.
 struct Size {
     u32 count;
     u64 mass;
@@ -18,10 +26,12 @@ struct Size {
 INLINE Size plus(Size a, Size b) { return Size{a.count + b.count, a.mass + b.mass}; }
 INLINE Size minus(Size a, Size b) { return Size{a.count - b.count, a.mass - b.mass}; }
 
-// A goal is a count or a mass, and its other field is 0.
+// Whether `size` is at least `goal`. A goal sets either its count or its mass, and the other is 0.
 INLINE bool reaches(Size size, Size goal) { return size.count >= goal.count && size.mass >= goal.mass; }
 
+// A block's shared memory.
 struct Workspace {
+    // The ranks and weights of the tokens that a survey has gathered.
     u64 ranks[MAX_THREADS];
     u64 weights[MAX_THREADS];
     u64 warp_masses[MAX_WARPS];
@@ -29,8 +39,10 @@ struct Workspace {
     u32 warp_counts[MAX_WARPS];
     u32 answer_count;
     u32 answer;
+    // The number of tokens that a survey has found, which may be more than it has room for.
     Counter gathered;
-    // One bin per thread. Metal cannot add 64 bits atomically, so a mass is two words.
+    // The histogram has one bin per thread. Metal cannot add 64 bits atomically, so each bin's mass
+    // is kept as two 32-bit halves.
     Counter bin_counts[MAX_THREADS];
     Counter bin_lows[MAX_THREADS];
     Counter bin_highs[MAX_THREADS];
@@ -41,7 +53,8 @@ struct Answer {
     Size size;
 };
 
-// Hands everyone the answer of the one thread that has it, or `NOBODY`.
+// Broadcasts the answer of the one thread for which `own_is_answer` holds. If there is none, all
+// threads get `NOBODY` and the size `otherwise`.
 INLINE Answer publish(Thread self, bool own_is_answer, Answer own, Size otherwise, SHARED Workspace &space) {
     block_barrier();
     if (self.index == 0) {
@@ -55,8 +68,9 @@ INLINE Answer publish(Thread self, bool own_is_answer, Answer own, Size otherwis
     return Answer{space.answer, Size{space.answer_count, space.answer_mass}};
 }
 
-// Adds the threads' sizes to `before`, in order. Gives the thread at which `goal` is reached and the sum
-// before it, or `NOBODY` and the whole sum.
+// Takes a prefix sum of the threads' sizes, starting from `before`. Returns the thread at which the
+// sum reaches `goal`, and the sum before that thread. If the goal is not reached, it returns
+// `NOBODY` and the whole sum.
 INLINE Answer locate(Thread self, Size before, Size own, Size goal, SHARED Workspace &space) {
     Size through = own;
     UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) {
@@ -89,8 +103,10 @@ struct Logits {
     Weigher weigher;
 };
 
-// The last rank that ties with the `wanted`-th best of the threads' tile maxima. At least `wanted` tokens
-// rank that high.
+// Chooses the end of the first range to survey. Each thread takes the maximum of its own tiles, and
+// the result is the last rank that ties with the `wanted`-th best of those maxima, so at least
+// `wanted` tokens rank that high. A `wanted` of 0 asks for the median. If there are too few maxima,
+// or the row has at most one token per thread, the range is the whole ranking.
 INLINE u64 end_of_head(Thread self, Logits logits, u32 wanted, SHARED Workspace &space) {
     const u32 groups = logits.tile_count < self.count ? logits.tile_count : self.count;
     wanted = wanted == 0 ? (groups + 1) / 2 : wanted;
@@ -112,6 +128,7 @@ INLINE u64 end_of_head(Thread self, Logits logits, u32 wanted, SHARED Workspace 
     return rank_of(publish(self, place == wanted, Answer{order, none}, none, space).value, 0xffffffu);
 }
 
+// The ranks from `first` to `last`, inclusive.
 struct Range {
     u64 first;
     u64 last;
@@ -127,6 +144,7 @@ INLINE Range make_range(Thread self, u64 first, u64 last) {
     return Range{first, last, shift};
 }
 
+// One warp adds a tile's tokens to the survey.
 template <typename T>
 INLINE void survey_tile(Thread self, Logits logits, u32 tile, Range range, SHARED Workspace &space) {
     const u32 at = tile * TILE_LOGITS + self.lane * LANE_LOGITS;
@@ -136,19 +154,21 @@ INLINE void survey_tile(Thread self, Logits logits, u32 tile, Range range, SHARE
         const float level = level_of(logits.weigher, pack.values[i]);
         if (rank >= range.first && rank <= range.last && level >= LOWEST_LEVEL) {
             const u64 weight = weight_of(level);
-            const u32 bin = u32((rank - range.first) >> range.shift), low = u32(weight);
+            const u32 bin = u32((rank - range.first) >> range.shift);
+            const u32 low = u32(weight);
             const u32 carry = counter_add(space.bin_lows[bin], low) + low < low ? 1 : 0;
             counter_add(space.bin_highs[bin], u32(weight >> 32) + carry);
             counter_add(space.bin_counts[bin], 1);
-            const u32 slot = counter_add(space.gathered, 1);
-            if (slot < self.count) {
-                space.ranks[slot] = rank, space.weights[slot] = weight;
+            const u32 arrival = counter_add(space.gathered, 1);
+            if (arrival < self.count) {
+                space.ranks[arrival] = rank, space.weights[arrival] = weight;
             }
         }
     }
 }
 
-// Bins the tokens in `range` that can have weight, and gathers the first that come. Returns their number.
+// Builds the histogram of the tokens in `range` that can have weight, and returns their number. It
+// also gathers their ranks and weights in the order of arrival, up to one token per thread.
 template <typename T> INLINE u32 survey(Thread self, Logits logits, Range range, SHARED Workspace &space) {
     block_barrier();
     counter_set(space.bin_counts[self.index], 0);
@@ -172,16 +192,19 @@ template <typename T> INLINE u32 survey(Thread self, Logits logits, Range range,
     return counter_get(space.gathered);
 }
 
-// A stretch of the ranking, with at most one token per thread.
+// Consecutive tokens of the ranking, at most one per thread.
 struct Window {
+    // The sizes of the ranking's prefixes that end where the window starts, and where it ends.
     Size before;
     Size end;
     u32 own_token;
-    // All tokens that rank above this thread's, and with it. They are equal if it has none.
+    // The size of all tokens that rank before this thread's token, without and with that token. The
+    // two are equal if the thread has no token.
     Size own_before;
     Size own_through;
 };
 
+// Makes a window of the tokens that the last survey gathered.
 INLINE Window rank_gathered(Thread self, Size before, Size end, SHARED Workspace &space) {
     const u32 count = end.count - before.count;
     Window window = {before, end, NOBODY, before, before};
@@ -197,7 +220,8 @@ INLINE Window rank_gathered(Thread self, Size before, Size end, SHARED Workspace
     return window;
 }
 
-// The window that holds `goal`, or an empty one at the end of the ranking.
+// Returns the window in which the ranking reaches `goal`. If it never does, the result is an empty
+// window at the end of the ranking.
 template <typename T>
 INLINE Window find_window(Thread self, Logits logits, u64 head_end, Size goal, SHARED Workspace &space) {
     const Size unreachable = {NOBODY, 0};
@@ -224,8 +248,9 @@ INLINE Window find_window(Thread self, Logits logits, u64 head_end, Size goal, S
     }
 }
 
-// The last token of the shortest prefix of the ranking that reaches `goal`, and that prefix's size. A goal
-// beyond the tokens that have weight gives `NOBODY` and their size. `window` carries over between calls.
+// Finds the shortest prefix of the ranking that reaches `goal`, and returns its last token and its
+// size. If all the tokens that have weight fall short of the goal, it returns `NOBODY` and their
+// size. `window` is kept between calls, so a goal that lies in the same window needs no new survey.
 template <typename T>
 INLINE Answer find_rank(Thread self, Logits logits, u64 head_end, Size goal, LOCAL Window &window,
                         SHARED Workspace &space) {

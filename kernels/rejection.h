@@ -1,7 +1,10 @@
-// A block per row does the rejection sampling that src/ops/next_tokens/request.rs defines, and turns the
-// processed logits into the residual in place. Each thread has one stretch of the row, which no other
-// reads or writes, so that the threads' order is the tokens'.
+// Rejection sampling, as src/ops/next_tokens/request.rs defines it.
+//
+// One block takes each row, and turns its processed logits into the residual in place. Each thread
+// owns one contiguous stretch of the row, which no other thread reads or writes. The threads are
+// thus in the order of their tokens, so a prefix sum over the threads is one over the row.
 
+// The tokens from `begin` to `end` of a processed row, which one thread owns.
 struct Stretch {
     GLOBAL char *scratch;
     Row row;
@@ -10,7 +13,8 @@ struct Stretch {
 };
 
 INLINE Stretch own_stretch(Thread self, GLOBAL char *scratch, Row row) {
-    const u32 len = u32(row.len), each = (len / LANE_LOGITS + self.count - 1) / self.count * LANE_LOGITS;
+    const u32 len = u32(row.len);
+    const u32 each = (len / LANE_LOGITS + self.count - 1) / self.count * LANE_LOGITS;
     const u32 begin = self.index * each;
     return Stretch{scratch, row, begin, begin + each < len ? begin + each : len};
 }
@@ -21,13 +25,14 @@ INLINE Size block_sum(Thread self, Size own, SHARED Workspace &space) {
     return locate(self, Size{0, 0}, own, Size{NOBODY, 0}, space).size;
 }
 
-// Hands everyone the value of the one thread that has it, or `NOBODY`.
+// Broadcasts the value of the one thread for which `own_is_answer` holds, or `NOBODY` if none does.
 INLINE u32 share(Thread self, bool own_is_answer, u32 own_value, SHARED Workspace &space) {
     return publish(self, own_is_answer, Answer{own_value, Size{0, 0}}, Size{0, 0}, space).value;
 }
 
-// Replaces the stretch's logits by the odds of those that the filters keep, and returns their mass. Where the
-// filters go by rank, `last` is the last token that they keep. All threads of the block call this.
+// Replaces each logit of the stretch by its odds if the filters keep the token, and otherwise by 0.
+// Returns the stretch's mass. If the filters go by rank, `last` is the last token that they keep.
+// All threads of the block must call this.
 INLINE u64 keep_odds_up_to(Thread self, Stretch own, GLOBAL const RowSelection &selection, u32 last,
                            SHARED Workspace &space) {
     const u32 own_order = holds(own, last) ? order_of(load_one<F32>(own.scratch, own.row, last)) : 0;
@@ -48,7 +53,8 @@ INLINE u64 keep_odds_up_to(Thread self, Stretch own, GLOBAL const RowSelection &
     return mass;
 }
 
-// The count is of the values that are no probabilities.
+// Sums a draft's probabilities over the stretch. The result's `mass` is their weight, and its
+// `count` is the number of invalid values, which are those not between 0 and 1.
 template <typename T> INLINE Size weigh_draft(Stretch own, GLOBAL const char *probabilities, Row draft) {
     Size size = {0, 0};
     for (u32 at = own.begin; at < own.end; at += LANE_LOGITS) {
@@ -61,7 +67,8 @@ template <typename T> INLINE Size weigh_draft(Stretch own, GLOBAL const char *pr
     return size;
 }
 
-// Returns the mass that is left.
+// Subtracts a draft's scaled probabilities from the stretch's residual, down to 0. Returns the mass
+// that is left in the stretch.
 template <typename T> INLINE u64 subtract_draft(Stretch own, GLOBAL const char *probabilities, Row draft, float scale) {
     u64 mass = 0;
     for (u32 at = own.begin; at < own.end; at += LANE_LOGITS) {
@@ -76,6 +83,8 @@ template <typename T> INLINE u64 subtract_draft(Stretch own, GLOBAL const char *
     return mass;
 }
 
+// Returns the token at which the residual's mass reaches `goal` in index order. The block finds the
+// stretch that holds it, and that stretch's thread walks to the token.
 INLINE u32 draw_from_residual(Thread self, Stretch own, u64 own_mass, u64 goal, SHARED Workspace &space) {
     const Answer found = locate(self, Size{0, 0}, Size{0, own_mass}, Size{0, goal}, space);
     u32 next = own.begin;
@@ -87,6 +96,9 @@ INLINE u32 draw_from_residual(Thread self, Stretch own, u64 own_mass, u64 goal, 
     return share(self, self.index == found.value, next - 1, space);
 }
 
+// Tries the row's drafts in order, and replaces its entry of `tokens` by the first that is
+// accepted, or else by a draw from the residual. If rounding leaves no residual, the entry stays as
+// it is.
 template <typename T>
 INLINE void reject_drafts(Thread self, UNIFORM NextTokensParams &p, GLOBAL const char *probabilities,
                           GLOBAL const u64 *table, GLOBAL char *scratch, GLOBAL u32 *tokens, SHARED Workspace &space) {
@@ -97,6 +109,7 @@ INLINE void reject_drafts(Thread self, UNIFORM NextTokensParams &p, GLOBAL const
     }
     const Row row = processed_row(p, self.block);
     const Stretch own = own_stretch(self, scratch, row);
+    // If the filters go by rank, the host had `draw_token` draw the last token that they keep.
     const u32 drawn = tokens[self.block];
     u64 own_mass = keep_odds_up_to(self, own, selection, drawn, space);
     u64 mass = block_sum(self, Size{0, own_mass}, space).mass;

@@ -1,6 +1,10 @@
-// A team loads its row into registers, sums the squares, and scales what it holds. A thread writes
-// only elements that it alone reads, so `out` may be `x`. With `ADDS`, the row is the rounded sum of
-// two inputs, which is stored too.
+// RMS normalization. A team (see rows.h) loads its row into registers, sums the squares, and scales
+// the elements that it holds. A thread writes only elements that it alone reads, so `out` may be
+// `x`.
+//
+// `T` is the type of the rows, and `W` that of the weight. With `ADDS`, the row to normalize is the
+// rounded sum of `x` and `residual`. That sum is stored too, `to_sum` elements after the output
+// row.
 
 template <int N> INLINE float add_squares(float sum, Pack<N> x) {
     UNROLL for (int i = 0; i < N; i++) {
@@ -41,6 +45,7 @@ INLINE void store_results(UNIFORM RmsNormParams &p, GLOBAL char *out, GLOBAL con
     }
 }
 
+// The strided kernel. Elements from `beyond_held` on do not fit in registers, and are loaded twice.
 template <typename T, typename W, bool ADDS>
 INLINE void rms_norm(Thread self, UNIFORM RmsNormParams &p, GLOBAL char *out, GLOBAL const char *x,
                      GLOBAL const char *residual, GLOBAL const char *weight, SHARED float *partials) {
@@ -50,7 +55,9 @@ INLINE void rms_norm(Thread self, UNIFORM RmsNormParams &p, GLOBAL char *out, GL
         return;
     }
     const RowSet row = find_rows(p.rows, team.row_index);
-    const u32 first = team.member * N, step = team.size * N, beyond_held = first + HELD / N * step;
+    const u32 first = team.member * N;
+    const u32 step = team.size * N;
+    const u32 beyond_held = first + HELD / N * step;
 
     // All loads are issued before the first is used, to keep them in flight together.
     Packed<T, N> held[HELD / N] = {};
@@ -82,19 +89,23 @@ INLINE void rms_norm(Thread self, UNIFORM RmsNormParams &p, GLOBAL char *out, GL
     }
 }
 
-// A thread holds at most ELEMENTS of its row. The weight is loaded with the row: after the sum, it would cost a
-// second round trip to memory.
+// The dense kernel, in which a thread holds at most ELEMENTS of its row. The weight is loaded
+// together with the row, because loading it after the sum would cost a second round trip to memory.
 template <typename T, typename W, bool ADDS, int ELEMENTS>
 INLINE void dense_rms_norm(Thread self, UNIFORM DenseRmsNormParams &p, GLOBAL char *out, GLOBAL const char *x,
                            GLOBAL const char *residual, GLOBAL const char *weight, SHARED float *partials) {
-    const int N = 16 / sizeof(typename T::Bits), PACKS = ELEMENTS / N;
+    const int N = 16 / sizeof(typename T::Bits);
+    const int PACKS = ELEMENTS / N;
     const Team team = join_team(self, p.rows.team_size);
-    const u32 index = u32(team.row_index), first = team.member * N, step = team.size * N;
+    const u32 index = u32(team.row_index);
+    const u32 first = team.member * N;
+    const u32 step = team.size * N;
     if (index >= p.rows.count) {
         return;
     }
 
-    Packed<T, N> held[PACKS] = {}, addends[PACKS] = {};
+    Packed<T, N> held[PACKS] = {};
+    Packed<T, N> addends[PACKS] = {};
     Packed<W, N> weights[PACKS] = {};
     UNROLL for (int i = 0; i < PACKS; i++) {
         const u32 at = first + i * step;

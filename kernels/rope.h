@@ -1,37 +1,48 @@
-// A thread takes one piece of a head's row: a pack of pairs that it turns, or a pack of the elements that
-// do not turn.
+// Rotary position embedding. Each thread takes one piece of a head's row, which is either PACK
+// pairs that it rotates, or PACK of the remaining elements, which it copies. A row has one of two
+// layouts, where pair `i` is `(ai, bi)`:
+//
+//   interleaved   [ a0 b0 a1 b1 ...       | not rotated ]
+//   in halves     [ a0 a1 ... | b0 b1 ... | not rotated ]
 
-// `elements` holds the pairs side by side, or their first members and then their second.
+// Rotates PACK pairs in place. If INTERLEAVED, `elements` holds the pairs side by side. Otherwise
+// its first pack holds their first members, and its second pack their second members.
 template <bool INTERLEAVED> INLINE void turn(LOCAL Pack<PACK> (&elements)[2], Pack<PACK> cosines, Pack<PACK> sines) {
     UNROLL for (int i = 0; i < PACK; i++) {
-        const int first = INTERLEAVED ? 2 * i : i, second = INTERLEAVED ? 2 * i + 1 : i + PACK;
-        const float a = elements[first / PACK].values[first % PACK], b = elements[second / PACK].values[second % PACK];
+        const int first = INTERLEAVED ? 2 * i : i;
+        const int second = INTERLEAVED ? 2 * i + 1 : i + PACK;
+        const float a = elements[first / PACK].values[first % PACK];
+        const float b = elements[second / PACK].values[second % PACK];
         elements[first / PACK].values[first % PACK] = fused_multiply_add(a, cosines.values[i], -(b * sines.values[i]));
         elements[second / PACK].values[second % PACK] = fused_multiply_add(b, cosines.values[i], a * sines.values[i]);
     }
 }
 
-// A rotated row is rounded to its own type first, also when it goes on into a cache of another.
+// Rounds a rotated pack to its own type `From`, and then to the cache's type `To`. The first
+// rounding gives the result the bits that a separate rotation and scatter would.
 template <typename From, typename To> INLINE Packed<To, PACK> rounded_twice(From, To, Pack<PACK> pack, float scale) {
     return for_cache(To(), widened(rounded(From(), pack)), scale);
 }
 
 template <typename T> INLINE Packed<T, PACK> rounded_twice(T, T, Pack<PACK> pack, float) { return rounded(T(), pack); }
 
-// The RoPE tables, and the row of them that a token takes.
+// The RoPE tables, and a token's position, which selects their row.
 struct Angles {
     GLOBAL const char *cos_table;
     GLOBAL const char *sin_table;
     u32 position;
 };
 
-// `R` is `Row` or `DenseRow`. Only an FP8 cache uses the scale.
+// Rotates or copies one piece of `x_row` into `out_row`. `R` is `Row` or `DenseRow`. `scale` is
+// used only when the output is an FP8 cache.
 template <typename From, typename To, typename R>
 INLINE void rotate_piece(UNIFORM Rotation &rotation, Angles angles, u64 piece, GLOBAL char *out, R out_row,
                          GLOBAL const char *x, R x_row, float scale = 1.0f) {
-    const u64 pairs = rotation.pairs, at = piece * PACK;
+    const u64 pairs = rotation.pairs;
+    const u64 at = piece * PACK;
     if (at >= pairs) {
-        const u64 rest = rotation.head_dim - 2 * pairs, within = at - (pairs + PACK - 1) / PACK * PACK;
+        const u64 rest = rotation.head_dim - 2 * pairs;
+        const u64 within = at - (pairs + PACK - 1) / PACK * PACK;
         const Pack<PACK> unchanged = load_pack<From, PACK>(x, part_of(x_row, 2 * pairs, rest), within, 0.0f);
         store_packed(out, part_of(out_row, 2 * pairs, rest), within, rounded_twice(From(), To(), unchanged, scale));
         return;
@@ -40,10 +51,13 @@ INLINE void rotate_piece(UNIFORM Rotation &rotation, Angles angles, u64 piece, G
     const u64 table_row = angles.position * pairs;
     const Pack<PACK> cosines = load_pack<F32, PACK>(angles.cos_table, R::of(rotation.cos_start + table_row, 1, pairs), at, 0.0f);
     const Pack<PACK> sines = load_pack<F32, PACK>(angles.sin_table, R::of(rotation.sin_start + table_row, 1, pairs), at, 0.0f);
-    // The two packs adjoin, or lie at one place in each half.
+    // The piece's two packs are adjacent if pairs are interleaved, and otherwise lie at the same
+    // offset in each half.
     const bool interleaved = rotation.interleaved != 0;
-    const u64 len = interleaved ? 2 * pairs : pairs, to_half = interleaved ? 0 : pairs;
-    const u64 first = interleaved ? 2 * at : at, to_pack = interleaved ? PACK : 0;
+    const u64 len = interleaved ? 2 * pairs : pairs;
+    const u64 to_half = interleaved ? 0 : pairs;
+    const u64 first = interleaved ? 2 * at : at;
+    const u64 to_pack = interleaved ? PACK : 0;
     Pack<PACK> elements[2];
     UNROLL for (int i = 0; i < 2; i++) {
         elements[i] = load_pack<From, PACK>(x, part_of(x_row, i * to_half, len), first + i * to_pack, 0.0f);
@@ -67,6 +81,7 @@ INLINE void rope(Thread self, UNIFORM RopeParams &p, GLOBAL char *out, GLOBAL co
         return;
     }
     const RowSet row = find_rows(p.rows, index);
+    // Dropping the head from the row's index leaves the token's index.
     take_digit(index, p.heads);
     const Angles angles = {cos_table, sin_table, table[p.rotation.positions_at + index]};
     rotate_piece<T, T>(p.rotation, angles, piece, out, row.out, x, row.x);

@@ -1,8 +1,11 @@
-// All that comes between a layer's projections and its attention: queries are rotated into a new tensor, keys
-// are rotated into the cache, and values are copied there. The results have the bits of rope.h and scatter.h.
+// Does everything between a layer's projections and its attention: queries are rotated into a new
+// tensor, keys are rotated into the cache, and values are copied there. The results have the same
+// bits as those of rope.h followed by scatter.h.
 //
-// A token has its query heads, then its key heads, then its value heads. A thread takes one piece of one head's
-// row, as in rope.h. A value's piece is two packs.
+// Each thread takes one piece of one head's row, as in rope.h. A piece of a value is two packs.
+// Threads are numbered as `[token, head, piece]`, and a token's heads as:
+//
+//   [ query heads: heads | key heads: kv_heads | value heads: kv_heads ]
 
 struct NewHeadBuffers {
     GLOBAL char *rotated;
@@ -16,7 +19,8 @@ template <typename R> INLINE R head_row(UNIFORM HeadStrides &strides, u64 token,
     return R::of(strides.start + token * strides.outer + head * strides.head, strides.element, head_dim);
 }
 
-// `T` is the cache's type. With `DenseRow`s, it is also the type of the queries, keys and values.
+// `T` is the cache's type. If DENSE, `R` is `DenseRow`, and `T` is also the type of the queries,
+// keys and values. Otherwise `R` is `Row`, and their formats are chosen at run time.
 template <typename T, typename R, bool DENSE>
 INLINE void rotate_and_append(Thread self, UNIFORM RotateAndAppendParams &p, NewHeadBuffers buffers,
                               GLOBAL const char *cos_table, GLOBAL const char *sin_table, GLOBAL const u32 *table) {

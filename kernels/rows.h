@@ -1,14 +1,20 @@
-// What the kernels from rows to rows share. A team of threads owns a row: one warp of a block if the
-// row is short, and else the whole block. Thread `i` of the team takes every `size`-th pack from pack
-// `i` on, so that a warp reads adjacent memory. It keeps up to `HELD` elements in registers.
+// Helpers for the kernels that map input rows to output rows.
 //
-// Each operator has two forms, which give a row the same bits. The dense one is for `DenseRow`s that are evenly
-// spaced and fit the registers, as nearly all of a model's are. The strided one takes any view, and reads
-// again what a row has beyond the registers.
+// A team of threads owns a row. The team is one warp of a block if the row is short, and otherwise
+// the whole block. Its members take the row's packs in rotation, so that a warp reads adjacent
+// memory, and each keeps up to `HELD` elements in registers:
+//
+//   pack     0  1  2  ...  size - 1  size  size + 1  ...
+//   member   0  1  2  ...  size - 1  0     1         ...
+//
+// Each operator has two kernels, which give a row the same bits. The dense kernel is for
+// `DenseRow`s that are evenly spaced and fit in registers, as nearly all rows of a model do. The
+// strided kernel takes any view, and reloads the part of a row that does not fit in registers.
 
 struct Team {
     u64 row_index;
     u32 size;
+    // This thread's index within the team.
     u32 member;
 };
 
@@ -19,12 +25,14 @@ INLINE Team join_team(Thread self, u32 size) {
     return Team{self.block, size, self.index};
 }
 
+// The corresponding rows of the output and of the two inputs.
 struct RowSet {
     Row out;
     Row x;
     Row other;
 };
 
+// Locates row `index` in each tensor, by turning the index into a coordinate on each leading axis.
 INLINE RowSet find_rows(UNIFORM RowsGeometry &rows, u64 index) {
     RowSet set = {{rows.out.start, rows.out.element, rows.len},
                   {rows.x.start, rows.x.element, rows.len},
@@ -42,7 +50,9 @@ INLINE RowSet find_rows(UNIFORM RowsGeometry &rows, u64 index) {
 
 INLINE DenseRow dense_row(UNIFORM DenseStrides &strides, u32 index) { return DenseRow{strides.start + index * strides.row}; }
 
-// Gives each lane one warp's result, or `identity`. `partials` serves one call only.
+// Exchanges the warps' results: lane `i` of every warp gets the result of warp `i`, or `identity`
+// if the block has no such warp. No barrier follows the read, so each call needs its own
+// `partials`.
 INLINE float share_between_warps(Thread self, float result, float identity, SHARED float *partials) {
     if (self.lane == 0) {
         partials[self.warp] = result;
@@ -56,7 +66,7 @@ INLINE float team_sum(Thread self, Team team, float value, SHARED float *partial
     return team.size == WARP ? sum : warp_sum(share_between_warps(self, sum, 0.0f, partials));
 }
 
-// `value` is not NaN.
+// The maximum of `value` over the team. No thread's `value` may be NaN.
 INLINE float team_max(Thread self, Team team, float value, SHARED float *partials) {
     const float max = warp_max(value);
     return team.size == WARP ? max : warp_max(share_between_warps(self, max, -INFINITE, partials));

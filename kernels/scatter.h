@@ -1,15 +1,21 @@
-// The first blocks write keys and the others values. Adjacent threads take adjacent pieces of a head's
-// row, each for a few tokens. A piece is a `Unit` of up to 16 bytes, or a pack when dtypes differ.
+// Writes runs of new keys and values into a cache.
+//
+// The first `key_blocks` blocks write keys, and the others write values. Adjacent threads take
+// adjacent pieces of a head's row, each for up to TOKENS_PER_THREAD consecutive tokens. A piece is
+// a `Unit` of up to 16 bytes, or a pack if the dtypes differ and the elements must be converted.
 
+// One thread's work.
 struct Piece {
+    // The piece's index within a row.
     u64 index;
+    // The number of tokens from the thread's first to the end of the run.
     u64 tokens;
-    // The starts of the first token's rows.
+    // The offsets of the first token's row in the input and in the cache.
     u64 from;
     u64 to;
 };
 
-// `tokens` is 0 for a thread past the end.
+// Finds this thread's piece. A thread past the end of the work gets a piece with no tokens.
 INLINE Piece find_piece(Thread self, u32 block, UNIFORM ScatterParams &p, UNIFORM ScatterHalf &side,
                         GLOBAL const CachePlace *places) {
     u64 run = u64(block) * self.count + self.index;
@@ -19,7 +25,8 @@ INLINE Piece find_piece(Thread self, u32 block, UNIFORM ScatterParams &p, UNIFOR
     if (run >= p.runs) {
         return Piece{0, 0, 0, 0};
     }
-    const u64 page = places[run].page, slot = places[run].slot + token;
+    const u64 page = places[run].page;
+    const u64 slot = places[run].slot + token;
     return Piece{index, p.tokens - token,
                  side.from.start + run * side.from.outer + head * side.from.head + token * side.from.token,
                  side.to.start + page * side.to.outer + head * side.to.head + slot * side.to.token};
@@ -42,7 +49,8 @@ INLINE void copy_piece(Piece piece, UNIFORM ScatterHalf &side, GLOBAL char *cach
     }
 }
 
-// Keys and values may come in different dtypes, so that choice is made as the kernel runs.
+// Converts a piece to the cache's type `T`. Keys and values may come in different dtypes, so the
+// input's format is chosen at run time.
 template <typename T>
 INLINE void convert_piece(Piece piece, UNIFORM ScatterHalf &side, GLOBAL char *cache, GLOBAL const char *rows) {
     const u64 at = piece.index * PACK;

@@ -1,11 +1,12 @@
-// The words that kernels/ is written in, for Metal. cuda/common.cuh has the same for CUDA.
+// The types, macros and intrinsics that kernels/ is written in, defined for Metal. cuda/common.cuh
+// defines the same names for CUDA.
 //
-// The host puts this file before a module of kernels/entry/, resolves the quoted includes, and compiles with
-// safe math: fast math assumes away NaN and infinity.
+// The host puts this file before a module of kernels/entry/, and resolves the quoted includes. It
+// compiles with safe math, because fast math assumes that there is no NaN or infinity.
 
 #include <metal_stdlib>
 
-// Not the whole namespace, whose names could clash with those in kernels/.
+// Only these names are imported, since others in the namespace could clash with those in kernels/.
 using metal::mem_flags;
 using metal::threadgroup_barrier;
 using metal::uint;
@@ -30,9 +31,10 @@ typedef ulong u64;
 // The host writes this from src/backend/gpu/interface/, so both sides have one layout.
 #include "interface.h"
 
+// A thread's place in a one-dimensional launch. A block is a threadgroup, and a warp a SIMD-group.
 struct Thread {
     u32 block;
-    // Of the block's threads.
+    // The number of threads in the block, and this thread's index among them.
     u32 count;
     u32 index;
     u32 warp;
@@ -51,7 +53,7 @@ struct Thread {
         uint block [[threadgroup_position_in_grid]], uint count [[threads_per_threadgroup]],       \
         uint warp [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]])
 
-// The bounds tune only NVIDIA's compiler.
+// Launch bounds tune only NVIDIA's compiler, so Metal ignores them.
 #define KERNEL_WITHIN(threads, resident_blocks, name, Params) KERNEL(name, Params)
 
 #define THIS_THREAD (Thread{block, count, warp * WARP + lane, warp, lane})
@@ -60,13 +62,14 @@ INLINE void block_barrier() {
     threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-// Every lane of a SIMD-group takes part in these.
+// Every lane of a SIMD-group must take part in these four functions.
 template <typename T> INLINE T warp_sum(T value) { return metal::simd_sum(value); }
 template <typename T> INLINE T warp_max(T value) { return metal::simd_max(value); }
 INLINE u32 from_lane_below(u32 value, u32 distance) { return metal::simd_shuffle_up(value, ushort(distance)); }
 INLINE u32 lanes_where(Thread self, bool flag) { return metal::simd_sum(u32(flag) << self.lane); }
 
-// A word of threadgroup memory that threads add to at once. Adding returns the old value.
+// A 32-bit counter in threadgroup memory that threads add to atomically. Adding returns the old
+// value.
 typedef metal::atomic_uint Counter;
 
 INLINE u32 counter_add(threadgroup Counter &counter, u32 value) {
@@ -81,11 +84,11 @@ INLINE u32 counter_get(threadgroup Counter &counter) {
     return metal::atomic_load_explicit(&counter, metal::memory_order_relaxed);
 }
 
-INLINE void raise_to(device u32 *word, u32 value) {
-    metal::atomic_fetch_max_explicit((device metal::atomic_uint *)word, value, metal::memory_order_relaxed);
+INLINE void raise_to(device u32 *target, u32 value) {
+    metal::atomic_fetch_max_explicit((device metal::atomic_uint *)target, value, metal::memory_order_relaxed);
 }
 
-INLINE u32 lowest_bit(u32 word) { return metal::ctz(word); }
+INLINE u32 lowest_bit(u32 bits) { return metal::ctz(bits); }
 INLINE uint4 four_words(u32 x, u32 y, u32 z, u32 w) { return uint4(x, y, z, w); }
 INLINE float float_from_bits(u32 bits) { return as_type<float>(bits); }
 INLINE u32 bits_of_float(float value) { return as_type<u32>(value); }
@@ -97,7 +100,7 @@ INLINE float fused_multiply_add(float a, float b, float c) { return metal::fma(a
 INLINE float quick_quotient(float x, float divisor) { return x / divisor; }
 INLINE float inverse_root(float x) { return metal::precise::rsqrt(x); }
 INLINE float nearest_even(float x) { return metal::rint(x); }
-// If one is NaN, the other.
+// Returns the larger argument. If one of them is NaN, it returns the other.
 INLINE float larger_number(float a, float b) { return metal::precise::fmax(a, b); }
 
 #include "../kernels/elements.h"

@@ -1,2 +1,2 @@
-// Built again for compute_80, which rounds two floats to bf16 in one instruction.
+// These kernels are built again for compute_80, which rounds two floats to bf16 in one instruction.
 #include "../../kernels/entry/dense_gated.h"

@@ -1,9 +1,11 @@
+// The entry points of plain attention: one for each cache type and head width, and the merge.
+
 #include "../scoring.h"
 #include "../attention_common.h"
 #include "../attention.h"
 
-// A block is far smaller than its bound, which only limits the registers. Heads of 256 need more than 128, and
-// most of all in FP8.
+// A block has only one warp, so the launch bound serves only to limit each thread's registers.
+// Heads of 256 and more need over 128 registers, and most of all with an FP8 cache.
 #define BOUND(T, WIDTH) (WIDTH < 256 ? MAX_THREADS : sizeof(T::Bits) == 1 ? 256 : 384)
 
 #define ATTENTION(T, WIDTH, ROWS)                                                                 \

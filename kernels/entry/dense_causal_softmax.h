@@ -1,3 +1,5 @@
+// The entry points of the dense causal softmax, one for each element type.
+
 #include "../rows.h"
 #include "../scoring.h"
 #include "../causal_softmax.h"

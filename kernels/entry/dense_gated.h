@@ -1,3 +1,5 @@
+// The entry points of the dense gated activations, one for each element type.
+
 #include "../rows.h"
 #include "../gated.h"
 

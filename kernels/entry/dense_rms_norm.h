@@ -1,3 +1,6 @@
+// The entry points of the dense RMS norm: one for each type of rows (`T`) and of weight (`W`), with
+// and without a residual, and for 16 or 32 elements per thread.
+
 #include "../rows.h"
 #include "../rms_norm.h"
 

@@ -1,3 +1,5 @@
+// The entry points of the strided gated activations, one for each element type.
+
 #include "../rows.h"
 #include "../gated.h"
 

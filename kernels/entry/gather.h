@@ -1,3 +1,5 @@
+// The entry points of `gather`: one for each size of unit in bytes, and one that widens FP8.
+
 #include "../gather.h"
 
 #define GATHER(variant, Writer) KERNEL(gather_##variant, GatherParams) { gather<Writer>(THIS_THREAD, p, out, layer, pages); }

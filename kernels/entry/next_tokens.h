@@ -1,3 +1,6 @@
+// The entry points of the kernels that `Sampler` runs before and after those of random_sample.h.
+// `T` is the type of the launch's input: the logits, or for `reject` the draft's probabilities.
+
 #include "../weights.h"
 #include "../ranking.h"
 #include "../random_sample.h"

@@ -1,3 +1,5 @@
+// The entry points of the three kernels of random_sample.h, for each type of logits.
+
 #include "../weights.h"
 #include "../ranking.h"
 #include "../random_sample.h"

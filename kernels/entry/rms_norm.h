@@ -1,3 +1,6 @@
+// The entry points of the strided RMS norm: one for each type of rows (`T`) and of weight (`W`),
+// with and without a residual.
+
 #include "../rows.h"
 #include "../rms_norm.h"
 

@@ -1,3 +1,5 @@
+// The entry points of RoPE, one for each element type.
+
 #include "../rows.h"
 #include "../rope.h"
 

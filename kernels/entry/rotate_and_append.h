@@ -1,3 +1,5 @@
+// The entry points of `rotate_and_append`: a dense and a strided kernel for each cache type.
+
 #include "../rows.h"
 #include "../rope.h"
 #include "../rotate_and_append.h"
@@ -12,5 +14,6 @@
 
 BOTH_FORMS(F32) BOTH_FORMS(F16) BOTH_FORMS(BF16)
 
-// New rows never come in FP8, so that cache always converts. Aligned rows still take wide loads and stores.
+// New rows never come in FP8, so an FP8 cache always converts and has no dense kernel. Aligned rows
+// still get vector loads and stores.
 FORM(strided_F8E4M3, F8E4M3, Row, false)

@@ -1,3 +1,6 @@
+// The entry points of `scatter`: one that copies for each size of unit in bytes, and one that
+// converts for each cache type.
+
 #include "../scatter.h"
 
 #define SCATTER(variant, Writer)                                                                  \

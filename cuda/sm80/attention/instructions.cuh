@@ -13,7 +13,8 @@ INLINE void copy_async(u32 to, const char *from, bool zero_fill) {
 // Makes a group of the copies that this thread has started since its last group.
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits until at most PENDING of this thread's groups are unfinished. Other threads need a barrier too.
+// Waits until at most PENDING of this thread's groups are unfinished. To read what other threads
+// have copied, a barrier must follow.
 template <int PENDING> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // ---- Fragments. A warp holds a matrix as blocks of 8 × 8, and each lane has two adjacent elements of
@@ -34,7 +35,7 @@ INLINE void load_transposed_blocks(u32 (&blocks)[4], u32 address) {
                  : "memory");
 }
 
-// The same for two blocks, whose rows the first 16 lanes give.
+// Loads two blocks. The first 16 lanes give the addresses of their rows.
 INLINE void load_blocks(u32 (&blocks)[2], u32 address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];" : "=r"(blocks[0]), "=r"(blocks[1]) : "r"(address) : "memory");
 }
@@ -46,20 +47,21 @@ INLINE void load_transposed_blocks(u32 (&blocks)[2], u32 address) {
                  : "memory");
 }
 
-// Two of a word's four bytes, each with its sign extended to 16 bits.
-INLINE u32 extend_bytes(u32 word, int low, int high) {
+// Picks bytes `low` and `high` of `bytes`, and sign-extends each into one half of the result.
+INLINE u32 extend_bytes(u32 bytes, int low, int high) {
     u32 halves;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(halves) : "r"(word), "r"(0x8080 | high * 0x1100 | low * 0x11));
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(halves) : "r"(bytes), "r"(0x8080 | high * 0x1100 | low * 0x11));
     return halves;
 }
 
-// What the tensor cores can do with elements of type T. Any other type is a compile error.
+// The tensor-core operations on elements of type T, which is BF16 or F16. Any other type is a
+// compile error.
 //
-//   multiply_add   sums (16 × 8, in f32) += left (16 × 16) × right (16 × 8). The blocks of `left` go
-//                  down and then across, and `right` is given transposed.
-//   round_pair     Two floats as two elements in one register.
-//   ONES           Such a pair of ones.
-//   fma_pairs      `a * b + c` for each half of such pairs.
+//   multiply_add   sums (16 × 8, in f32) += left (16 × 16) × right (16 × 8). The blocks of `left`
+//                  go down and then across, and `right` is given transposed.
+//   round_pair     Rounds two floats to a pair of elements in one register.
+//   ONES           A pair of ones.
+//   fma_pairs      Computes `a * b + c` on each half of three pairs.
 //
 // The other constants are for `widen_fp8`.
 template <typename T> struct TensorCore;
@@ -85,19 +87,23 @@ template <typename T> struct TensorCore;
         }                                                                                                 \
     };
 
-// The last two constants are pairs of 2^120 and of 140 × 2^112, and then of 2^8 and of 140.
+// FP8_BIAS is a pair of 2^120 in bf16, and of 2^8 in f16. FP8_OVERFLOW is a pair of 140 × 2^112 in
+// bf16, and of 140 in f16.
 TENSOR_CORE(BF16, "bf16", 0x3f803f80, 7, 0x7b807b80, 0x7b0c7b0c)
 TENSOR_CORE(F16, "f16", 0x3c003c00, 10, 0x5c005c00, 0x58605860)
 
-// Two of a word's four bytes of FP8, as a pair of elements. compute_80 has no instruction for that, so this
-// moves the fields into place, and mends the exponent's bias by a product, which is exact for subnormal numbers too.
+// Widens the FP8 bytes `low` and `high` of `bytes` to a pair of elements. compute_80 has no
+// instruction for that. So this shifts the fields into place, and corrects the exponent's bias by a
+// product with FP8_BIAS, which is exact for subnormal numbers too.
 //
-// That makes 480 of a NaN. The second product overflows for 480 and not for 448, and infinity times zero is NaN
-// again. Products do this because the integer unit, at half their rate, is what limits the loop.
-template <typename Core> INLINE u32 widen_fp8(u32 word, int low, int high) {
+// Those steps turn a NaN into 480, just above the largest finite value, 448. The product with
+// FP8_OVERFLOW overflows for 480 and not for 448, and infinity times zero restores the NaN.
+// Products are used because the integer unit, at half their rate, is what limits the loop.
+template <typename Core> INLINE u32 widen_fp8(u32 bytes, int low, int high) {
     constexpr int SHIFT = Core::MANTISSA_BITS - 3;
-    constexpr u32 SIGNS = 0x80008000, MINUS_ZEROS = SIGNS;
-    const u32 fields = extend_bytes(word, low, high) << SHIFT & (SIGNS | 0x007f007f << SHIFT);
+    constexpr u32 SIGNS = 0x80008000;
+    constexpr u32 MINUS_ZEROS = SIGNS;
+    const u32 fields = extend_bytes(bytes, low, high) << SHIFT & (SIGNS | 0x007f007f << SHIFT);
     const u32 pair = Core::fma_pairs(fields, Core::FP8_BIAS, MINUS_ZEROS);
     return Core::fma_pairs(Core::fma_pairs(pair, Core::FP8_OVERFLOW, MINUS_ZEROS), 0, pair);
 }

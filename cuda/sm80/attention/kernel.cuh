@@ -32,7 +32,8 @@
         attend<S>(p, Operands{out, queries, cache + p.cache_start, sinks, table, partials, arrivals});  \
     }
 
-// The host's tables of tilings call these for each of their rows. `T` is the type of the queries.
+// The host's lists of tilings, `FOR_EACH_TILING` and `FOR_EACH_FP8_TILING`, expand one of these
+// macros for each tiling. `T` is the type of the queries, and `form` is `narrow` or `wide`.
 #define ATTENTION_KERNEL(T, form, HEAD_DIM, ...) \
     TENSOR_KERNEL(tensor_attention_##form##_##T##_##HEAD_DIM, T, false, HEAD_DIM, __VA_ARGS__)
 #define FP8_ATTENTION_KERNEL(T, form, HEAD_DIM, ...) \

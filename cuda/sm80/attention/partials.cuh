@@ -8,7 +8,8 @@ template <typename S> INLINE void write_warp_partials(float *partials, Sums<S> &
         float *partial = partials + 8 * r * S::PARTIAL_PITCH;
         UNROLL for (int block = 0; block < S::HEAD_DIM / 8; block++) {
             // With FP8, two blocks hold the even and the odd ones of 16 columns.
-            const int first = S::FP8 ? block / 2 * 4 + block % 2 : 2 * block, second = first + (S::FP8 ? 2 : 1);
+            const int first = S::FP8 ? block / 2 * 4 + block % 2 : 2 * block;
+            const int second = first + (S::FP8 ? 2 : 1);
             const u32 column = S::FP8 ? block / 2 * 16 + 4 * lane_in_row + block % 2 * 2 : 8 * block + 2 * lane_in_row;
             *(float2 *)(partial + column) = make_float2(sums.value(r, first), sums.value(r, second));
         }
@@ -18,7 +19,7 @@ template <typename S> INLINE void write_warp_partials(float *partials, Sums<S> &
     }
 }
 
-// A thread's columns of a partial result. They make 16 bytes of the output.
+// A strip is the columns of a partial result that one thread handles. They make 16 bytes of output.
 constexpr int STRIP = 8;
 
 struct Strip {
@@ -28,7 +29,8 @@ struct Strip {
 };
 
 template <typename S> INLINE Strip read_strip(const float *partial, u32 column) {
-    const float4 a = *(const float4 *)(partial + column), b = *(const float4 *)(partial + column + 4);
+    const float4 a = *(const float4 *)(partial + column);
+    const float4 b = *(const float4 *)(partial + column + 4);
     const float2 tail = *(const float2 *)(partial + S::HEAD_DIM);
     return Strip{{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, tail.x, tail.y};
 }
@@ -41,7 +43,8 @@ template <typename S> INLINE void write_strip(float *partial, u32 column, const 
     }
 }
 
-// Merges `count` partial results from first to last. It loads BATCH at a time, to wait for memory once for them.
+// Merges one strip of `count` partial results, from first to last. It loads BATCH of them at a
+// time, so that it waits for memory once per batch.
 template <typename S, int BATCH> INLINE Strip merge_strips(const float *partial, u64 stride, u32 count, u32 column) {
     Strip total = {{}, 0.0f, -INFINITE};
     NO_UNROLL for (u32 first = 0; first < count; first += BATCH) {
@@ -65,7 +68,8 @@ template <typename S, int BATCH> INLINE Strip merge_strips(const float *partial,
     return total;
 }
 
-// Divides by the weight, and rounds. A row that saw only scores of `-inf` gives zeros.
+// Divides a strip by its row's total weight, rounds it, and stores it in the output. A row that saw
+// only scores of `-inf` gives zeros.
 template <typename S>
 INLINE void write_output(const TensorAttentionParams &p, char *out, const char *sinks, u32 output_row, u32 column, const Strip &strip) {
     const float total = with_sink(p.finish, sinks, output_row % (p.kv_heads * p.group), strip.weight, strip.max);

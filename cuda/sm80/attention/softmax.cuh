@@ -15,7 +15,7 @@ template <typename S> struct Scores {
     INLINE float &at(int r, int j) { return fragments[r / 2][j / 2][r % 2 * 2 + j % 2]; }
 };
 
-// Each row's weighted values and weights so far. A weight is `2^(score - max)`.
+// Each row's running sums of weighted values and of weights. A weight is `2^(score - max)`.
 template <typename S> struct Sums {
     float values[S::ROW_TILES][S::HEAD_DIM / 8][4];
     float weights[S::ROW_TILES][4];
@@ -25,7 +25,8 @@ template <typename S> struct Sums {
     INLINE float &weight(int r) { return weights[r / 2][r % 2 * 2]; }
 };
 
-// The unscaled products of the queries from `warp_row` on with the keys at a shared address.
+// Returns the unscaled dot products of the queries from `warp_row` on with the warp's keys, which
+// start at the shared address `keys`.
 template <typename S> INLINE Scores<S> score_keys(u32 warp_row, u32 keys) {
     Scores<S> scores = {};
     UNROLL for (int column_tile = 0; column_tile < S::HEAD_DIM / 16; column_tile++) {
@@ -44,7 +45,8 @@ template <typename S> INLINE Scores<S> score_keys(u32 warp_row, u32 keys) {
     return scores;
 }
 
-// Near zero the closed form cancels, and a series takes over. Computing both avoids a branch for each score.
+// Near zero the closed form loses its precision to cancellation, so a Taylor series takes over.
+// Computing both avoids a branch for each score. The constant 2.88539 is 2 log2(e).
 INLINE float hyperbolic_tangent(float x) {
     const float square = x * x;
     const float series = fmaf(square, fmaf(square, -17.0f / 315.0f, 2.0f / 15.0f), -1.0f / 3.0f);
@@ -74,7 +76,8 @@ INLINE void mask_scores(Scores<S> &scores, const StepToken *tokens, const WorkIt
             }
         }
     }
-    // Only a draft's position differs from its slot, so only drafts are looked up.
+    // The test above goes by slots. Only a draft's position differs from its slot, so only keys
+    // that are drafts are looked up in the step table, and tested for their position and ancestry.
     if (item.first_draft >= end) {
         return;
     }
@@ -94,9 +97,10 @@ INLINE void mask_scores(Scores<S> &scores, const StepToken *tokens, const WorkIt
     }
 }
 
-// A row's `max` moves only when a score passes it by more than SLACK, so most tiles rescale nothing. Weights
-// then reach 2^SLACK, which f16 holds. The other rows of the warp get a factor of exactly 1, so no row's bits
-// depend on its neighbours.
+// Raises each row's `max`, and rescales its sums to match. A row's `max` moves only when a score
+// passes it by more than SLACK, so most tiles rescale nothing. Weights can then reach 2^SLACK,
+// which f16 holds. When one row moves, the warp's other rows get a factor of exactly 1, so no row's
+// bits depend on its neighbours.
 template <typename S> INLINE void raise_max(Sums<S> &sums, Scores<S> &scores, float scale) {
     constexpr float SLACK = 8.0f;
     float lane_max[2 * S::ROW_TILES];
@@ -126,20 +130,23 @@ template <typename S> INLINE void raise_max(Sums<S> &sums, Scores<S> &scores, fl
     }
 }
 
-// Rounds the weights to 16 bits, and adds their products with the values at a shared address. Two fragments of
-// scores lie in a lane just as one left operand does, so the weights never leave the registers.
+// Turns the scores into weights, rounds those to 16 bits, and adds their products with the values
+// at the shared address `values`. Two fragments of scores have the same layout across the lanes as
+// one left operand, so the weights never leave the registers.
 template <typename S> INLINE void add_values(Sums<S> &sums, Scores<S> &scores, float scale, u32 values) {
     UNROLL for (int key_tile = 0; key_tile < S::KEYS / 16; key_tile++) {
         u32 weights[S::ROW_TILES][4], right[4];
         UNROLL for (int row_tile = 0; row_tile < S::ROW_TILES; row_tile++) {
             UNROLL for (int block = 0; block < 4; block++) {
-                const int r = 2 * row_tile + block % 2, j = 4 * key_tile + block / 2 * 2;
+                const int r = 2 * row_tile + block % 2;
+                const int j = 4 * key_tile + block / 2 * 2;
                 const float shift = -shift_for(sums.max[r]);
                 const float low = hardware_exp2(fmaf(scores.at(r, j), scale, shift));
                 const float high = hardware_exp2(fmaf(scores.at(r, j + 1), scale, shift));
                 weights[row_tile][block] = S::Core::round_pair(low, high);
             }
-            // A product with ones sums the weights as they were rounded, and across lanes.
+            // A product with a matrix of ones sums the weights as they were rounded, and across the
+            // lanes of a row.
             S::Core::multiply_add(sums.weights[row_tile], weights[row_tile], S::Core::ONES, S::Core::ONES);
         }
         UNROLL for (int column_tile = 0; column_tile < S::HEAD_DIM / 16; column_tile++) {

@@ -1,12 +1,14 @@
-//! For the kernels that write and read a cache.
+//! The parameters of the kernels that write and read a cache.
 
 use super::Rotation;
 
 super::interface! {
+    /// The number of consecutive tokens that one thread of `scatter` writes.
     const TOKENS_PER_THREAD: usize = 4;
     ---
 
-    /// The start and strides of `[outer, heads, tokens, head_dim]`, in the kernel's units.
+    /// The start and strides of a view `[outer, heads, tokens, head_dim]`. They count whatever unit
+    /// the kernel moves, which is an element or up to 16 bytes.
     struct HeadStrides {
         start: u64,
         outer: u64,
@@ -15,19 +17,21 @@ super::interface! {
         element: u64,
     }
 
+    /// A page, and a slot within it.
     struct CachePlace {
         page: u64,
         slot: u64,
     }
 
-    /// The keys or the values.
+    /// How `scatter` writes one half of its work: the keys, or the values.
     struct ScatterHalf {
         from: HeadStrides,
         to: HeadStrides,
-        /// How many threads share a row.
+        /// The number of threads that work on one row.
         pieces: u64,
-        /// These three matter only when converting. The format is that of the new rows.
+        /// This field and the next two matter only to the kernels that convert.
         head_dim: u64,
+        /// The format of the new rows.
         format: u32,
         scale: f32,
     }
@@ -38,24 +42,29 @@ super::interface! {
     ) {
         keys: ScatterHalf,
         values: ScatterHalf,
+        /// The number of blocks that write keys. The blocks after them write values.
         key_blocks: u64,
         runs: u64,
         heads: u64,
+        /// The number of tokens in each run.
         tokens: u64,
-        /// The 32-bit word of the table at which the runs' places start.
+        /// The offset, in `u32`s, of each run's first place in the step table or upload table.
         places_at: u64,
     }
 
+    /// One layer as `keep_accepted` sees it. Offsets and strides count units of `unit_bytes`.
     struct CacheLayer {
         keys: HeadStrides,
+        /// The distance from a key to its value.
         to_values: u64,
         heads: u64,
-        /// In a row.
+        /// The number of units in a head's row.
         units: u64,
-        /// Layers may differ in dtype and alignment, so each has its own.
+        /// The size of a unit. Layers may differ in dtype and alignment, so each has its own.
         unit_bytes: u64,
     }
 
+    /// A copy from one slot to another or, if `swap` is not 0, an exchange of the two.
     struct SlotMove {
         to: CachePlace,
         from: CachePlace,
@@ -66,8 +75,9 @@ super::interface! {
         first_layer: u64,
         sequences: u64,
         blocks_per_sequence: u64,
-        /// In words from the start of the table.
+        /// The offset in the upload table, in words, of each sequence's end in the list of moves.
         ends_at: u64,
+        /// The offset in the upload table, in words, of the list of moves.
         moves_at: u64,
     }
 
@@ -76,7 +86,7 @@ super::interface! {
         cos_table: Read<char>, sin_table: Read<char>, table: Read<u32>
     ) {
         rotation: Rotation,
-        /// These three are in elements, with a token as the outer dimension.
+        /// The strides of `q`, `k` and `v` count elements, and their outer dimension is the token.
         q: HeadStrides,
         k: HeadStrides,
         v: HeadStrides,
@@ -88,12 +98,13 @@ super::interface! {
         heads: u32,
         kv_heads: u32,
         page_size: u32,
-        /// The 32-bit word of the table at which the tokens' places start.
+        /// The offset of the tokens' places in the step table, in `u32`s.
         places_at: u32,
         q_format: u32,
         k_format: u32,
         v_format: u32,
-        /// Whether keys or values have another dtype than the cache. If not, values keep their bits.
+        /// Whether the keys or the values have another dtype than the cache. If neither does, the
+        /// values are copied bit for bit.
         converts: u32,
     }
 
@@ -105,7 +116,7 @@ super::interface! {
         /// The tokens start at this slot of the first page.
         first_slot: u64,
         length: u64,
-        /// The units in a head's row.
+        /// The number of units in a head's row. `layer_start` and `page_stride` count units too.
         units: u64,
         key_scale: f32,
         value_scale: f32,

@@ -11,7 +11,8 @@ mod tilings;
 
 pub(crate) use self::{attention::*, cache::*, rows::*, sampling::*, tilings::*};
 
-/// The same in C. Neither side has padding, so equal sizes mean equal offsets.
+/// Returns the text of `interface.h`, which declares the same constants and structs in C. It
+/// asserts each struct's size, and since neither side has padding, equal sizes mean equal offsets.
 #[allow(dead_code, reason = "for CUDA, only build.rs calls it")]
 pub(crate) fn header() -> String {
     let parts = [
@@ -29,20 +30,22 @@ pub(crate) fn header() -> String {
 /// # Safety
 /// The type has no padding, and its size is a multiple of 8.
 pub(crate) unsafe trait Shared: Copy {
+    /// The value's bytes as 64-bit words, for an upload.
     fn words(&self) -> impl Iterator<Item = u64> {
         let first = std::ptr::from_ref(self).cast::<u64>();
-        // SAFETY: the value is this many whole words, and every byte is initialised. The iterator
-        // borrows it.
+        // SAFETY: the trait requires a size of whole words and no padding, so word `i` lies inside
+        // the value and is initialised. The iterator borrows the value, so it stays alive.
         (0..size_of::<Self>() / 8).map(move |i| unsafe { first.add(i).read_unaligned() })
     }
 }
 
-// SAFETY: one whole word.
+// SAFETY: a `u64` is 8 bytes without padding.
 unsafe impl Shared for u64 {}
 
 /// What a kernel may do with a buffer, and may assume about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
+    /// The kernel only reads the buffer.
     Read,
     /// The kernel may write the buffer, which other arguments may reach too.
     Aliased,
@@ -53,10 +56,11 @@ pub(crate) enum Access {
 /// The architectures that a module's kernels are built for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Builds {
-    /// Metal and compute_75, from `kernels/entry/`.
+    /// The kernels are built for Metal and for compute_75, from `kernels/entry/`.
     Portable,
-    /// Those, and compute_80 from `cuda/sm80/`.
+    /// The kernels are built as for `Portable`, and also for compute_80 from `cuda/sm80/`.
     PortableAndSm80,
+    /// The kernels are built only for compute_80, from `cuda/sm80/`.
     Sm80,
 }
 
@@ -65,10 +69,11 @@ pub(crate) trait Params: Shared {
     /// The start of the kernels' names, and the name of their file in `kernels/entry/`.
     const MODULE: &'static str;
     const BUILDS: Builds;
+    /// The access to each pointer argument, in order.
     const BUFFERS: &'static [Access];
 }
 
-/// `type name;` or `type name[length];`, from a Rust type.
+/// Declares a Rust field in C, as `type name;` or `type name[length];`.
 fn field(name: &str, rust_type: &str) -> String {
     let (element, length) = match rust_type.trim_matches(['[', ']']).split_once(';') {
         Some((element, length)) => (element.trim(), format!("[{}]", length.trim())),
@@ -77,7 +82,8 @@ fn field(name: &str, rust_type: &str) -> String {
     format!("    {} {name}{length};\n", if element == "f32" { "float" } else { element })
 }
 
-/// The macro that lists a kernel's pointers. Each is an access, a C type and a name.
+/// Returns the C text that counts a kernel's pointer arguments, and defines the macro that lists
+/// them. Each of `buffers` is an access, a C type and a name.
 fn buffer_list(params: &str, buffers: &[[&str; 3]]) -> String {
     let arguments = buffers.iter().zip(1..).map(|([access, c_type, name], index)| {
         format!("BUFFER_{access}({c_type}, {name}, {index})")
@@ -86,6 +92,12 @@ fn buffer_list(params: &str, buffers: &[[&str; 3]]) -> String {
     format!("    enum {{ BUFFERS = {} }};\n#define {params}_BUFFERS {list}\n", buffers.len())
 }
 
+/// Declares constants and, after `---`, `repr(C)` structs. It also defines `declarations()`, which
+/// returns the same in C.
+///
+/// A struct that is written `struct Name for Builds module(buffer: Access<c_type>, ...)` is the
+/// first argument of that module's kernels, and implements `Params`. A field named `unused` fills
+/// what would otherwise be padding.
 macro_rules! interface {
     (
         $($(#[$constant_doc:meta])* const $constant:ident: $constant_type:ident = $value:expr;)*
@@ -109,7 +121,8 @@ macro_rules! interface {
             }
             const _: () = assert!(size_of::<$name>() == 0 $(+ size_of::<$type>())*);
             const _: () = assert!(size_of::<$name>().is_multiple_of(8));
-            // SAFETY: asserted just above.
+            // SAFETY: the two assertions above show that the struct has no padding, and that its
+            // size is a multiple of 8.
             unsafe impl super::Shared for $name {}
             $(impl super::Params for $name {
                 const MODULE: &'static str = stringify!($module);

@@ -1,16 +1,17 @@
-//! For every kernel, and for those from rows to rows.
+//! The constants that all kernels use, and the parameters of the kernels that map rows to rows.
 
 super::interface! {
     const WARP: usize = 32;
-    /// In a block.
+    /// The maximum number of threads in a block.
     const MAX_THREADS: usize = 512;
     const MAX_WARPS: usize = MAX_THREADS / WARP;
-    /// Leading dimensions of one launch, after those that can have merged.
+    /// The maximum number of leading dimensions in one launch, after evenly spaced ones are merged.
     const MAX_AXES: usize = 4;
-    /// The elements that a thread of an element-wise kernel takes.
+    /// The number of elements that a thread of an element-wise kernel takes.
     const PACK: usize = 8;
-    /// The most elements of its row that a thread of a team keeps in registers.
+    /// The maximum number of its row's elements that one thread keeps in registers.
     const HELD: usize = 32;
+    /// The codes of the element types, for kernels that choose one at run time.
     const FORMAT_F32: u64 = 0;
     const FORMAT_F16: u64 = 1;
     const FORMAT_BF16: u64 = 2;
@@ -26,13 +27,16 @@ super::interface! {
 
     /// The rows of an output, and of one or two inputs of its shape.
     struct RowsGeometry {
+        /// The number of rows.
         count: u64,
+        /// The number of elements in a row.
         len: u64,
-        /// The threads that share a row: a warp, or the block.
+        /// The number of threads that work on one row: those of a warp, or of the whole block.
         team_size: u64,
         axis_sizes: [u64; MAX_AXES],
         out: RowStrides,
         x: RowStrides,
+        /// The second input. An operator with one input gives that input again.
         other: RowStrides,
     }
 
@@ -42,7 +46,7 @@ super::interface! {
         row: u64,
     }
 
-    /// [`RowsGeometry`] for rows that start at multiples of 16 bytes, and are as long as one.
+    /// [`RowsGeometry`] for evenly spaced rows whose starts and lengths are multiples of 16 bytes.
     struct DenseGeometry {
         out: DenseStrides,
         x: DenseStrides,
@@ -59,7 +63,8 @@ super::interface! {
         rows: RowsGeometry,
         weight_start: u64,
         weight_stride: u64,
-        /// From a row of the output to its sum, if the other input is added first.
+        /// The distance in elements from a row of the output to the row that receives
+        /// `x + residual`. Only the kernels that add a residual use it.
         to_sum: u64,
         eps: f32,
         unused: u32,
@@ -70,6 +75,7 @@ super::interface! {
     ) {
         rows: DenseGeometry,
         weight_start: u64,
+        /// The same distance as in `RmsNormParams`.
         to_sum: u64,
         eps: f32,
         unused: u32,
@@ -106,16 +112,18 @@ super::interface! {
         sigmoid: Sigmoid,
     }
 
+    /// How RoPE rotates a head's row, and where its angles are.
     struct Rotation {
         head_dim: u64,
-        /// The pairs of a row that turn. The tables have as many columns, without gaps.
+        /// The number of pairs that are rotated in a row. The RoPE tables have this many columns,
+        /// and no gaps between their rows.
         pairs: u64,
-        /// The threads that share a row.
+        /// The number of threads that work on one row.
         pieces: u64,
         interleaved: u64,
         cos_start: u64,
         sin_start: u64,
-        /// The 32-bit word of the table at which the tokens' positions start.
+        /// The offset of the tokens' positions in the step table or upload table, in `u32`s.
         positions_at: u64,
     }
 

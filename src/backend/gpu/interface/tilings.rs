@@ -11,19 +11,19 @@ pub(crate) struct Tiling {
     row_tiles: usize,
     keys: usize,
     stages: usize,
-    /// The blocks whose registers fit a multiprocessor at once.
+    /// The number of blocks whose registers must fit a multiprocessor at once.
     pub(crate) resident_blocks: usize,
-    /// The kernel asserts that this is what its layout takes.
+    /// A block's shared memory. The kernel asserts that its layout takes exactly this much.
     pub(crate) shared_bytes: usize,
 }
 
 impl Tiling {
-    /// The query rows of a block.
+    /// The number of query rows that one block takes.
     pub(crate) const fn rows(&self) -> usize {
         16 * self.row_tiles * self.row_warps
     }
 
-    /// Four warps divide the keys of 16 rows.
+    /// A tiling in which all four warps take the same 16 rows, and divide the keys among them.
     const fn narrow(stages: usize, resident_blocks: usize, shared_bytes: usize) -> Self {
         Self {
             row_warps: 1,
@@ -36,7 +36,7 @@ impl Tiling {
         }
     }
 
-    /// Four warps divide the rows, and share the keys.
+    /// A tiling in which the four warps divide the rows among them, and all read the same keys.
     const fn wide(row_tiles: usize, keys: usize, shared_bytes: usize) -> Self {
         Self {
             row_warps: 4,
@@ -50,12 +50,13 @@ impl Tiling {
     }
 }
 
+/// The two tilings for one size of head.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct HeadTilings {
     pub(crate) head_dim: usize,
-    /// For decode and drafts.
+    /// The tiling for decode and drafts.
     pub(crate) narrow: Tiling,
-    /// For prefill.
+    /// The tiling for prefill.
     pub(crate) wide: Tiling,
 }
 
@@ -63,16 +64,18 @@ const fn heads_of(head_dim: usize, narrow: Tiling, wide: Tiling) -> HeadTilings 
     HeadTilings { head_dim, narrow, wide }
 }
 
+/// The tilings for an f16 or bf16 cache.
 pub(crate) const TILINGS: [HeadTilings; 5] = [
     heads_of(64, Tiling::narrow(2, 4, 35_072), Tiling::wide(2, 64, 51_200)),
-    // Four of these were resident when they were timed. Asking for three lets the compiler take more registers.
+    // Four of these narrow blocks were resident when they were timed. A bound of three would let
+    // the compiler take more registers.
     heads_of(80, Tiling::narrow(2, 4, 48_128), Tiling::wide(2, 64, 69_632)),
     heads_of(96, Tiling::narrow(2, 3, 56_832), Tiling::wide(2, 64, 81_920)),
     heads_of(128, Tiling::narrow(2, 3, 69_888), Tiling::wide(2, 64, 100_352)),
     heads_of(256, Tiling::narrow(1, 2, 73_984), Tiling::wide(1, 32, 99_328)),
 ];
 
-/// The same for an FP8 cache, whose tiles are half as large. These have not been timed.
+/// The tilings for an FP8 cache, whose tiles take half the bytes. These have not been timed.
 pub(crate) const FP8_TILINGS: [HeadTilings; 3] = [
     heads_of(64, Tiling::narrow(3, 4, 33_280), Tiling::wide(2, 64, 40_960)),
     // Wide tiles of 64 keys would spill ten times as many registers.
@@ -84,6 +87,7 @@ pub(super) fn declarations() -> String {
     list("FOR_EACH_TILING", &TILINGS) + &list("FOR_EACH_FP8_TILING", &FP8_TILINGS)
 }
 
+/// Defines the C macro `name(X, T)`, which expands `X` once for each narrow and each wide tiling.
 fn list(name: &str, tilings: &[HeadTilings]) -> String {
     let mut text = format!("#define {name}(X, T)");
     for &HeadTilings { head_dim, narrow, wide } in tilings {
