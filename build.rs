@@ -1,5 +1,5 @@
-//! Under the `cuda` feature, compiles the kernels to PTX, and under `metal` lists the sources to embed.
-//! Without them, nothing is needed or done.
+//! Prepares the GPU kernels. The `cuda` feature compiles them to PTX, and the `metal` feature lists
+//! the sources to embed. Without either feature, no kernel is built and no GPU toolkit is needed.
 
 #[cfg(feature = "cuda")]
 #[path = "cuda/build.rs"]
@@ -11,7 +11,8 @@ mod interface;
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    // For this repository's tests: see tests/metal. It is no feature, since a package lacks that folder.
+    // `metal_stand_in` is for this repository's tests: see tests/metal. It is not a Cargo feature,
+    // because the published package lacks that folder.
     println!("cargo::rustc-check-cfg=cfg(metal_stand_in)");
     println!("cargo::rerun-if-env-changed=CANDLE_DECODE_METAL_STAND_IN");
     let stand_in = std::env::var_os("CANDLE_DECODE_METAL_STAND_IN").is_some();
@@ -29,6 +30,8 @@ fn main() {
     }
 }
 
+/// Writes `metal_sources.rs`, a slice with the path and text of each shader source, which
+/// `src/backend/gpu/metal_source.rs` includes.
 fn list_metal_sources() -> Result<(), Box<dyn std::error::Error>> {
     let mut files = Vec::new();
     for folder in ["metal", "kernels", "kernels/entry"] {

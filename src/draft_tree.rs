@@ -6,15 +6,15 @@ use crate::error::Check;
 
 /// Which token each drafted token follows: a chain, or a tree as in Medusa and EAGLE.
 ///
-/// The root is the last token that is no draft, and is not counted. Drafts are numbered in the order
-/// in which they are fed to the model, and a parent comes before its children.
+/// The root is the last token that is not a draft, and is not counted. Drafts are numbered in the
+/// order in which they are fed to the model, and a parent comes before its children.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DraftTree {
     parents: Vec<Option<usize>>,
 }
 
 impl DraftTree {
-    /// A tree from each draft's parent. `None` is the root.
+    /// Makes a tree from the index of each draft's parent. `None` stands for the root.
     ///
     /// # Errors
     /// If a parent is not an earlier draft, which rules out every cycle.
@@ -40,7 +40,7 @@ impl DraftTree {
         Ok(Self { parents })
     }
 
-    /// `len` drafts, each of which follows the one before.
+    /// Makes a chain of `len` drafts, each of which follows the one before.
     ///
     /// ```
     /// use candle_decode::DraftTree;
@@ -52,7 +52,7 @@ impl DraftTree {
         Self { parents: (0..len).map(|draft| draft.checked_sub(1)).collect() }
     }
 
-    /// Each draft's parent. `None` is the root.
+    /// The index of each draft's parent. `None` stands for the root.
     ///
     /// ```
     /// assert_eq!(candle_decode::DraftTree::chain(2).parents(), [None, Some(0)]);

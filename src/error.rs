@@ -1,15 +1,17 @@
-//! What a refusal says: the operator, the argument, its value and what was expected.
+//! The argument checks that operators share. A refusal names the operator, the argument, its value
+//! and what was expected.
 
 use std::fmt::{Debug, Display};
 
 use candle_core::{DType, Device, Error, Result, Tensor};
 
-/// The argument checks of one operator.
+/// The argument checks of one operator. It holds the operator's name, with which every refusal
+/// starts.
 #[derive(Clone, Copy)]
 pub(crate) struct Check(pub(crate) &'static str);
 
 impl Check {
-    /// Reads as `{operator}: {argument} {found}, expected {expected}`.
+    /// Makes an error that reads as `{operator}: {argument} {found}, expected {expected}`.
     #[cold]
     pub(crate) fn refusal(
         self,
@@ -20,6 +22,7 @@ impl Check {
         Error::Msg(format!("{}: `{argument}` {found}, expected {expected}", self.0))
     }
 
+    /// Refuses `argument` unless `holds` is true. The error shows `value` and `expected`.
     #[inline]
     pub(crate) fn value(
         self,
@@ -34,13 +37,13 @@ impl Check {
         Err(self.refusal(argument, format_args!("is {value:?}"), expected))
     }
 
-    /// Refuses NaN too.
+    /// Checks that `value` is from 0 to 1, which NaN is not.
     #[inline]
     pub(crate) fn fraction(self, argument: impl Display, value: f32) -> Result<()> {
         self.value((0.0..=1.0).contains(&value), argument, value, "a value from 0 to 1")
     }
 
-    /// Refuses NaN too.
+    /// Checks that `value` is finite and at least 0, which NaN is not.
     #[inline]
     pub(crate) fn non_negative(self, argument: impl Display, value: f32) -> Result<()> {
         let holds = (0.0..=f32::MAX).contains(&value);
@@ -81,10 +84,12 @@ impl Check {
         Err(self.wrong_shape(argument, tensor, format_args!("{dims:?}")))
     }
 
-    /// The number of elements. A broadcast view can have more than fit a `usize`.
+    /// Returns the number of elements, or refuses a tensor with more than `isize::MAX`. A broadcast
+    /// view can even have more than fit a `usize`.
     #[inline]
     pub(crate) fn element_count(self, argument: impl Display, tensor: &Tensor) -> Result<usize> {
-        // candle multiplies the dimensions even of an empty shape.
+        // Dimensions of 0 are skipped, because candle multiplies the others even in an empty shape,
+        // and that product can overflow.
         let mut dims = tensor.dims().iter().filter(|&&dim| dim > 0);
         let count = dims.try_fold(1isize, |count, &dim| count.checked_mul(dim.try_into().ok()?));
         let expected = format_args!("at most {} elements", isize::MAX);
@@ -118,6 +123,7 @@ impl Check {
         }
     }
 
+    /// Refuses a dtype whose elements are smaller than a byte.
     #[inline]
     pub(crate) fn whole_bytes(self, argument: impl Display, dtype: DType) -> Result<()> {
         if dtype.size_in_bytes() > 0 {
@@ -149,7 +155,8 @@ impl Check {
         Err(self.refusal(argument, format_args!("is on {found:?}"), format_args!("{expected:?}")))
     }
 
-    /// What every tensor that is written in place must be.
+    /// Checks that `tensor` can be written in place: it tracks no gradients, and repeats no
+    /// element.
     pub(crate) fn writable(self, argument: impl Display, tensor: &Tensor) -> Result<()> {
         if tensor.track_op() {
             let expected = "a detached tensor, because `backward` cannot see a write in place";
@@ -163,14 +170,14 @@ impl Check {
         Ok(())
     }
 
-    /// `tensor` has the shape, dtype and device of `x`.
+    /// Checks that `tensor` has the shape, dtype and device of `x`.
     pub(crate) fn like(self, argument: &str, tensor: &Tensor, x: &Tensor) -> Result<()> {
         self.shape(argument, tensor, x.dims())?;
         self.dtype(argument, tensor, x.dtype())?;
         self.same_device(argument, tensor, x)
     }
 
-    /// `out` can take the result of an operator that keeps the shape and dtype of `x`.
+    /// Checks that `out` can take the result of an operator that keeps the shape and dtype of `x`.
     pub(crate) fn output_like(self, out: &Tensor, x: &Tensor) -> Result<()> {
         self.like("out", out, x)?;
         self.writable("out", out)

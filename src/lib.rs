@@ -40,15 +40,17 @@
 //!
 //! - Any view works, as input or output: narrowed, offset or transposed, and broadcast for inputs.
 //!   Rows with a stride of 1 are fastest. Nothing outside an output's view is written.
-//! - F32, F16 and BF16 are computed in f32 and rounded once, except that quantized weights meet
-//!   activations of 8 bits. Operators that only move data take every dtype of whole bytes, and keep the bits.
+//! - F32, F16 and BF16 are computed in f32 and rounded once, except that quantized weights are
+//!   multiplied by activations rounded to 8 bits. Operators that only move data take every dtype of
+//!   whole bytes, and keep the bits.
 //! - Arguments are checked before anything is written, so a refused call changes nothing. An empty
 //!   batch succeeds, and offsets are 64-bit.
 //! - Operands may share storage, and inputs are read as they were before the call. An input that
 //!   partly overlaps an output is copied first. Outputs that overlap each other are refused.
 //! - A row's result has the same bits whatever else is in the batch, and however many threads run.
-//! - They are for inference: asking for a gradient is an error. `backward` cannot see a write in
-//!   place, so such calls refuse a destination that tracks gradients, and treat sources as detached.
+//! - Operators are for inference: asking for a gradient is an error. `backward` cannot see a write
+//!   in place, so such calls refuse a destination that tracks gradients, and treat sources as
+//!   detached.
 //!
 //! # Writing in place with candle
 //!
@@ -75,8 +77,8 @@
 //! mask and the cgroup's quota allow, unless `CANDLE_NUM_THREADS` or `RAYON_NUM_THREADS` sets its size.
 //! It helps one call at a time, and other calls run on their own threads meanwhile.
 //!
-//! candle's own operators use candle's pools, which ignore the mask and the quota. In a container, set
-//! `RAYON_NUM_THREADS` for their sake.
+//! candle's own operators use candle's pools, which ignore the mask and the quota. In a container,
+//! set `RAYON_NUM_THREADS` to limit those pools.
 //!
 //! The widest [`InstructionSet`] that the processor has is picked at run time: no compiler flags are needed.
 

@@ -1,4 +1,9 @@
 //! candle's custom-op traits, implemented once for every [`Operator`] and back end.
+//!
+//! candle holds a storage's lock for as long as a custom op runs on it. A call with several
+//! operands therefore nests ops, in the order of the storages' addresses: each op notes its
+//! storage's memory and applies the next, and the innermost runs the kernel with all locks held.
+//! [`NewTensor`] does this for a new result, and [`Lock`] for existing outputs.
 
 use std::cell::{Cell, RefCell};
 
@@ -20,8 +25,11 @@ macro_rules! for_each_back_end {
     };
 }
 
-/// The only public way to candle's recursive read lock is an op that returns a tensor. An op that has
-/// none to return leaves its real outcome in a cell, and gives candle this error, which nobody sees.
+/// The error with which an op that only holds a read lock returns to candle.
+///
+/// The only public way to take candle's recursive read lock is an op that returns a tensor. An op
+/// that has no tensor to return leaves its real outcome in a cell, and gives candle this error,
+/// which no user sees.
 struct NoTensor;
 
 impl std::fmt::Display for NoTensor {
@@ -36,8 +44,8 @@ fn no_tensor<T>() -> Result<T> {
 
 /// Runs `operator` into a new tensor. Asking for its gradient is an error.
 ///
-/// Each input is locked by a custom op of its own, nested in address order, since no other order is safe
-/// from deadlock with writers.
+/// Each input is locked by a custom op of its own. The ops nest in the order of the storages'
+/// addresses, since any other order could deadlock with a writer.
 ///
 /// # Safety
 /// The inputs are on one device, and have the shapes and dtypes that the operator documents. None is
@@ -55,11 +63,12 @@ pub(crate) unsafe fn allocate<const N: usize>(
     without_gradient(result, &inputs, operator.name())
 }
 
-/// [`allocate`] for an operator that also writes existing tensors, which follow its new output.
+/// Like [`allocate`], for an operator that also writes existing tensors. Its kernel gets the new
+/// tensor as the first output, followed by `outputs`.
 ///
 /// # Safety
-/// As [`write()`], and the result is not empty. Only for a GPU: on the CPU, candle aborts when memory is
-/// short.
+/// The tensors meet the conditions of [`write()`], and the result is not empty. Use this only on a
+/// GPU: on the CPU, candle aborts when memory is short.
 pub(crate) unsafe fn allocate_and_write(
     operator: &impl Allocating,
     outputs: &[&Tensor],
@@ -67,15 +76,17 @@ pub(crate) unsafe fn allocate_and_write(
 ) -> Result<Tensor> {
     let (shape, dtype) = operator.result(inputs[0].shape(), inputs[0].dtype());
     check_size(operator, &shape, dtype)?;
-    // SAFETY: an `Allocating` operator writes all of it before it is returned.
+    // SAFETY: an `Allocating` operator writes every element before the tensor is returned.
     let result = unsafe { Tensor::empty(shape, dtype, inputs[0].device()) }?;
     let outputs = [&[&result], outputs].concat();
-    // SAFETY: the caller's promise, and the first output is new.
+    // SAFETY: the caller guarantees the conditions of `write` for its own tensors. The first output
+    // was just allocated on their device, so it is new and overlaps none of them.
     unsafe { lock_and_run(operator, &outputs, 1, inputs) }?;
     without_gradient(result, inputs, operator.name())
 }
 
-/// cudarc multiplies unchecked: it would give a short buffer that claims the whole length.
+/// Refuses a result whose size in bytes overflows. cudarc multiplies without a check, so it would
+/// return a short buffer that claims the whole length.
 #[inline]
 fn check_size(operator: &impl Allocating, shape: &Shape, dtype: DType) -> Result<()> {
     match shape.elem_count().checked_mul(dtype.size_in_bytes()) {
@@ -84,7 +95,8 @@ fn check_size(operator: &impl Allocating, shape: &Shape, dtype: DType) -> Result
     }
 }
 
-/// `result`, whose `backward` fails with the operator's name if any input tracks gradients.
+/// Returns `result`. If any input tracks gradients, it returns a copy whose `backward` fails with
+/// the operator's name.
 #[inline]
 fn without_gradient(result: Tensor, inputs: &[&Tensor], name: &'static str) -> Result<Tensor> {
     match inputs.iter().find(|input| input.track_op()) {
@@ -93,23 +105,28 @@ fn without_gradient(result: Tensor, inputs: &[&Tensor], name: &'static str) -> R
     }
 }
 
+/// One of the nested ops of [`allocate`]. It locks the first pending input for reading.
 struct NewTensor<'a, O, const N: usize> {
     operator: &'a O,
     inputs: [&'a Tensor; N],
-    /// Of each input, once its lock is taken.
+    /// The memory of each input, which is filled in when its lock is taken.
     memory: &'a [Cell<Memory>; N],
-    /// Storage address and input index, sorted. There is at least one.
+    /// The inputs that are not locked yet, as sorted pairs of storage address and input index.
+    /// There is at least one.
     pending: &'a [(usize, usize)],
     /// The result, if a nested op has already made it.
     made: Cell<Option<Tensor>>,
 }
 
 impl<O: Allocating, const N: usize> NewTensor<'_, O, N> {
+    /// Applies this op to the first pending input, and returns the operator's result.
     fn make(self) -> Result<Tensor> {
         let outcome = self.inputs[self.pending[0].1].apply_op1_no_bwd(&self);
         self.made.take().map_or(outcome, Ok)
     }
 
+    /// Runs while candle holds the lock of `storage`. It nests the op for the next input, or runs
+    /// the kernel if this input was the last.
     fn forward<S: Storage>(&self, storage: &S) -> Result<(S, Shape)> {
         storage.read(|memory| {
             memory.check_dtype_of(self.inputs[self.pending[0].1])?;
@@ -123,8 +140,9 @@ impl<O: Allocating, const N: usize> NewTensor<'_, O, N> {
             });
             let (shape, dtype) = self.operator.result(self.inputs[0].shape(), inputs[0].0.dtype);
             check_size(self.operator, &shape, dtype)?;
-            // SAFETY: each memory was lent to a `forward` that is still on the stack, inside the op
-            // that locks its storage. `allocate`'s caller promised the rest.
+            // SAFETY: each input's memory was lent to a `forward` that is still on the stack,
+            // inside the op that locks its storage. The result's size was just checked, and the
+            // caller of `allocate` guarantees the inputs' device, shapes and dtypes.
             let storage = unsafe { storage.allocate(self.operator, (&shape, dtype), &inputs) }?;
             Ok((storage, shape))
         })
@@ -147,7 +165,8 @@ impl<O: Allocating, const N: usize> CustomOp1 for NewTensor<'_, O, N> {
     for_each_back_end!(make_tensor);
 }
 
-/// Its second input, tied to its first so that `backward` meets this op and fails with its name.
+/// An op that returns a copy of its second input. Its first input tracks gradients, so `backward`
+/// reaches this op and fails with the name that it holds.
 struct NoGradient(&'static str);
 
 macro_rules! pass_on {
@@ -183,16 +202,19 @@ pub(crate) unsafe fn write(
     outputs: &[&Tensor],
     inputs: &[&Tensor],
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `lock_and_run` has the conditions of this function, and no output is marked as new.
     unsafe { lock_and_run(operator, outputs, 0, inputs) }
 }
 
-/// candle's in-place traits give one mutable tensor and refuse most sharing. So each distinct
-/// storage is locked by a custom op of its own, nested in candle's lock order, and the innermost
-/// runs the kernel.
+/// Locks the storages of all operands, and runs `operator` on them.
+///
+/// candle's in-place traits give one mutable tensor, and refuse most operands that share storage.
+/// So each distinct storage is locked by a custom op of its own. The ops nest in candle's lock
+/// order, and the innermost runs the kernel.
 ///
 /// # Safety
-/// As [`write()`], and the first `new_outputs` are new.
+/// The tensors meet the conditions of [`write()`], and the first `new_outputs` outputs were
+/// allocated for this call.
 unsafe fn lock_and_run(
     operator: &dyn Operator,
     outputs: &[&Tensor],
@@ -207,40 +229,50 @@ unsafe fn lock_and_run(
     Lock { call: &call, pending: &order }.take()
 }
 
+/// The state that all nested ops of one [`lock_and_run`] share.
 struct Call<'a> {
     operator: &'a dyn Operator,
     outputs: &'a [&'a Tensor],
     new_outputs: usize,
     inputs: &'a [&'a Tensor],
-    /// The memory of the outputs and then the inputs, as their locks are taken.
+    /// The memory of each operand, which is filled in when its lock is taken. Operands are indexed
+    /// with the outputs first, and then the inputs.
     memory: RefCell<Vec<Option<Memory>>>,
     /// Whether the kernel has run without an error.
     has_run: Cell<bool>,
 }
 
+/// One of the nested ops of [`lock_and_run`]. It locks the storage of the first pending operand.
 struct Lock<'a> {
     call: &'a Call<'a>,
-    /// Storage address and operand index, sorted: among the users of a storage, outputs come first.
-    /// There is at least one.
+    /// The operands that are not locked yet, as sorted pairs of storage address and operand index.
+    /// There is at least one. Among the operands of one storage the outputs come first, so a
+    /// storage is locked for writing if any output uses it.
     pending: &'a [(usize, usize)],
 }
 
 impl Lock<'_> {
+    /// Applies this op to the first pending operand: in place to an output, and otherwise as an op
+    /// that only reads.
     fn take(&self) -> Result<()> {
-        let (Call { outputs, inputs, .. }, (_, index)) = (self.call, self.pending[0]);
+        let Call { outputs, inputs, .. } = self.call;
+        let (_, index) = self.pending[0];
         match index.checked_sub(outputs.len()) {
             None => outputs[index].inplace_op1(self),
             Some(input) => match inputs[input].apply_op1_no_bwd(self) {
+                // Once the kernel has run, the error is only `NoTensor`.
                 Err(error) if !self.call.has_run.get() => Err(error),
                 _ => Ok(()),
             },
         }
     }
 
+    /// Runs while candle holds the storage's lock. It notes `memory` for every operand in that
+    /// storage, then takes the next lock, or runs the kernel if none is left.
     fn hold<S: Storage>(&self, memory: Memory) -> Result<()> {
         let call = self.call;
-        let users = self.pending.partition_point(|user| user.0 == self.pending[0].0);
-        let (users, pending) = self.pending.split_at(users);
+        let user_count = self.pending.partition_point(|user| user.0 == self.pending[0].0);
+        let (users, pending) = self.pending.split_at(user_count);
         for &(_, index) in users {
             let input = || &call.inputs[index - call.outputs.len()];
             memory.check_dtype_of(call.outputs.get(index).unwrap_or_else(input))?;
@@ -253,8 +285,9 @@ impl Lock<'_> {
         let operands: Vec<_> = call.memory.take().into_iter().flatten().zip(layouts).collect();
         let (outputs, inputs) = operands.split_at(call.outputs.len());
         let operands = Operands { outputs, new_outputs: call.new_outputs, inputs };
-        // SAFETY: each memory was lent to a `hold` that is still on the stack, inside the op that
-        // locks its storage, and for writing if an output uses it. `write`'s caller checked the rest.
+        // SAFETY: each operand's memory was lent to a `hold` that is still on the stack, inside the
+        // op that locks its storage, and for writing if an output uses it. The caller of
+        // `lock_and_run` guarantees the devices, shapes, dtypes and absence of overlap.
         unsafe { S::run(call.outputs[0].device(), call.operator, operands) }?;
         call.has_run.set(true);
         Ok(())

@@ -27,7 +27,8 @@ impl Storage for MetalStorage {
     }
 
     fn read<R>(&self, then: impl FnOnce(Memory) -> R) -> R {
-        let (buffer, dtype) = (self.buffer(), self.dtype());
+        let buffer = self.buffer();
+        let dtype = self.dtype();
         let len = buffer.length().checked_div(dtype.size_in_bytes()).unwrap_or(0);
         then(Memory { base: std::ptr::from_ref(buffer).cast_mut().cast(), len, dtype })
     }
@@ -37,28 +38,30 @@ impl Storage for MetalStorage {
     }
 
     unsafe fn run(device: &Device, operator: &dyn Operator, operands: Operands<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `execute` has the conditions of this method, and gets the same operands.
         unsafe { execute(device.as_metal_device()?, operator, operands) }
     }
 }
 
-/// Equal for storages of one buffer, which `Tensor::copy` makes on Metal.
+/// A number that is equal for storages that share one buffer. On Metal, `Tensor::copy` makes such
+/// storages.
 pub(super) fn buffer_identity(storage: &MetalStorage) -> usize {
     std::ptr::from_ref(storage.buffer().as_ref()).addr()
 }
 
-/// The bytes that can still be allocated. Metal grants more, and then aborts the command buffers that
-/// use them.
+/// How many bytes can still be allocated within the GPU's recommended working set. Metal grants
+/// more, but then aborts the command buffers that use them.
 pub(crate) fn free_bytes(device: &MetalDevice) -> usize {
     let gpu = device.device();
     gpu.recommended_max_working_set_size().saturating_sub(gpu.current_allocated_size())
 }
 
-/// Zeros in a buffer of their own size. candle's pool would round it up to a power of two, and its
-/// residency set would keep an unpooled one alive for good.
+/// Makes a tensor of zeros in a buffer of just its size, bypassing candle's allocator. candle's
+/// pool would round the size up to a power of two, and its residency set would keep an unpooled
+/// buffer alive for good.
 pub(crate) fn zeros(dims: &[usize], dtype: DType, device: &MetalDevice) -> Result<Tensor> {
     let count = dims.iter().product::<usize>();
-    // A fill covers whole words.
+    // A fill covers a multiple of 4 bytes.
     let bytes = (count * dtype.size_in_bytes()).next_multiple_of(4);
     let options =
         MTLResourceOptions::StorageModePrivate | MTLResourceOptions::HazardTrackingModeUntracked;
@@ -68,17 +71,20 @@ pub(crate) fn zeros(dims: &[usize], dtype: DType, device: &MetalDevice) -> Resul
     Ok(Tensor::from_storage(candle_core::Storage::Metal(storage), dims, BackpropOp::none(), false))
 }
 
+/// Plans the call, allocates its temporary buffers, and encodes its launches.
+///
 /// # Safety
-/// As [`Storage::run`].
+/// The conditions are those of [`Storage::run`].
 unsafe fn execute(
     device: &MetalDevice,
     operator: &dyn Operator,
     operands: Operands<'_>,
 ) -> Result<()> {
-    // Kernels can follow bare addresses only from Metal 3 on.
+    // The plan gets no buffer addresses, since kernels can follow bare addresses only from Metal 3
+    // on.
     let plan = gpu::plan(operator, Target::METAL, operands, |_| Ok(None))?;
-    // All that can fail or allocate comes first: the encoder's guard holds a mutex that candle's
-    // allocations may take too.
+    // Everything that can fail or allocate is done before the encoder is taken, because the
+    // encoder's guard holds a mutex that candle's allocations may take too.
     let table =
         (!plan.table.is_empty()).then(|| device.new_buffer_with_data(&plan.table)).transpose()?;
     let scratch = (plan.scratch_bytes > 0)
@@ -102,12 +108,12 @@ unsafe fn execute(
     for (launch, (pipeline, buffers)) in plan.launches.iter().zip(&prepared) {
         encoder.set_compute_pipeline_state(pipeline);
         encoder.set_bytes(0, &launch.params);
-        // candle puts barriers between dispatches by what they declare, so whatever a kernel may
-        // write is an output.
-        for ((slot, argument), &buffer) in (1..).zip(&launch.buffers).zip(buffers) {
+        // candle puts barriers between dispatches according to the inputs and outputs that they
+        // declare, so every buffer that a kernel may write is declared as an output.
+        for ((index, argument), &buffer) in (1..).zip(&launch.buffers).zip(buffers) {
             match argument {
-                Buffer::Input(_) => encoder.set_input_buffer(slot, Some(buffer), 0),
-                _ => encoder.set_output_buffer(slot, Some(buffer), 0),
+                Buffer::Input(_) => encoder.set_input_buffer(index, Some(buffer), 0),
+                _ => encoder.set_output_buffer(index, Some(buffer), 0),
             }
         }
         let size = |width| MTLSize { width, height: 1, depth: 1 };
@@ -116,13 +122,15 @@ unsafe fn execute(
     Ok(())
 }
 
+/// What has been compiled for one GPU: libraries by module name, and pipelines by kernel name.
 #[derive(Default)]
 struct Compiled {
     libraries: BTreeMap<&'static str, Library>,
     pipelines: BTreeMap<&'static str, ComputePipeline>,
 }
 
-/// A module is compiled when a GPU first needs it, and a kernel's pipeline made once.
+/// Returns the pipeline of a kernel. Each GPU compiles a module when it first needs one of its
+/// kernels, and makes each pipeline once.
 fn pipeline(device: &MetalDevice, entry: &Entry) -> Result<ComputePipeline> {
     static BY_GPU: Mutex<BTreeMap<u64, Compiled>> = Mutex::new(BTreeMap::new());
     let gpu = device.device();
@@ -151,7 +159,8 @@ fn pipeline(device: &MetalDevice, entry: &Entry) -> Result<ComputePipeline> {
     Ok(pipeline)
 }
 
-/// Both faster modes may reorder arithmetic, and the default one assumes away NaN and infinity.
+/// Compile options that turn fast math off. Both of Metal's faster modes may reorder arithmetic,
+/// and the default mode assumes that there is no NaN or infinity.
 fn safe_math() -> objc2::rc::Retained<MTLCompileOptions> {
     let options = MTLCompileOptions::new();
     if objc2::available!(macos = 15.0, ios = 18.0) {

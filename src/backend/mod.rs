@@ -35,11 +35,12 @@ pub(crate) use thread_order::ThreadOrder;
 
 /// Whether the CPU kernels serve `device`.
 ///
-/// There an operator writes its outputs one call at a time: candle's own operators lock two inputs in
-/// any order, which can deadlock with a call that holds both for writing. On a GPU, one launch for all
-/// outputs is worth that limit.
+/// On such a device, an operator with several outputs writes each in a call of its own. candle's
+/// operators lock two inputs in any order, which can deadlock with a call that holds both for
+/// writing. On a GPU that risk is accepted, so that one launch can write all outputs.
 pub(crate) fn runs_on_host(device: &Device) -> bool {
-    // The stand-in for Metal runs on host tensors, and leaves only the scalar kernels as its reference.
+    // The tests' stand-in for Metal runs on host tensors. It serves every instruction set but the
+    // scalar one, whose CPU kernels remain as its reference.
     device.is_cpu() && !(cfg!(metal_stand_in) && InstructionSet::active() != InstructionSet::Scalar)
 }
 
@@ -56,25 +57,31 @@ pub(crate) fn target(device: &Device) -> Result<Option<gpu::Target>> {
     }
 }
 
-/// The elements of a tensor of one dimension, once all work that leads to them has succeeded.
+/// Copies a tensor of one dimension to the host. It fails if any work that leads to the tensor has
+/// failed.
 pub(crate) fn read_back<T: WithDType>(tensor: &Tensor) -> Result<Vec<T>> {
-    // candle's read-back checks only Metal's last command buffer, and this checks them all.
+    // candle's read-back checks only Metal's last command buffer for errors, while `synchronize`
+    // checks them all.
     if tensor.device().is_metal() {
         tensor.device().synchronize()?;
     }
     tensor.to_vec1()
 }
 
-/// A checked call: everything that its kernels need beside the tensors.
+/// A call whose arguments have been checked. It holds everything that its kernels need except the
+/// tensors.
 ///
 /// # Safety
-/// A GPU runs the plan unchecked. Given operands that meet the operator's documented conditions, its
-/// kernels must stay inside their views, and write only outputs.
+/// A GPU runs the plan without bounds checks. Given operands that meet the operator's documented
+/// conditions, the planned kernels must stay inside the operands' views, and must write no operand
+/// but the outputs.
 pub(crate) unsafe trait Operator {
     fn name(&self) -> &'static str;
 
+    /// Runs the CPU kernel.
+    ///
     /// # Safety
-    /// The operands are what [`write()`] or [`allocate`] requires.
+    /// The operands meet the safety conditions of [`write()`] or [`allocate`].
     unsafe fn cpu(&self, outputs: &[cpu::Output<'_>], inputs: &[cpu::Input<'_>]) -> Result<()>;
 
     /// Adds the launches for CUDA or Metal to `plan`, with operands as for [`Self::cpu`].
@@ -89,7 +96,8 @@ pub(crate) unsafe trait Operator {
         inputs: &[gpu::View<'_>],
     ) -> Result<()>;
 
-    /// Where the call finds the temporary buffers of an earlier one, and leaves its own.
+    /// The place where this call finds the temporary buffers of an earlier call, and leaves its own
+    /// for the next. With `None`, every call allocates and frees them.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA keeps any"))]
     fn spare(&self) -> Option<&Spare> {
         None
@@ -102,7 +110,7 @@ pub(crate) unsafe trait Operator {
 /// When a kernel returns `Ok`, it has written every element of its first output, and read none before
 /// writing it.
 pub(crate) unsafe trait Allocating: Operator {
-    /// The shape and dtype of the result, from those of the first input.
+    /// Returns the shape and dtype of the result, given those of the first input.
     fn result(&self, shape: &Shape, dtype: DType) -> (Shape, DType) {
         (shape.clone(), dtype)
     }

@@ -1,4 +1,7 @@
 //! Takes the place of `cuda/graph.rs` in a build without CUDA, where no step is ever captured.
+//!
+//! The items are documented in that file. Here the types have no values, so their methods cannot be
+//! reached.
 
 use candle_core::{Device, Error, Result, Tensor};
 
@@ -10,7 +13,7 @@ impl KeptUploads {
     }
 }
 
-/// The real type keeps uploads until it is dropped, so callers drop it by name.
+/// Callers end the real type's effect with an explicit `drop`, so this type implements `Drop` too.
 impl Drop for KeptUploads {
     fn drop(&mut self) {}
 }

@@ -6,8 +6,9 @@ use std::sync::{Mutex, PoisonError};
 #[cfg(feature = "cuda")]
 use super::cuda::Temporaries;
 
-/// The table and scratch of a call on CUDA, for the next call to use again. It is empty elsewhere: Metal
-/// pools its buffers, and each CPU thread keeps its own.
+/// Holds the upload table and scratch memory of a call on CUDA, for the next call to reuse. On
+/// other back ends it stays empty: Metal pools its buffers, and each CPU thread keeps its own
+/// scratch.
 #[derive(Default)]
 pub(crate) struct Spare {
     #[cfg(feature = "cuda")]
@@ -23,6 +24,7 @@ impl Spare {
         let _ = other;
     }
 
+    /// Stores `new`, and returns the buffers that were held before.
     #[cfg(feature = "cuda")]
     pub(super) fn replace(&self, new: Option<Temporaries>) -> Option<Temporaries> {
         std::mem::replace(&mut self.temporaries.lock().unwrap_or_else(PoisonError::into_inner), new)

@@ -1,4 +1,4 @@
-//! Orders the threads that take turns with some memory on a GPU.
+//! Orders the GPU work of threads that use the same memory one after another.
 
 use std::thread::{self, ThreadId};
 
@@ -7,12 +7,14 @@ use candle_core::{Device, Result};
 #[cfg(feature = "cuda")]
 use super::cuda::Handover;
 
-/// Under `Device::new_cuda` each thread has a stream of its own, and nothing orders them. So each thread
-/// marks the end of its work, and the stream of a thread that takes over waits for that mark. Every other
-/// device has one queue for all threads.
+/// Makes the GPU work of a thread wait for that of the thread that last used some memory.
 ///
-/// Memory is freed in the order of the freeing thread's stream, so dropping this takes over too. Declare it
-/// before the fields that hold the memory.
+/// Under `Device::new_cuda` each thread has a stream of its own, and nothing orders those streams.
+/// So each thread marks the end of its work, and the stream of a thread that takes over waits for
+/// that mark. Every other device has one queue for all threads, and needs no marks.
+///
+/// Memory is freed in the order of the freeing thread's stream, so dropping this value takes over
+/// too. Declare it before the fields that hold the memory, so that it is dropped first.
 #[derive(Debug)]
 pub(crate) struct ThreadOrder {
     last_thread: ThreadId,
@@ -30,11 +32,12 @@ impl ThreadOrder {
         })
     }
 
+    /// Whether this thread is the last that took over, or made this value if none has.
     pub(crate) fn is_on_its_thread(&self) -> bool {
         self.last_thread == thread::current().id()
     }
 
-    /// Orders this thread's next work after all that has been marked.
+    /// Makes this thread's next GPU work wait for all work that has been marked.
     pub(crate) fn take_over(&mut self) -> Result<()> {
         if !self.is_on_its_thread() {
             #[cfg(feature = "cuda")]
@@ -53,7 +56,7 @@ impl ThreadOrder {
 
 impl Drop for ThreadOrder {
     fn drop(&mut self) {
-        // A device that has failed runs nothing more.
+        // An error can be ignored, because a device that has failed runs nothing more.
         _ = self.take_over();
     }
 }

@@ -1,11 +1,13 @@
-//! Which steps a graph is trusted for.
+//! Decides for which steps a graph is trusted without a check.
 //!
-//! A replay that agrees with the pass shows only that the graph has not baked in those inputs that differ
-//! from the captured step's. An input that has never differed is still in doubt.
+//! A pass may bake a host value, such as a position, into its graph. A *check* runs both the replay
+//! and the pass, and compares their logits. If they agree, that clears only the inputs that differ
+//! from the captured step's. An input that has never differed is still in doubt, so the graph is
+//! trusted only while that input keeps its captured value.
 
 use crate::kv_cache::{SequenceId, Step, StepSequence};
 
-/// What a pass might bake into its graph.
+/// The host values of a step that a pass might bake into its graph.
 #[derive(Clone, Copy)]
 pub(super) struct Inputs<'a> {
     tokens: &'a [u32],
@@ -27,10 +29,13 @@ impl<'a> Inputs<'a> {
     }
 }
 
+/// The inputs of a graph's captured step that are still in doubt.
 pub(super) struct Evidence {
-    /// The captured tokens and then positions. Each becomes `None` once a check has had another.
+    /// The captured step's tokens, followed by its positions. Each becomes `None` once a check has
+    /// passed with another value in its place.
     values: Vec<Option<u32>>,
-    /// Likewise for the captured sequences, as a whole.
+    /// The captured step's list of sequences. It becomes `None` once a check has passed with any
+    /// other list.
     sequences: Option<Vec<SequenceId>>,
 }
 
@@ -42,7 +47,8 @@ impl Evidence {
         }
     }
 
-    /// Whether a replay of these inputs needs no check.
+    /// Whether a replay of these inputs needs no check. At least one token or position must have
+    /// been cleared, and every input that is still in doubt must have its captured value.
     pub(super) fn covers(&self, inputs: Inputs<'_>) -> bool {
         let mut values = self.values.iter().zip(inputs.values());
         self.values.contains(&None)
@@ -60,6 +66,7 @@ impl Evidence {
         }
     }
 
+    /// Whether the list of sequences has been cleared, or is the captured one.
     fn has_sequences_of(&self, inputs: Inputs<'_>) -> bool {
         self.sequences.as_ref().is_none_or(|doubted| inputs.ids().eq(doubted.iter().copied()))
     }

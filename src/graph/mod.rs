@@ -48,35 +48,41 @@ use crate::kv_cache::{KvCache, Step};
 
 const DEFAULT_MAX_GRAPHS: usize = 256;
 
+/// A model's forward pass, from a step's token IDs to its logits.
 type Pass<'a> = dyn FnMut(&Tensor, &mut Step<'_>) -> Result<Tensor> + Send + 'a;
 
 /// A model's forward pass, whose decode steps on CUDA are replayed from graphs.
 ///
-/// A decode step is one in which every sequence brings one token. The first with a given number of sequences
-/// runs the pass, and then captures it. A pass can bake a host value into its graph without any error. So
-/// the next step both replays the graph and runs the pass, and the graph is trusted only if the two agree in
-/// every bit. The same check runs again when a token, a position or the list of sequences first differs from
-/// the captured one. A size whose capture or check fails runs eagerly from then on:
+/// A decode step is one in which every sequence brings one token, and its *size* is the number of
+/// sequences. The first step of each size runs the pass, and then captures it.
+///
+/// A pass can bake a host value into its graph without any error. So the next step of that size
+/// both replays the graph and runs the pass, and the graph is trusted only if the two agree in
+/// every bit. The same check runs again when a token, a position or the list of sequences first
+/// differs from the captured one. A size whose capture or check fails runs eagerly from then on:
 /// [`GraphRunner::why_eager`] says why.
 ///
 /// Graphs belong to one cache and one thread. A step of another cache, or on another thread, drops them and
 /// captures anew. See the [module's page](self) for an example.
 pub struct GraphRunner<'a> {
-    /// These are dropped before the pass, whose memory they use.
+    /// The graphs. They are declared first so that they are dropped before the pass, whose memory
+    /// they use.
     recordings: Option<Recordings>,
     pass: Box<Pass<'a>>,
     vocabulary: usize,
     max_graphs: usize,
-    /// The numbers of sequences that will never be replayed.
+    /// The sizes of step that will never be replayed, each with its reason.
     given_up: BTreeMap<usize, EagerReason>,
-    /// Whether the last decode step dropped graphs that had never been replayed.
+    /// Whether the last decode step came from another cache or thread, and so dropped graphs of
+    /// which none had been replayed. Such a step captures nothing.
     is_moving: bool,
     replayed_passes: usize,
 }
 
 impl<'a> GraphRunner<'a> {
-    /// Takes a pass from the token IDs, as U32 `[tokens]` on the cache's device, to the logits.
-    /// [`GraphRunner::forward`] refuses an ID of `vocabulary` or more.
+    /// Makes a runner for `pass`, which maps the token IDs to the logits. It gets the IDs as a U32
+    /// tensor `[tokens]` on the cache's device. [`GraphRunner::forward`] refuses an ID of
+    /// `vocabulary` or more.
     ///
     /// # Safety
     /// A graph keeps the address of everything that the pass touched. On CUDA, the caller promises:
@@ -91,10 +97,11 @@ impl<'a> GraphRunner<'a> {
     /// - Under `Device::new_cuda_with_stream`, no other thread uses that device, or drops one of its
     ///   tensors, during a call of this runner. Its work would be captured too.
     ///
-    /// Two more conditions are no matter of safety, but of right results. The pass may run several times for
-    /// one step, and for made-up steps, so it must have no state of its own to advance. And it should take all
-    /// that changes between decode steps from tensors: the checks cannot find a host value that only changes
-    /// late, such as a branch on a sequence's length.
+    /// Two more conditions are needed for right results, though not for safety. The pass may run
+    /// several times for one step, and for made-up steps, so it must have no state of its own to
+    /// advance. And it should read everything that changes between decode steps from tensors: the
+    /// checks cannot find a host value that only changes late, such as a branch on a sequence's
+    /// length.
     pub unsafe fn new(
         vocabulary: usize,
         pass: impl FnMut(&Tensor, &mut Step<'_>) -> Result<Tensor> + Send + 'a,
@@ -110,8 +117,9 @@ impl<'a> GraphRunner<'a> {
         }
     }
 
-    /// Sets how many graphs there may be, in place of 256. Steps of further sizes run eagerly, and with 0
-    /// all do. A graph takes up to about 2 MB. If there are more already, all are dropped.
+    /// Sets the maximum number of graphs, which is 256 by default. Once it is reached, steps of
+    /// further sizes run eagerly, and with 0 all steps do. A graph takes up to about 2 MB. If the
+    /// runner already has more graphs than this, it drops them all.
     #[must_use]
     pub fn max_graphs(mut self, graphs: usize) -> Self {
         self.recordings.take_if(|recordings| recordings.len() > graphs);
@@ -119,7 +127,8 @@ impl<'a> GraphRunner<'a> {
         self
     }
 
-    /// The pass's logits for a step, whose tokens have these IDs. Commit or drop the step as usual.
+    /// Returns the pass's logits for `step`, whose tokens have the IDs `tokens`. Afterwards, commit
+    /// or drop the step as usual.
     ///
     /// The returned tensor is the pass's own result, or a copy of a replay's. No later replay changes it.
     ///
@@ -140,7 +149,8 @@ impl<'a> GraphRunner<'a> {
     /// Captures the graph for this many sequences now, which takes a pass and some milliseconds, so that no
     /// request waits for it. Real steps still check it. Off CUDA, this does nothing.
     ///
-    /// It decodes a token of as many new sequences, and leaves the cache as it was.
+    /// The capture decodes one token for each of `sequences` temporary sequences, and leaves the
+    /// cache as it was.
     ///
     /// # Errors
     /// If the cache has no room for those sequences, or the pass fails. A failed capture is no error:
@@ -167,8 +177,8 @@ impl<'a> GraphRunner<'a> {
         decoded
     }
 
-    /// Why decode steps of this many sequences are not replayed on CUDA, if anything is known to keep them
-    /// from it.
+    /// Returns the reason why decode steps of this many sequences are not replayed on CUDA, or
+    /// `None` if no obstacle is known.
     pub fn why_eager(&self, sequences: usize) -> Option<EagerReason> {
         let graphs = self.recordings.as_ref().map_or(0, Recordings::len);
         let has_graph =
@@ -185,11 +195,14 @@ impl<'a> GraphRunner<'a> {
         self.replayed_passes
     }
 
-    /// `is_real` is false for a made-up step.
+    /// Serves a step from the recordings if it may be replayed, and otherwise runs the pass.
+    /// `is_real` is false for the made-up step of [`GraphRunner::capture`].
     fn run(&mut self, tokens: &[u32], step: &mut Step<'_>, is_real: bool) -> Result<Tensor> {
         let is_cuda_decode = step.device().is_cuda() && step.is_fresh_decode();
         if is_cuda_decode {
-            // A runner that moves at every step would only ever capture.
+            // Graphs of another cache or thread are dropped. If none of them was ever replayed,
+            // this step runs eagerly: a runner that moves at every step would otherwise capture
+            // each time, and never replay.
             let left_behind = self.recordings.take_if(|recordings| !recordings.serve(step));
             self.is_moving = is_real && left_behind.is_some_and(|graphs| !graphs.have_replayed());
             if self.recordings.is_none() {
@@ -200,7 +213,8 @@ impl<'a> GraphRunner<'a> {
         let Some(recordings) = self.recordings.as_mut().filter(|_| may_replay) else {
             return (self.pass)(&step.list(tokens.to_vec())?, step);
         };
-        // SAFETY: the promises of `new`. The recordings serve this step, and only ever saw this pass.
+        // SAFETY: the caller of `new` vouched for the pass, which is the only one that these
+        // recordings have seen. Recordings that do not serve this step were replaced above.
         let (logits, outcome) = unsafe { recordings.run(&mut self.pass, tokens, step, is_real) }?;
         match outcome {
             Outcome::Replayed => self.replayed_passes += 1,

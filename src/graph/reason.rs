@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-/// Why [`GraphRunner`](super::GraphRunner) runs the decode steps of some size eagerly. Their results are
-/// right all the same. It displays as one line for a log.
+/// Why [`GraphRunner`](super::GraphRunner) runs the decode steps of some size eagerly. Their
+/// results are still right. A reason displays as one line, for a log.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EagerReason {
@@ -12,29 +12,30 @@ pub enum EagerReason {
     /// The pass makes a call whose result depends on the sequences' lengths or pages.
     #[non_exhaustive]
     HostCall {
-        /// Its name, such as `Step::page_table`.
+        /// The name of the call, such as `Step::page_table`.
         call: &'static str,
     },
-    /// The pass uses a [`QuantizedLinear`](crate::nn::QuantizedLinear). On a GPU that is candle's kernels,
-    /// whose scratch memory can move.
+    /// The pass uses a [`QuantizedLinear`](crate::nn::QuantizedLinear). On a GPU that layer runs
+    /// candle's kernels, whose scratch memory can move.
     QuantizedLinear,
     /// The pass could not be captured or replayed, for example because it reads a tensor back.
     #[non_exhaustive]
     CaptureFailed {
-        /// What the pass, candle or the driver said.
+        /// The first line of the error from the pass, candle or the driver.
         error: String,
     },
     /// A replay gave other logits than the pass. Most likely the pass makes a tensor from host values that
     /// change from step to step.
     ReplayDiffered,
-    /// Decode steps change their cache or thread before any graph is replayed. This ends when two in a row
-    /// have the same. Give each cache a runner, and keep it on one thread.
+    /// Decode steps change their cache or thread before any graph is replayed. This ends when two
+    /// steps in a row have the same cache and thread. Give each cache a runner, and keep it on one
+    /// thread.
     KeepsMoving,
 }
 
 impl EagerReason {
     pub(super) fn failed(error: &candle_core::Error) -> Self {
-        // candle appends a backtrace under `RUST_BACKTRACE`.
+        // Only the first line is kept, because candle appends a backtrace under `RUST_BACKTRACE`.
         Self::CaptureFailed {
             error: error.to_string().lines().next().unwrap_or_default().to_owned(),
         }

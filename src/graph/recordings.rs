@@ -1,4 +1,9 @@
-//! The graphs of one cache on one thread, and the memory at whose addresses they read and write.
+//! The graphs of one cache on one thread, and the buffers that they read and write at fixed
+//! addresses.
+//!
+//! Every step first uploads its step table into one buffer, which all graphs read. The step is then
+//! captured if its size has no graph, replayed if the graph is trusted for its inputs, and
+//! otherwise checked: it is both replayed and run by the pass, and the logits are compared.
 
 use std::collections::BTreeMap;
 
@@ -10,40 +15,52 @@ use crate::backend::graph::{Graph, KeptUploads, discard_stored_error, upload_int
 use crate::backend::{ThreadOrder, moving_scratch};
 use crate::kv_cache::{Effects, Step};
 
-/// A megabyte, which holds 512 sequences with 150,000 pages between them.
-const MIN_TABLE_WORDS: usize = 1 << 18;
+/// The minimum length of the step table's buffer, in u32 values. This is a megabyte, which holds
+/// 512 sequences with 150,000 pages between them.
+const MIN_STEP_TABLE_LEN: usize = 1 << 18;
 
+/// How a step's logits were computed.
 pub(super) enum Outcome {
+    /// A replay alone served the step.
     Replayed,
+    /// The pass ran, and later steps of this size may still be replayed.
     RanThePass,
     /// The pass ran, and this size will never be replayed.
     GaveUp(EagerReason),
 }
 
+/// The graph for decode steps of one size.
 struct Recording {
     graph: Graph,
     /// The graph's last node copies the logits to this view.
     logits: Tensor,
+    /// What the captured pass did with its step on the host, which a replay has to stand in for.
     effects: Effects,
-    /// A graph that was captured with a made-up step has none until its first check. That step's inputs say
-    /// nothing about the host values that the pass saw.
+    /// The inputs for which the graph is trusted. A graph that was captured with a made-up step has
+    /// no evidence until its first check, because that step's inputs say nothing about the host
+    /// values that the pass saw.
     evidence: Option<Evidence>,
 }
 
 pub(super) struct Recordings {
-    /// candle keeps the uploads that a graph uses for each thread, and frees them when it ends.
+    /// The thread to which the graphs belong. candle keeps the small uploads that a graph uses
+    /// separately for each thread, and frees them when that thread ends.
     thread: ThreadOrder,
-    /// While a step of this cache exists, so do the pages whose addresses the graphs hold.
+    /// The ID of the cache to which the graphs belong. While a step of that cache exists, so do the
+    /// pages whose addresses the graphs hold.
     cache: TensorId,
+    /// The recording for each number of sequences.
     by_sequences: BTreeMap<usize, Recording>,
-    /// Every graph reads its step from here.
-    table: Option<Tensor>,
-    /// New graphs write their logits to the start of this. Earlier ones may keep a smaller one.
+    /// The buffer from which every graph reads its step table.
+    step_table: Option<Tensor>,
+    /// The buffer at whose start new graphs write their logits. Earlier graphs may keep a smaller
+    /// buffer of their own alive.
     logits: Option<Tensor>,
+    /// Whether any step has been served by a replay alone.
     have_replayed: bool,
 }
 
-/// The pass, with the IDs that the step's table holds.
+/// Runs the pass on the token IDs that the uploaded step table holds.
 fn run_pass(pass: &mut Pass<'_>, step: &mut Step<'_>) -> Result<Tensor> {
     pass(&step.uploaded_ids()?, step)
 }
@@ -57,12 +74,15 @@ fn have_the_same_bits(a: &Tensor, b: &Tensor) -> Result<bool> {
 }
 
 impl Recording {
-    /// A copy of the logits.
+    /// Launches the graph, and returns a copy of its logits.
     ///
     /// # Safety
-    /// As [`Recordings::run`], and the table holds a step of this recording's size that its effects allow.
+    /// The conditions of [`Recordings::run`] hold. The step table holds a step of this recording's
+    /// size, which its effects allow.
     unsafe fn replay(&self) -> Result<Tensor> {
-        // SAFETY: the caller's promise covers the pass's memory, the cache and the table. This holds the rest.
+        // SAFETY: the caller guarantees that this is the capturing thread, and that the pass's
+        // memory, the cache and the step table are alive. This recording owns the rest of what the
+        // graph touches.
         unsafe { self.graph.launch() }?;
         self.logits.force_contiguous()
     }
@@ -74,12 +94,13 @@ impl Recordings {
             thread: ThreadOrder::new(step.device())?,
             cache: step.cache_id(),
             by_sequences: BTreeMap::new(),
-            table: None,
+            step_table: None,
             logits: None,
             have_replayed: false,
         })
     }
 
+    /// Whether the graphs belong to this step's cache and to the calling thread.
     pub(super) fn serve(&self, step: &Step<'_>) -> bool {
         self.cache == step.cache_id() && self.thread.is_on_its_thread()
     }
@@ -96,8 +117,9 @@ impl Recordings {
         self.by_sequences.contains_key(&sequences)
     }
 
-    /// The logits of a fresh decode step, by a capture, a check or a replay. `tokens` has an ID for each of
-    /// its tokens, and `is_real` is false if the step is made up.
+    /// Computes the logits of a decode step to which nothing has been appended yet, by a capture, a
+    /// check or a replay. `tokens` has an ID for each of its tokens, and `is_real` is false if the
+    /// step is made up.
     ///
     /// # Safety
     /// These recordings [serve](Self::serve) the step. The pass is the same at every call, and keeps the
@@ -109,14 +131,16 @@ impl Recordings {
         step: &mut Step<'_>,
         is_real: bool,
     ) -> Result<(Tensor, Outcome)> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `upload_and_run` has the conditions of this method, and gets the same arguments.
         let outcome = unsafe { self.upload_and_run(pass, tokens, step, is_real) };
         self.thread.mark();
         outcome
     }
 
+    /// Does the work of [`Self::run`], which marks the stream however this returns.
+    ///
     /// # Safety
-    /// As [`Self::run`].
+    /// The conditions are those of [`Self::run`].
     unsafe fn upload_and_run(
         &mut self,
         pass: &mut Pass<'_>,
@@ -125,26 +149,31 @@ impl Recordings {
         is_real: bool,
     ) -> Result<(Tensor, Outcome)> {
         let device = step.device().clone();
-        // SAFETY: the table is private. Only a step of this cache overwrites it, and there is one at a time.
-        unsafe { step.upload_table(tokens, |words| self.upload(words, &device)) }?;
+        // SAFETY: `upload` returns a whole U32 tensor that starts with the values. That buffer is
+        // private: only a step of this cache overwrites it, and a cache has one step at a time.
+        unsafe { step.upload_table(tokens, |values| self.upload(values, &device)) }?;
         let Some(recording) = self.by_sequences.get_mut(&tokens.len()) else {
-            // SAFETY: the caller's promise.
+            // SAFETY: `capture` has the conditions of this method, and gets the same arguments.
             return unsafe { self.capture(pass, tokens, step, is_real) };
         };
         if !recording.effects.allows(step) {
-            // The pass gives its own refusal.
+            // The pass would refuse this step, so it is run to give its own error.
             return Ok((run_pass(pass, step)?, Outcome::RanThePass));
         }
-        // SAFETY: the caller's promise, and the table now holds this step.
+        // SAFETY: the caller guarantees the conditions of `run`. The step table now holds this
+        // step, which has the recording's size and which its effects allow.
         let replayed = unsafe { recording.replay() };
-        if recording.evidence.as_ref().is_some_and(|known| known.covers(Inputs::of(tokens, step))) {
+        let is_trusted =
+            recording.evidence.as_ref().is_some_and(|known| known.covers(Inputs::of(tokens, step)));
+        if is_trusted {
             let logits = replayed?;
             step.note_replay(&recording.effects)?;
             self.have_replayed = true;
             return Ok((logits, Outcome::Replayed));
         }
 
-        // The pass runs last, so that its keys and values are those that stay in the cache.
+        // The replay is checked against the pass. The pass runs last, so that its keys and values
+        // are those that stay in the cache.
         let logits = run_pass(pass, step)?;
         let reason = match replayed.and_then(|replayed| have_the_same_bits(&replayed, &logits)) {
             Ok(true) => {
@@ -162,18 +191,19 @@ impl Recordings {
         Ok((logits, Outcome::GaveUp(reason)))
     }
 
-    /// Returns the table. If it has to grow, every graph goes, since each has the old one's address.
-    fn upload(&mut self, words: &[u32], device: &Device) -> Result<Tensor> {
-        let table = match &self.table {
-            Some(table) if table.elem_count() >= words.len() => table,
+    /// Uploads a step table, and returns the buffer that holds it. If the buffer has to grow, every
+    /// graph is dropped, since each has the old buffer's address.
+    fn upload(&mut self, values: &[u32], device: &Device) -> Result<Tensor> {
+        let table = match &self.step_table {
+            Some(table) if table.elem_count() >= values.len() => table,
             _ => {
-                let room = (2 * words.len()).max(MIN_TABLE_WORDS);
+                let room = (2 * values.len()).max(MIN_STEP_TABLE_LEN);
                 let table = Tensor::zeros(room, DType::U32, device)?;
                 self.by_sequences.clear();
-                self.table.insert(table)
+                self.step_table.insert(table)
             }
         };
-        upload_into(table, words)?;
+        upload_into(table, values)?;
         Ok(table.clone())
     }
 
@@ -187,10 +217,11 @@ impl Recordings {
         self.logits.insert(room).narrow(0, 0, len)?.reshape(logits.shape())
     }
 
-    /// Runs the pass for the step's logits, which also loads its kernels and uploads, and then captures it.
+    /// Runs the pass to get the step's logits, and then captures it. The first execution also loads
+    /// the kernels and makes the small uploads, which a capture could not do.
     ///
     /// # Safety
-    /// As [`Self::run`].
+    /// The conditions are those of [`Self::run`].
     unsafe fn capture(
         &mut self,
         pass: &mut Pass<'_>,
@@ -215,7 +246,8 @@ impl Recordings {
                 room.flatten_all()?.slice_set(&logits.flatten_all()?.contiguous()?, 0, 0)
             };
             store(&logits)?;
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller of `GraphRunner::new` guarantees that the device has no second
+            // stream, and that no other thread uses this stream meanwhile.
             let graph = step.without_growing(|step| unsafe {
                 Graph::capture(&device, &uploads, || store(&run_pass(pass, step)?))
             })?;
@@ -233,8 +265,9 @@ impl Recordings {
             },
             Err(error) => EagerReason::failed(&error),
         };
-        // A pass that stashes its latest tensor now holds one of the graph's, which never came to exist.
-        // Dropping that is an error, so the pass drops it here and not in a later step.
+        // A pass that stashes its latest tensor now holds one from the capture, whose memory was
+        // never allocated. Dropping that tensor is an error. So the pass runs once more, to drop it
+        // here, where the error is discarded, and not in a later step.
         _ = run_pass(pass, step);
         discard_stored_error(&device);
         Ok((logits, Outcome::GaveUp(reason)))

@@ -20,7 +20,7 @@ pub(crate) fn extent(layout: &Layout) -> Option<usize> {
     })
 }
 
-/// A place in a cache whose layers are `[pages, .., page_size, head_dim]`.
+/// The page and slot of one token, in a cache whose layers are `[pages, .., page_size, head_dim]`.
 /// In a dense cache a sequence is one page, and a slot is a position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place {
@@ -28,22 +28,26 @@ pub(crate) struct Place {
     pub(crate) slot: usize,
 }
 
-/// A sequence's pages in one layer, from its page of index `first` on. A window has freed the earlier ones.
+/// The pages that a sequence still holds in one layer. A sliding window may have freed its earliest
+/// pages.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct HeldPages<'a> {
+    /// The index of `pages[0]` among all of the sequence's pages, counting the freed ones.
     pub(crate) first: usize,
     pub(crate) pages: &'a [u32],
 }
 
 impl HeldPages<'_> {
-    /// Where the sequence's token at `slot` lies.
+    /// Finds the page and the slot within it, for a `slot` that is counted along the sequence's
+    /// pages.
     #[inline(always)]
     pub(crate) fn place(self, page_size: usize, slot: usize) -> Place {
         Place { page: self.pages[slot / page_size - self.first] as usize, slot: slot % page_size }
     }
 }
 
-/// A view as `[outer, heads, tokens, head_dim]`: one half of a cache, or new rows for it.
+/// A view as `[outer, heads, tokens, head_dim]`, with strides and start in elements. It is either
+/// the keys or the values of a cache, where `outer` counts pages, or new rows to be written there.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Heads {
     pub(crate) dims: [usize; 4],
@@ -52,7 +56,8 @@ pub(crate) struct Heads {
 }
 
 impl Heads {
-    /// `layout` has those four dimensions, or lacks `tokens`, which then is 1.
+    /// `layout` has those four dimensions, or is `[outer, heads, head_dim]`, which counts as one
+    /// token.
     pub(crate) fn new(layout: &Layout) -> Self {
         let (dims, strides) = match (layout.dims(), layout.stride()) {
             (&[n, h, d], &[ns, hs, ds]) => ([n, h, 1, d], [ns, hs, d, ds]),
@@ -62,7 +67,8 @@ impl Heads {
         Self::from_parts(dims, strides, layout.start_offset())
     }
 
-    /// Nothing bounds the stride of a dimension of one, so it is replaced by a harmless one.
+    /// Replaces the stride of each dimension of size 1 by a harmless one, because the size of the
+    /// storage puts no bound on such a stride.
     fn from_parts(dims: [usize; 4], strides: [usize; 4], start: usize) -> Self {
         let harmless = [0, 0, dims[3], 1];
         let strides =
@@ -79,14 +85,14 @@ impl Heads {
             .map(|at| Self::from_parts([p, h, s, d], [ps, hs, ss, ds], layer.start_offset() + at))
     }
 
-    /// The offset of one head's row.
+    /// The offset in the storage, in elements, of the row that `head` has at `place`.
     #[inline(always)]
     pub(crate) fn offset(&self, place: Place, head: usize) -> usize {
         let [page_stride, head_stride, slot_stride, _] = self.strides;
         self.start + place.page * page_stride + head * head_stride + place.slot * slot_stride
     }
 
-    /// Whether `count` slots from `place` on exist.
+    /// Whether the page of `place` exists, and has `count` slots from `place` on.
     pub(crate) fn holds(&self, place: Place, count: usize) -> bool {
         place.page < self.dims[0]
             && place.slot <= self.dims[2]

@@ -5,8 +5,9 @@
 
 use candle_core::Layout;
 
-/// The search is exponential for adversarial strides. Views that candle can make take a few steps.
-const SEARCH_STEPS: usize = 4096;
+/// After this many steps the search gives up and reports an overlap. It would take exponential time
+/// for adversarial strides, while the views that candle can make take a few steps.
+const MAX_SEARCH_STEPS: usize = 4096;
 
 /// Whether each index reaches the same element through both layouts.
 pub(crate) fn same_elements(a: &Layout, b: &Layout) -> bool {
@@ -16,7 +17,8 @@ pub(crate) fn same_elements(a: &Layout, b: &Layout) -> bool {
         && axes.all(|(&dim, (a_stride, b_stride))| dim == 1 || a_stride == b_stride)
 }
 
-/// False only if no element belongs to both layouts.
+/// Whether the layouts may share an element. `false` is certain, while `true` can also mean that an
+/// extent overflowed or that the search gave up.
 pub(crate) fn may_overlap(a: &Layout, b: &Layout) -> bool {
     match (super::extent(a), super::extent(b)) {
         (Some(a_end), Some(b_end)) if a_end <= b.start_offset() || b_end <= a.start_offset() => {
@@ -25,44 +27,48 @@ pub(crate) fn may_overlap(a: &Layout, b: &Layout) -> bool {
         (Some(_), Some(_)) => {}
         _ => return true,
     }
-    // The views meet if `sum(index_a * stride_a) - sum(index_b * stride_b)` can equal the distance
-    // between their starts. Axes of one stride merge into one term.
+    // The views share an element if `sum(index_a * stride_a) - sum(index_b * stride_b)` can equal
+    // the distance between their starts. Axes with equal strides merge into one term of that sum,
+    // and the terms are kept sorted by falling stride.
     let mut terms: Vec<Term> = Vec::new();
     for (layout, sign) in [(a, 1), (b, -1)] {
         for (&dim, &stride) in layout.dims().iter().zip(layout.stride()) {
             if dim == 1 || stride == 0 {
                 continue;
             }
-            let (stride, reach) = (stride as i128, sign * (dim as i128 - 1));
+            let stride = stride as i128;
+            let reach = sign * (dim as i128 - 1);
             let at = terms.partition_point(|term| term.stride > stride);
             if terms.get(at).is_none_or(|term| term.stride != stride) {
-                terms.insert(at, Term { stride, least: 0, most: 0 });
+                terms.insert(at, Term { stride, min_factor: 0, max_factor: 0 });
             }
-            terms[at].least += reach.min(0);
-            terms[at].most += reach.max(0);
+            terms[at].min_factor += reach.min(0);
+            terms[at].max_factor += reach.max(0);
         }
     }
     let distance = b.start_offset() as i128 - a.start_offset() as i128;
-    may_sum_to(&terms, distance, &mut { SEARCH_STEPS })
+    may_sum_to(&terms, distance, &mut { MAX_SEARCH_STEPS })
 }
 
-/// `stride` times any factor from `least` to `most`.
+/// One term of the sum: `stride` times any integer from `min_factor` to `max_factor`.
 struct Term {
     stride: i128,
-    least: i128,
-    most: i128,
+    min_factor: i128,
+    max_factor: i128,
 }
 
-/// Terms come largest stride first, which leaves few factors to try for each.
+/// Whether some choice of factors makes the terms add up to `target`, or the steps run out. The
+/// terms come largest stride first, which leaves few factors to try for each.
 fn may_sum_to(terms: &[Term], target: i128, steps_left: &mut usize) -> bool {
     let Some((term, rest)) = terms.split_first() else {
         return target == 0;
     };
-    let rest_least: i128 = rest.iter().map(|term| term.least * term.stride).sum();
-    let rest_most: i128 = rest.iter().map(|term| term.most * term.stride).sum();
-    let first = -(rest_most - target).div_euclid(term.stride);
-    let last = (target - rest_least).div_euclid(term.stride);
-    (first.max(term.least)..=last.min(term.most)).any(|factor| {
+    let rest_min: i128 = rest.iter().map(|term| term.min_factor * term.stride).sum();
+    let rest_max: i128 = rest.iter().map(|term| term.max_factor * term.stride).sum();
+    // Only the factors from `first` to `last` leave a remainder that the other terms can reach.
+    let first = -(rest_max - target).div_euclid(term.stride);
+    let last = (target - rest_min).div_euclid(term.stride);
+    (first.max(term.min_factor)..=last.min(term.max_factor)).any(|factor| {
         *steps_left = steps_left.saturating_sub(1);
         *steps_left == 0 || may_sum_to(rest, target - factor * term.stride, steps_left)
     })

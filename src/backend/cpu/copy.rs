@@ -5,8 +5,8 @@ use std::ptr;
 /// Copies `len` elements of `size` bytes. `strides` are those of `from` and `to`, in elements.
 ///
 /// # Safety
-/// The elements of `from` are readable and those of `to` writable. They are apart, and no other
-/// thread writes the former or touches the latter.
+/// The elements of `from` are readable and those of `to` are writable. The two do not overlap. No
+/// other thread writes the elements of `from`, or reads or writes those of `to`.
 #[inline(always)]
 pub(crate) unsafe fn copy_elements(
     from: *const u8,
@@ -15,9 +15,10 @@ pub(crate) unsafe fn copy_elements(
     len: usize,
     size: usize,
 ) {
-    let each = |size: usize| {
+    let copy_each = |size: usize| {
         for i in 0..len {
-            // SAFETY: element `i` of each side, which the caller promises.
+            // SAFETY: `i` is below `len`, so the caller guarantees that element `i` is readable in
+            // `from` and writable in `to`, and that the two do not overlap.
             unsafe {
                 ptr::copy_nonoverlapping(
                     from.add(i * strides.0 * size),
@@ -28,25 +29,29 @@ pub(crate) unsafe fn copy_elements(
         }
     };
     match size {
-        // SAFETY: the caller's elements adjoin.
+        // SAFETY: with strides of 1, the elements that the caller vouches for are exactly
+        // `len * size` contiguous bytes on each side.
         _ if strides == (1, 1) => unsafe { ptr::copy_nonoverlapping(from, to, len * size) },
-        // A constant size makes each copy one move, in place of a call.
-        1 => each(1),
-        2 => each(2),
-        4 => each(4),
-        _ => each(size),
+        // With a constant size, each element is copied by one move instead of a call to `memcpy`.
+        1 => copy_each(1),
+        2 => copy_each(2),
+        4 => copy_each(4),
+        _ => copy_each(size),
     }
 }
 
-/// Exchanges two rows of `len` elements of `size` bytes, which lie `stride` elements apart.
+/// Exchanges two rows of `len` elements of `size` bytes. In both, the elements lie `stride`
+/// elements apart.
 ///
 /// # Safety
-/// Both rows are readable and writable. They are apart, and no other thread touches them.
+/// Both rows are readable and writable. They do not overlap, and no other thread touches them.
 #[inline(always)]
 pub(crate) unsafe fn swap_elements(a: *mut u8, b: *mut u8, stride: usize, len: usize, size: usize) {
     let (pieces, bytes) = if stride == 1 { (1, len * size) } else { (len, size) };
     for at in (0..pieces).map(|piece| piece * stride * size) {
-        // SAFETY: the whole row if its elements adjoin, and else one of them.
+        // SAFETY: a piece is the whole row if its elements are contiguous, and otherwise one
+        // element. Either way it lies in the rows, which the caller guarantees to be writable and
+        // disjoint.
         unsafe { ptr::swap_nonoverlapping(a.add(at), b.add(at), bytes) };
     }
 }

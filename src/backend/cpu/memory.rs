@@ -1,4 +1,7 @@
-//! Operands in host memory, and allocation that fails with an error.
+//! Operands in host memory, and allocation that returns an error where candle's would abort.
+//!
+//! A CPU kernel gets its operands as [`Input`] and [`Output`] views, which have been checked to lie
+//! inside their storages.
 
 use std::borrow::Cow;
 use std::marker::PhantomData;
@@ -17,7 +20,7 @@ use crate::simd::Float;
 use crate::simd::e4m3::E4m3;
 use crate::simd::row::{Row, RowMut};
 
-/// An element of a cache.
+/// A type in which a KV cache stores its elements.
 ///
 /// # Safety
 /// A storage of the dtype `STORED_AS` holds values of this type.
@@ -42,8 +45,10 @@ pub(crate) struct View<'a, const WRITABLE: bool> {
     is_new: bool,
 }
 
+/// A view that a kernel only reads.
 pub(crate) type Input<'a> = View<'a, false>;
-/// Its layout repeats no element, and nothing outside the operator's call touches its storage.
+/// A view that a kernel writes. Its layout repeats no element, and nothing outside the operator's
+/// call touches its storage.
 pub(crate) type Output<'a> = View<'a, true>;
 
 /// An output that was allocated for this call. It is contiguous, and no input is in its storage.
@@ -57,7 +62,8 @@ impl<'a> std::ops::Deref for NewOutput<'a> {
     }
 }
 
-// SAFETY: a view only hands out pointers. Whoever follows one argues that no other thread races.
+// SAFETY: a view's safe methods hand out only raw pointers. Code that reads or writes the elements
+// is `unsafe`, and must itself rule out races with other threads.
 unsafe impl<const WRITABLE: bool> Sync for View<'_, WRITABLE> {}
 
 impl<'a, const WRITABLE: bool> View<'a, WRITABLE> {
@@ -69,6 +75,7 @@ impl<'a, const WRITABLE: bool> View<'a, WRITABLE> {
         self.memory.dtype
     }
 
+    /// Refuses a storage whose elements are not of type `T`.
     pub(crate) fn expect<T: WithDType>(&self) -> Result<()> {
         if self.dtype() == T::DTYPE { Ok(()) } else { Err(unexpected_dtype(self.dtype())) }
     }
@@ -85,7 +92,7 @@ impl Input<'_> {
     /// # Safety
     /// The input is apart from every output of the call.
     pub(crate) unsafe fn row<T: Float + WithDType>(&self, index: usize) -> Row<'_, T> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the input overlaps no output, as `rows` requires.
         unsafe { self.rows() }.get(index)
     }
 
@@ -108,7 +115,7 @@ impl Input<'_> {
         unsafe { std::slice::from_raw_parts(self.base().cast(), self.memory.len) }
     }
 
-    /// [`Self::storage`] of a cache.
+    /// Like [`Self::storage`], for the element types of a cache, which include FP8.
     ///
     /// # Safety
     /// No output of the call is in this storage.
@@ -129,13 +136,15 @@ pub(crate) struct InputRows<'a, T> {
 impl<'a, T: Float> InputRows<'a, T> {
     #[inline(always)]
     pub(crate) fn get(&self, index: usize) -> Row<'a, T> {
-        let (first, Rows { len, stride, .. }) = (self.input.base().cast::<T>(), self.rows);
+        let first = self.input.base().cast::<T>();
+        let Rows { len, stride, .. } = self.rows;
         // SAFETY: `offset` checks the index, and the layout lies inside a storage of `T`.
         unsafe { Row::from_raw(first.add(self.rows.offset(index)), len, stride) }
     }
 }
 
 impl<'a> Output<'a> {
+    /// Returns this output as a [`NewOutput`], or an error if it was not allocated for this call.
     pub(crate) fn as_new(&self) -> Result<NewOutput<'a>> {
         match self.is_new {
             true => Ok(NewOutput(Self { ..*self })),
@@ -148,11 +157,11 @@ impl<'a> Output<'a> {
         self.memory.base
     }
 
-    /// `len` elements from `start` on, of an output that fills its storage in order, as a new
-    /// tensor does.
+    /// Returns `len` elements from index `start` on. The output must fill its storage in order, as
+    /// a new tensor does.
     ///
     /// # Safety
-    /// No other thread touches them, and no input of the call is in this storage.
+    /// No other thread touches those elements, and no input of the call is in this storage.
     #[inline(always)]
     pub(crate) unsafe fn elements<T: Float + WithDType>(
         &self,
@@ -162,22 +171,24 @@ impl<'a> Output<'a> {
         assert!(
             self.dtype() == T::DTYPE && start <= self.memory.len && len <= self.memory.len - start
         );
-        // SAFETY: they lie in a storage of `T`, and the caller has them to itself.
+        // SAFETY: the assertion shows that the elements lie in a storage of `T`, and the caller
+        // guarantees exclusive access to them.
         unsafe { RowMut::from_raw(self.base().cast::<T>().add(start), len, 1) }
     }
 }
 
-/// Lends `operands` to `then` as views. Up to three, the usual number, need no allocation.
+/// Checks that each operand lies inside its storage, and lends them all to `then` as views. The
+/// first `new_count` are marked as new. Up to three operands, the usual number, need no allocation.
 #[inline]
 fn with_views<const WRITABLE: bool>(
     operands: &[Operand<'_>],
-    new: usize,
+    new_count: usize,
     then: impl FnOnce(&[View<'_, WRITABLE>]) -> Result<()>,
 ) -> Result<()> {
     operands.iter().try_for_each(|(memory, layout)| memory.check_holds(layout))?;
     let view = |index: usize| {
         let (memory, layout) = operands[index];
-        View { memory, layout, is_new: index < new }
+        View { memory, layout, is_new: index < new_count }
     };
     match operands.len() {
         1 => then(&[view(0)]),
@@ -187,6 +198,7 @@ fn with_views<const WRITABLE: bool>(
     }
 }
 
+/// The [`Memory`] of a `CpuStorage` of any dtype. `$pointer` is `as_ptr` or `as_mut_ptr`.
 macro_rules! memory_of {
     ($storage:ident, $pointer:ident) => {
         memory_of!($storage, $pointer; U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3 F6E2M3 F6E3M2 F4 F8E8M0)
@@ -218,13 +230,16 @@ impl Storage for CpuStorage {
         (shape, dtype): (&Shape, DType),
         inputs: &[Operand<'_>],
     ) -> Result<Self> {
+        // Borrowing the first input's layout saves the allocations of a new one.
         let (_, like) = inputs[0];
-        let layout = match like.start_offset() == 0 && like.is_contiguous() && like.shape() == shape
-        {
+        let is_result_layout =
+            like.start_offset() == 0 && like.is_contiguous() && like.shape() == shape;
+        let layout = match is_result_layout {
             true => Cow::Borrowed(like),
             false => Cow::Owned(Layout::contiguous(shape)),
         };
-        // SAFETY: the caller's promise about the inputs, and `layout` is contiguous from 0.
+        // SAFETY: the caller guarantees that the inputs are on loan and suit the operator, and
+        // either choice of `layout` is contiguous from offset 0.
         unsafe {
             match dtype {
                 DType::U32 => fill::<u32>(operator, &layout, inputs),
@@ -237,11 +252,12 @@ impl Storage for CpuStorage {
     unsafe fn run(_: &Device, operator: &dyn Operator, operands: Operands<'_>) -> Result<()> {
         #[cfg(metal_stand_in)]
         if !crate::backend::runs_on_host(&Device::Cpu) {
-            // SAFETY: the caller's promise.
+            // SAFETY: `execute` has the conditions of this method, and gets the same operands.
             return unsafe { crate::backend::metal_stand_in::execute(operator, operands) };
         }
         with_views(operands.outputs, operands.new_outputs, |outputs| {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees that the operands meet the conditions of `write`, and
+            // the views stand for exactly those operands.
             with_views(operands.inputs, 0, |inputs| unsafe { operator.cpu(outputs, inputs) })
         })
     }
@@ -250,7 +266,7 @@ impl Storage for CpuStorage {
 /// Runs `operator` into a new storage, which is not zeroed first.
 ///
 /// # Safety
-/// As [`Storage::allocate`], and `layout` is contiguous from offset 0.
+/// The conditions of [`Storage::allocate`] hold, and `layout` is contiguous from offset 0.
 unsafe fn fill<T: WithDType>(
     operator: &impl Allocating,
     layout: &Layout,
@@ -263,7 +279,8 @@ unsafe fn fill<T: WithDType>(
     }
     if len > 0 {
         let memory = Memory { base: values.as_mut_ptr().cast(), len, dtype: T::DTYPE };
-        // SAFETY: the capacity is ours alone, and an `Allocating` operator writes all of it.
+        // SAFETY: the caller vouches for the inputs, and nothing else can reach the vector's
+        // memory. An `Allocating` operator that succeeds has written all `len` elements.
         unsafe {
             CpuStorage::run(
                 &Device::Cpu,
@@ -276,7 +293,8 @@ unsafe fn fill<T: WithDType>(
     Ok(T::to_cpu_storage_owned(values))
 }
 
-/// Whether the system would now grant this many elements at once. candle aborts when it does not.
+/// Whether the system would now grant this many elements in one allocation. Ask before candle
+/// allocates, since candle aborts if the system refuses.
 pub(crate) fn fits_in_memory<T>(len: usize) -> bool {
     let mut trial = Vec::<T>::new();
     let fits = trial.try_reserve_exact(len).is_ok();
@@ -285,18 +303,21 @@ pub(crate) fn fits_in_memory<T>(len: usize) -> bool {
     fits
 }
 
-/// `len` zeros, or `None` if memory is short. The system commits their pages when they are written.
+/// Returns `len` zeros, or `None` if memory is short. The system commits the memory only when it is
+/// written.
 pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Option<Vec<T>> {
-    // SAFETY: that is what the bound says.
+    // SAFETY: `Zeroable` guarantees that zero bits are a valid `T`.
     unsafe { zero_bits(len) }
 }
 
+/// Like [`zeroed`], for a type that does not implement `Zeroable`.
+///
 /// # Safety
 /// Zero bits are a valid `T`.
 unsafe fn zero_bits<T>(len: usize) -> Option<Vec<T>> {
     let layout = std::alloc::Layout::array::<T>(len).ok()?;
     if layout.size() == 0 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that zero bits are a valid `T`.
         return Some((0..len).map(|_| unsafe { std::mem::zeroed() }).collect());
     }
     // SAFETY: the size is not zero.
@@ -305,16 +326,18 @@ unsafe fn zero_bits<T>(len: usize) -> Option<Vec<T>> {
     (!first.is_null()).then(|| unsafe { Vec::from_raw_parts(first, len, len) })
 }
 
-/// [`zeroed`] as a tensor in a cache's dtype, which starts at a multiple of `alignment` bytes.
+/// Like [`zeroed`], but returns a tensor in one of a cache's dtypes, whose first element lies at a
+/// multiple of `alignment` bytes.
 pub(crate) fn aligned_zeros(len: usize, dtype: DType, alignment: usize) -> Result<Tensor> {
-    /// The variant names the element type, which candle does not export for FP8.
+    /// The first argument is a variant of `CpuStorage`. It serves only to infer `T`, because candle
+    /// does not export its FP8 element type.
     fn of<T: WithDType>(
         _: fn(Vec<T>) -> CpuStorage,
         len: usize,
         alignment: usize,
     ) -> Result<Tensor> {
         let padded = len + alignment / size_of::<T>();
-        // SAFETY: the elements of a `CpuStorage` are plain numbers.
+        // SAFETY: the elements of a `CpuStorage` are plain numbers, for which zero bits are valid.
         let zeros = unsafe { zero_bits::<T>(padded) }.ok_or_else(|| Error::msg("out of memory"))?;
         let skipped = zeros.as_ptr().addr().wrapping_neg() % alignment / size_of::<T>();
         Tensor::from_vec(zeros, padded, &Device::Cpu)?.narrow(0, skipped, len)

@@ -46,7 +46,8 @@ macro_rules! with_float {
 }
 pub(crate) use with_float;
 
-/// [`with_float`] for the dtypes of a cache, whose element types are [`memory::Stored`].
+/// Like [`with_float`], for the dtypes of a cache, which include FP8. The element types implement
+/// [`memory::Stored`].
 macro_rules! with_stored {
     ($dtype:expr, $name:ident => $body:expr) => {
         match $dtype {
@@ -64,12 +65,16 @@ pub(crate) use with_stored;
 pub(crate) trait RowKernel<T>: Sync {
     /// Stack space that a thread keeps from row to row.
     type Scratch;
-    /// In the unit of [`split`]'s work.
+    /// The cost of one element, in the unit of [`split`]'s `work`: the bytes that a copy would move
+    /// in the same time.
     const WORK_PER_ELEMENT: usize;
 
     fn scratch() -> Self::Scratch;
 
-    /// Must be `#[inline(always)]`.
+    /// Computes row `index` of the output from the same row of the input.
+    ///
+    /// Implementations must be `#[inline(always)]`, so that they are compiled with the target
+    /// features of `simd`.
     fn row<S: Simd>(
         &self,
         simd: S,
@@ -80,7 +85,8 @@ pub(crate) trait RowKernel<T>: Sync {
     );
 }
 
-/// Runs `kernel` on every row of `x`, and the row of `out` with the same index and length.
+/// Runs `kernel` on every row of `x`, writing the row of `out` that has the same index and length.
+/// A large call is divided among the threads by rows.
 pub(crate) fn map_rows<T: Float + candle_core::WithDType, K: RowKernel<T>>(
     kernel: &K,
     out: &Output<'_>,
@@ -88,7 +94,8 @@ pub(crate) fn map_rows<T: Float + candle_core::WithDType, K: RowKernel<T>>(
 ) -> Result<()> {
     x.expect::<T>()?;
     out.expect::<T>()?;
-    let (rows, out_rows) = (Rows::new(x.layout()), Rows::new(out.layout()));
+    let rows = Rows::new(x.layout());
+    let out_rows = Rows::new(out.layout());
     assert!(rows.len == out_rows.len && rows.count <= out_rows.count);
     let work = (rows.count * rows.len).saturating_mul(K::WORK_PER_ELEMENT);
     let set = InstructionSet::active();
@@ -106,6 +113,7 @@ pub(crate) fn map_rows<T: Float + candle_core::WithDType, K: RowKernel<T>>(
     Ok(())
 }
 
+/// One task of [`map_rows`], in which one thread processes the rows in `range`.
 struct MapRows<'a, T, K> {
     kernel: &'a K,
     out: &'a Output<'a>,
@@ -117,7 +125,8 @@ struct MapRows<'a, T, K> {
 }
 
 impl<T: Float, K: RowKernel<T>> MapRows<'_, T, K> {
-    /// `DENSE` makes both strides the constant 1.
+    /// Runs the kernel on each row of the range. `DENSE` says that the elements of both tensors'
+    /// rows are contiguous, which makes their strides the constant 1.
     #[inline(always)]
     fn rows<S: Simd, const DENSE: bool>(self, simd: S) {
         let (x_rows, out_rows) = (*self.x_rows, *self.out_rows);

@@ -1,7 +1,16 @@
 //! The threads that help a caller with its work.
 //!
-//! A caller offers its task to each worker, runs the task itself, and then withdraws every offer that
-//! still stands. So it waits only for workers that have begun, and one that has no core costs it nothing.
+//! A caller offers its task to each worker, runs the task itself, and then withdraws every offer
+//! that no worker has taken. So it waits only for workers that have begun, and a worker that has no
+//! core costs it nothing.
+//!
+//! Each worker has a mailbox, which goes through these states:
+//!
+//! ```text
+//! EMPTY --caller offers--> address of a Call --worker takes--> TAKEN --worker finishes--> EMPTY
+//!                                  |
+//!                                  +--caller withdraws--> EMPTY
+//! ```
 
 use std::any::Any;
 use std::num::NonZeroUsize;
@@ -13,16 +22,19 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 use std::{env, hint, ptr};
 
-/// A waiting thread keeps its core this long, which bridges the gaps between a model's operators.
+/// A waiting thread spins for this long, which bridges the gaps between a model's operators.
 const SPIN: Duration = Duration::from_micros(50);
-/// Until then it lets any other thread have the core, but needs no system call to be woken.
+/// After spinning, a thread yields until it has waited this long. Any other thread can then have
+/// its core, yet no system call is needed to wake it.
 const YIELD: Duration = Duration::from_millis(1);
-/// After that, a caller looks this often for the end of a worker's last piece.
+/// After yielding, a caller that waits for a worker to finish sleeps this long between checks. An
+/// idle worker parks instead.
 const NAP: Duration = Duration::from_micros(20);
 
-/// The pool of every operator.
+/// The one pool that all operators use.
 pub(super) static POOL: LazyLock<Pool> = LazyLock::new(|| {
-    // This follows the affinity mask and the cgroup's quota, which candle's count of physical cores ignores.
+    // `available_parallelism` follows the affinity mask and the cgroup's quota, which candle's
+    // count of physical cores ignores.
     let allowed = thread::available_parallelism().map_or(usize::MAX, NonZeroUsize::get);
     let variable = |name| Some(env::var(name).ok()?.parse::<NonZeroUsize>().ok()?.get());
     let threads = variable("CANDLE_NUM_THREADS")
@@ -32,29 +44,34 @@ pub(super) static POOL: LazyLock<Pool> = LazyLock::new(|| {
     Pool::new(threads, if threads > allowed { Duration::ZERO } else { SPIN })
 });
 
-/// Its workers live as long as the process.
+/// A set of worker threads, which live as long as the process.
 pub(super) struct Pool {
     workers: Vec<(&'static Mailbox, Thread)>,
+    /// Whether a call is using the workers. They help one call at a time.
     has_caller: AtomicBool,
+    /// How long a waiting thread spins before it yields.
     spin: Duration,
 }
 
+/// The task that a caller offers. It lives on the caller's stack.
 struct Call<'a> {
     task: &'a (dyn Fn(usize) + Sync),
+    /// The payload of the task's first panic, on any thread.
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-/// Holds [`EMPTY`], [`TAKEN`] or the address of an offered [`Call`], alone in the pair of cache lines that
-/// a core fetches.
+/// A worker's mailbox, which holds [`EMPTY`], [`TAKEN`] or the address of an offered [`Call`]. It
+/// is aligned to 128 bytes to avoid false sharing, since a core fetches cache lines in pairs.
 #[repr(align(128))]
 struct Mailbox(AtomicPtr<()>);
 
 const EMPTY: *mut () = ptr::null_mut();
-/// No [`Call`] lies at this address, which is odd.
+/// Marks a mailbox whose worker is running the task. The address is odd, so no [`Call`] has it.
 const TAKEN: *mut () = ptr::without_provenance_mut(1);
 
 impl Pool {
-    /// `threads` counts the caller. The pool makes do with fewer if the system refuses to start them.
+    /// Starts `threads - 1` workers, since the caller counts as a thread. The pool makes do with
+    /// fewer if the system refuses to start them.
     fn new(threads: usize, spin: Duration) -> Self {
         let start = |number| {
             let mailbox = &*Box::leak(Box::new(Mailbox(AtomicPtr::new(EMPTY))));
@@ -66,7 +83,7 @@ impl Pool {
         Self { workers, has_caller: AtomicBool::new(false), spin }
     }
 
-    /// The workers and the caller.
+    /// The number of threads that can work on a call: the workers and the caller.
     pub(super) fn threads(&self) -> usize {
         self.workers.len() + 1
     }
@@ -74,7 +91,8 @@ impl Pool {
     /// Calls `task(0)` on this thread. Each worker whose number is below `threads` calls `task` with that
     /// number too, if it can begin before `task(0)` ends. So `task(0)` must take all work that is left.
     ///
-    /// A second caller and a nested call get no help. A panic reaches the caller, and spoils no later call.
+    /// While the workers are in use, another caller or a nested call runs `task(0)` alone. A panic
+    /// on any thread is resumed on the caller's, and does not affect later calls.
     pub(super) fn run(&self, threads: usize, task: &(dyn Fn(usize) + Sync)) {
         if threads < 2 || self.has_caller.swap(true, Acquire) {
             return task(0);
@@ -86,10 +104,11 @@ impl Pool {
             mailbox.store(offer, Release);
             worker.unpark();
         }
-        // Nothing may unwind past `call` while a worker can reach it.
+        // `Call::run` catches panics, because `call` must stay alive while a worker can reach it.
         call.run(0);
         for (Mailbox(mailbox), _) in helpers {
-            // A worker that has taken the offer has changed the mailbox, so this fails.
+            // This withdraws the offer. It fails if the worker has taken it and so changed the
+            // mailbox.
             _ = mailbox.compare_exchange(offer, EMPTY, Relaxed, Relaxed);
         }
         for (Mailbox(mailbox), _) in helpers {
@@ -103,7 +122,8 @@ impl Pool {
 }
 
 impl Call<'_> {
-    /// Never unwinds, and keeps the first panic for the caller.
+    /// Runs the task as thread number `thread`. It never unwinds, and keeps the first panic for the
+    /// caller.
     fn run(&self, thread: usize) {
         if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| (self.task)(thread))) {
             match &mut *self.panic.lock().unwrap_or_else(PoisonError::into_inner) {
@@ -115,7 +135,7 @@ impl Call<'_> {
     }
 }
 
-/// The life of a worker.
+/// A worker's main loop: it waits for an offer, takes it, runs it, and empties the mailbox.
 fn serve(Mailbox(mailbox): &Mailbox, number: usize, spin: Duration) {
     // This honours `CANDLE_CPU_MASK` and `CANDLE_CPU_AFFINITY`, and asks macOS for a performance core.
     candle_core::utils::set_thread_affinity();
@@ -131,7 +151,8 @@ fn serve(Mailbox(mailbox): &Mailbox, number: usize, spin: Duration) {
     }
 }
 
-/// Spins, then yields, then calls `sleep` between looks.
+/// Polls `is_done` until it is true. Between polls it spins until `spin` has passed, then yields
+/// until [`YIELD`] has passed, and from then on calls `sleep`.
 fn wait_until(is_done: impl Fn() -> bool, spin: Duration, sleep: impl Fn()) {
     if is_done() {
         return;
@@ -153,9 +174,10 @@ mod tests {
 
     use super::*;
 
-    /// Ends only if all of the pool's threads take part, and returns their numbers.
+    /// Runs a task that ends only if `threads` threads take part, and returns their numbers.
     fn meet(pool: &Pool, threads: usize) -> Vec<usize> {
-        let (everyone, numbers) = (Barrier::new(threads), Mutex::new(Vec::new()));
+        let everyone = Barrier::new(threads);
+        let numbers = Mutex::new(Vec::new());
         pool.run(threads, &|number| {
             everyone.wait();
             numbers.lock().unwrap().push(number);
@@ -186,7 +208,9 @@ mod tests {
 
     #[test]
     fn a_call_waits_for_a_slow_worker_that_has_begun() {
-        let (pool, both, has_ended) = (Pool::new(2, SPIN), Barrier::new(2), AtomicBool::new(false));
+        let pool = Pool::new(2, SPIN);
+        let both = Barrier::new(2);
+        let has_ended = AtomicBool::new(false);
         pool.run(2, &|number| {
             both.wait();
             if number == 1 {
@@ -199,7 +223,9 @@ mod tests {
 
     #[test]
     fn nested_calls_and_second_callers_run_alone() {
-        let (pool, both, numbers) = (Pool::new(2, SPIN), Barrier::new(2), Mutex::new(Vec::new()));
+        let pool = Pool::new(2, SPIN);
+        let both = Barrier::new(2);
+        let numbers = Mutex::new(Vec::new());
         let call = || pool.run(2, &|number| numbers.lock().unwrap().push(number));
         pool.run(2, &|_| {
             both.wait();
@@ -230,7 +256,8 @@ mod tests {
     fn racing_callers_each_get_all_their_work_done_once() {
         let pool = Pool::new(5, Duration::ZERO);
         let call = |items: usize| {
-            let (next, sum) = (AtomicUsize::new(0), AtomicUsize::new(0));
+            let next = AtomicUsize::new(0);
+            let sum = AtomicUsize::new(0);
             pool.run(5, &|_| {
                 let claim = || Some(next.fetch_add(1, Relaxed)).filter(|&item| item < items);
                 sum.fetch_add(std::iter::from_fn(claim).sum(), Relaxed);

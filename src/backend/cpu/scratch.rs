@@ -6,7 +6,8 @@ use std::ops::{Deref, DerefMut};
 
 use candle_core::{Error, Result};
 
-/// A larger [`Scratch`] is freed after its call, which did enough work to hide the allocation.
+/// A [`Scratch`] above this size is freed after its call. Such a call does enough work to hide the
+/// cost of allocating it again.
 const MAX_KEPT_BYTES: usize = 1 << 20;
 
 thread_local! {
@@ -58,15 +59,20 @@ impl<T: Any> Drop for Kept<T> {
 #[repr(C, align(64))]
 struct CacheLine([f32; 16]);
 
-/// Floats that start on a cache line, and hold whatever their last user left.
+/// A buffer of floats that starts on a cache line. It is not cleared, so it holds whatever its last
+/// user left.
 pub(crate) struct Scratch {
-    /// The memory is moved out of `home` while it is in use, which spares kernels an indirection.
+    /// The memory. It is moved out of `home` while it is in use, which spares kernels an
+    /// indirection.
     lines: Vec<CacheLine>,
+    /// The entry of the thread's store to which `lines` returns on drop.
     home: Kept<Vec<CacheLine>>,
+    /// The number of floats that were asked for. `lines` may hold more.
     len: usize,
 }
 
 impl Scratch {
+    /// Takes a buffer of `len` floats. If memory is short, the error names `operator`.
     pub(crate) fn new(operator: &str, len: usize) -> Result<Self> {
         let mut home = Kept::<Vec<CacheLine>>::take();
         let mut lines = std::mem::take(&mut *home);

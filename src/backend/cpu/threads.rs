@@ -1,5 +1,10 @@
-//! Three ways to spread work over the pool's threads. In each, the others take over the share of a thread
-//! that never comes.
+//! Three ways to spread work over the pool's threads.
+//!
+//! - [`split`] gives each thread whole ranges of items.
+//! - [`distribute`] hands out single items from one queue.
+//! - [`distribute_ranges`] gives each thread consecutive items, and balances them by work stealing.
+//!
+//! A worker may never join a call, so in all three the other threads take over its items.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,9 +15,10 @@ use candle_core::Result;
 
 use super::pool::POOL;
 
-/// A call that does less work stays on the calling thread: it ends before another could help.
-/// Work is counted in bytes that a copy would move in the same time.
+/// A call with less work than this stays on the calling thread, because it would end before another
+/// thread could help. Work is counted in the bytes that a copy would move in the same time.
 const THREADED_WORK: usize = 96 << 10;
+/// [`split`] cuts a long call into about this many ranges for each thread.
 const PIECES_PER_THREAD: usize = 8;
 
 /// Calls `task` on disjoint ranges that cover `0..items`, on several threads if `work` is large. It
@@ -23,27 +29,34 @@ pub(crate) fn split(items: usize, work: usize, task: impl Fn(Range<usize>) + Syn
         return task(0..items);
     }
     if work / threads >= 16 * THREADED_WORK {
-        // Long enough for a late or slow thread to matter more than which cache holds the data.
-        let (next, piece) = (AtomicUsize::new(0), items.div_ceil(PIECES_PER_THREAD * threads));
+        // The call is so long that a late or slow thread matters more than which core's cache holds
+        // the data. So the threads claim small pieces from one counter.
+        let next = AtomicUsize::new(0);
+        let piece = items.div_ceil(PIECES_PER_THREAD * threads);
         let claim = || Some(next.fetch_add(piece, Relaxed)).filter(|&start| start < items);
         return POOL.run(threads, &|_| {
             std::iter::from_fn(claim).for_each(|start| task(start..items.min(start + piece)));
         });
     }
-    // Each thread begins with its own share, which its cache may hold from the last call.
-    let (shares, taken) = (threads.min(u64::BITS as usize), AtomicU64::new(0));
-    POOL.run(shares, &|own| {
-        let mut share = own;
-        while share < shares {
-            if taken.fetch_or(1 << share, Relaxed) & 1 << share == 0 {
-                task(share * items / shares..(share + 1) * items / shares);
+    // The items are cut into one part for each thread, and `taken` has a bit for each part. A
+    // thread begins with its own part, which its cache may hold from the last call, and then claims
+    // the lowest part that is still free.
+    let parts = threads.min(u64::BITS as usize);
+    let taken = AtomicU64::new(0);
+    POOL.run(parts, &|own| {
+        let mut part = own;
+        while part < parts {
+            let was_free = taken.fetch_or(1 << part, Relaxed) & 1 << part == 0;
+            if was_free {
+                task(part * items / parts..(part + 1) * items / parts);
             }
-            share = taken.load(Relaxed).trailing_ones() as usize;
+            part = taken.load(Relaxed).trailing_ones() as usize;
         }
     });
 }
 
-/// The most threads that [`distribute`] and [`distribute_ranges`] use for this much work.
+/// The maximum number of threads that [`distribute`] and [`distribute_ranges`] use for this much
+/// work.
 pub(crate) fn threads_for(work: usize) -> usize {
     if work < THREADED_WORK { 1 } else { POOL.threads() }
 }
@@ -60,7 +73,8 @@ pub(crate) fn distribute<I: ExactSizeIterator + Send>(
     if threads < 2 {
         return items.try_for_each(task);
     }
-    let (items, failure) = (Mutex::new(items), OnceLock::new());
+    let items = Mutex::new(items);
+    let failure = OnceLock::new();
     POOL.run(threads, &|_| {
         if let Err(error) = std::iter::from_fn(|| items.lock().ok()?.next()).try_for_each(&task) {
             _ = failure.set(error);
@@ -69,10 +83,11 @@ pub(crate) fn distribute<I: ExactSizeIterator + Send>(
     failure.into_inner().map_or(Ok(()), Err)
 }
 
-/// Calls `task` once on each thread that takes part, with its share of `0..items`. A thread goes through
-/// a run of its own, then takes over half of another's. That suits short items that adjoin in memory.
+/// Calls `task` once on each thread that takes part, with an iterator that claims items of
+/// `0..items`. A thread first goes through a range of its own, and then steals the later half of
+/// what another has left. That suits short items that are adjacent in memory.
 ///
-/// Unless `task` fails, it must take all of its claims.
+/// Unless `task` fails, it must exhaust the iterator, or some items may be left undone.
 pub(crate) fn distribute_ranges(
     items: usize,
     work: usize,
@@ -80,25 +95,30 @@ pub(crate) fn distribute_ranges(
 ) -> Result<()> {
     let threads = threads_for(work).min(items);
     if threads < 2 {
-        return task(Claims { runs: &[Run(Mutex::new(0..items))], own: 0 });
+        return task(Claims { backlogs: &[Backlog(Mutex::new(0..items))], own: 0 });
     }
-    let run = |index| Run(Mutex::new(index * items / threads..(index + 1) * items / threads));
-    let (runs, failure): (Vec<_>, _) = ((0..threads).map(run).collect(), OnceLock::new());
+    let backlog =
+        |index| Backlog(Mutex::new(index * items / threads..(index + 1) * items / threads));
+    let backlogs: Vec<_> = (0..threads).map(backlog).collect();
+    let failure = OnceLock::new();
     POOL.run(threads, &|own| {
-        if let Err(error) = task(Claims { runs: &runs, own }) {
+        if let Err(error) = task(Claims { backlogs: &backlogs, own }) {
             _ = failure.set(error);
         }
     });
     failure.into_inner().map_or(Ok(()), Err)
 }
 
-/// The items that a thread has yet to start, alone in the pair of cache lines that a core fetches.
+/// The items that one thread has yet to start. It is aligned to 128 bytes to avoid false sharing,
+/// since a core fetches cache lines in pairs.
 #[repr(align(128))]
-struct Run(Mutex<Range<usize>>);
+struct Backlog(Mutex<Range<usize>>);
 
-/// Items that no other thread gets. Nearly each is the one after the last.
+/// An iterator over the items that one thread claims, which no other thread gets. The items are
+/// consecutive, except where the thread steals a new range.
 pub(crate) struct Claims<'a> {
-    runs: &'a [Run],
+    backlogs: &'a [Backlog],
+    /// The index of this thread's backlog.
     own: usize,
 }
 
@@ -106,15 +126,17 @@ impl Iterator for Claims<'_> {
     type Item = usize;
 
     fn next(&mut self) -> Option<usize> {
-        let Run(own) = &self.runs[self.own];
+        let Backlog(own) = &self.backlogs[self.own];
         if let Some(item) = own.lock().ok()?.next() {
             return Some(item);
         }
-        let mut others = self.runs[self.own + 1..].iter().chain(&self.runs[..self.own]);
-        let mut taken = others.find_map(|Run(other)| {
+        // This thread's backlog is empty, so it steals the later half of the next one that is not.
+        let mut others = self.backlogs[self.own + 1..].iter().chain(&self.backlogs[..self.own]);
+        let mut taken = others.find_map(|Backlog(other)| {
             let mut other = other.lock().ok()?;
             let middle = other.start + other.len() / 2;
-            Some(middle..std::mem::replace(&mut other.end, middle)).filter(|half| !half.is_empty())
+            let end = std::mem::replace(&mut other.end, middle);
+            Some(middle..end).filter(|half| !half.is_empty())
         })?;
         let item = taken.next();
         *own.lock().ok()? = taken;
@@ -126,23 +148,23 @@ impl Iterator for Claims<'_> {
 mod tests {
     use super::*;
 
-    fn runs<const N: usize>(ranges: [Range<usize>; N]) -> [Run; N] {
-        ranges.map(|range| Run(Mutex::new(range)))
+    fn backlogs<const N: usize>(ranges: [Range<usize>; N]) -> [Backlog; N] {
+        ranges.map(|range| Backlog(Mutex::new(range)))
     }
 
     #[test]
-    fn a_thread_ends_its_own_run_and_then_takes_the_later_half_of_another() {
-        let runs = runs([0..5, 5..7, 7..7]);
-        let claimed: Vec<_> = Claims { runs: &runs, own: 1 }.collect();
+    fn a_thread_ends_its_own_backlog_and_then_takes_the_later_half_of_another() {
+        let backlogs = backlogs([0..5, 5..7, 7..7]);
+        let claimed: Vec<_> = Claims { backlogs: &backlogs, own: 1 }.collect();
         assert_eq!(claimed, [5, 6, 2, 3, 4, 1, 0]);
     }
 
     #[test]
     fn racing_threads_claim_each_item_once() {
         for round in 0..200 {
-            let runs = &runs([0..round, round..300, 300..300, 300..301]);
+            let backlogs = &backlogs([0..round, round..300, 300..300, 300..301]);
             let mut claimed: Vec<_> = std::thread::scope(|scope| {
-                let spawn = |own| scope.spawn(move || Claims { runs, own }.collect::<Vec<_>>());
+                let spawn = |own| scope.spawn(move || Claims { backlogs, own }.collect::<Vec<_>>());
                 [0, 1, 2, 3].map(spawn).map(|thread| thread.join().unwrap()).concat()
             });
             claimed.sort_unstable();

@@ -9,8 +9,13 @@ use crate::simd::Simd;
 use crate::simd::dispatch::Kernel;
 use crate::simd::row::RowMut;
 
-/// Fills `to` with some columns of consecutive rows of `from`, `stride` apart. It is for an operator whose
-/// only output is new.
+/// Converts `columns` of consecutive rows of `from` to f32, starting at `first_row`, until `to` is
+/// full. Use it only in an operator whose only output is new, so that nothing writes `from`.
+///
+/// ```text
+/// to: [ columns of first_row | untouched ][ columns of first_row + 1 | untouched ] ...
+///     <------------- stride ------------->
+/// ```
 pub(crate) struct Widen<'a> {
     pub(crate) from: &'a Input<'a>,
     pub(crate) first_row: usize,
@@ -27,13 +32,15 @@ impl Kernel for Widen<'_> {
             return Ok(());
         }
         with_float!(self.from.dtype(), T => {
-            // SAFETY: the output is new.
+            // SAFETY: the operator's only output is new, so `from` overlaps no output.
             let rows = unsafe { self.from.rows::<T>() };
             simd.vectorize(
                 #[inline(always)]
                 || {
                     for (to, index) in self.to.chunks_mut(self.stride).zip(self.first_row..) {
-                        let (from, to) = (rows.get(index).part(self.columns.start, self.columns.len()), RowMut::new(to));
+                        let from = rows.get(index).part(self.columns.start, self.columns.len());
+                        let to = RowMut::new(to);
+                        // The first arm is compiled with a constant stride of 1.
                         match from.dense() {
                             Some(from) => to.convert_from(simd, from),
                             None => to.convert_from(simd, from),

@@ -13,26 +13,31 @@ use super::ptx;
 use crate::backend::gpu::plan::Launch;
 use crate::backend::gpu::{BackEnd, Target};
 
-/// candle's device owns the module, so this handle is valid for as long as that device lives.
+/// The driver's handle of a loaded kernel. candle's device owns the kernel's module, so the handle
+/// is valid for as long as that device lives.
 struct Function(CUfunction);
 
 // SAFETY: the driver lets any thread launch a function, and cudarc's own handle is `Send` too.
 unsafe impl Send for Function {}
-// SAFETY: as for `Send`.
+// SAFETY: the handle never changes, and the driver lets several threads launch it at once.
 unsafe impl Sync for Function {}
 
+/// The cached properties and kernels of one of candle's CUDA devices.
 pub(super) struct Card {
-    /// candle never gives two devices one ID.
+    /// The key of this card. candle never gives two devices the same ID.
     id: DeviceId,
-    /// This tells when the device has gone, without keeping its context alive.
+    /// The device's stream. The weak reference tells when the device has been dropped, without
+    /// keeping its context alive.
     stream: Weak<CudaStream>,
     pub(super) target: Target,
-    /// By the index of the kernel.
+    /// The kernels that have been loaded, indexed by `Entry::index`.
     functions: Vec<OnceLock<Function>>,
+    /// Held while a kernel is being loaded.
     loading: Mutex<()>,
 }
 
 impl Card {
+    /// Returns the card of `device`, and makes it on first use.
     pub(super) fn of(device: &CudaDevice) -> Result<Arc<Self>> {
         static CARDS: RwLock<Vec<Arc<Card>>> = RwLock::new(Vec::new());
         let find = |cards: &[Arc<Self>]| cards.iter().find(|card| card.id == device.id()).cloned();
@@ -67,9 +72,11 @@ impl Card {
         Ok(Self { id: device.id(), stream, target, functions, loading: Mutex::new(()) })
     }
 
-    /// The launch's kernel, which the driver compiles on first use. `device` is this card's.
+    /// Returns the launch's kernel, which the driver compiles on first use. `device` must be the
+    /// device of this card.
     pub(super) fn function(&self, device: &CudaDevice, launch: &Launch) -> Result<CUfunction> {
-        let (kernel, name) = (launch.kernel, launch.kernel.name);
+        let kernel = launch.kernel;
+        let name = kernel.name;
         let loaded = &self.functions[kernel.index];
         if let Some(function) = loaded.get() {
             return Ok(function.0);
@@ -78,9 +85,11 @@ impl Card {
             Error::Msg(format!("{}: CUDA cannot load the kernel {name}: {cause}", kernel.module))
         };
         let text = ptx::text(kernel, launch.build).ok_or_else(|| failed(&"it was not built"))?;
-        // The address keeps two copies of this crate in one program from sharing a name.
+        // The address of the PTX keeps two copies of this crate in one program from giving their
+        // modules the same name.
         let module = format!("candle_decode_{name}_{:p}", text.as_ptr());
-        // Two threads that both miss would each load the module, and candle would drop the first.
+        // Without the lock, two threads could each load the module, and candle would drop the first
+        // thread's copy.
         let _loading = self.loading.lock().unwrap_or_else(PoisonError::into_inner);
         let function = device.get_or_load_custom_func(name, &module, text);
         let function = function.map_err(|error| failed(&error))?;

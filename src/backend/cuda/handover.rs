@@ -12,6 +12,7 @@ use candle_core::{Device, Result};
 /// The handle that means the calling thread's own stream.
 const CU_STREAM_PER_THREAD: usize = 2;
 
+/// An event that marks the end of the last thread's work on a device with per-thread streams.
 #[derive(Debug)]
 pub(in crate::backend) struct Handover {
     stream: Arc<CudaStream>,
@@ -19,7 +20,8 @@ pub(in crate::backend) struct Handover {
 }
 
 impl Handover {
-    /// There is none for a device whose threads share a stream.
+    /// Returns `None` for a device whose threads share one stream or queue, which already orders
+    /// their work.
     pub(in crate::backend) fn new(device: &Device) -> Result<Option<Self>> {
         let Device::Cuda(device) = device else { return Ok(None) };
         let stream = device.cuda_stream();
@@ -29,16 +31,20 @@ impl Handover {
         Ok(Some(Self { event: stream.context().new_event(None).w()?, stream }))
     }
 
-    /// A capture runs nothing, and an event that it recorded could not be waited for outside it.
+    /// Records the event after the work that this thread has queued so far.
+    ///
+    /// During a capture this does nothing: a capture runs no work, and an event that it recorded
+    /// could not be waited for outside it.
     pub(in crate::backend) fn mark(&self) {
         let marked = self.stream.capture_status().and_then(|status| match status {
             CU_STREAM_CAPTURE_STATUS_NONE => self.event.record(&self.stream),
             _ => Ok(()),
         });
-        // As with an error in a drop, the device's next call returns it.
+        // An error is stored, as cudarc does in a drop, and the device's next call returns it.
         self.stream.context().record_err(marked);
     }
 
+    /// Makes this thread's stream wait for the last mark. The host does not wait.
     pub(in crate::backend) fn wait(&self) -> Result<()> {
         self.stream.wait(&self.event).w()
     }

@@ -25,14 +25,16 @@ pub(super) fn target(device: &CudaDevice) -> Result<Target> {
     Ok(Card::of(device)?.target)
 }
 
-/// Lends a slice's address. The guard makes the stream wait for the slice's earlier uses on other
-/// streams, and records this use when it drops, after the launches.
+/// Calls `$then` with the device address of a slice of any dtype. cudarc makes the stream wait for
+/// the slice's earlier uses on other streams. Its guard records this use when it is dropped, which
+/// is after the launches.
 macro_rules! lend {
     ($storage:ident, $slice:expr, $address:ident, $then:ident) => {
         lend!($storage, $slice, $address, $then; U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3 F6E2M3 F6E3M2 F4 F8E8M0)
     };
     ($storage:ident, $slice:expr, $address:ident, $then:ident; $($variant:ident)*) => {{
-        let (stream, dtype) = ($storage.device.cuda_stream(), $storage.dtype());
+        let stream = $storage.device.cuda_stream();
+        let dtype = $storage.dtype();
         let (len, (address, _guard)) = match $slice {
             $(CudaStorageSlice::$variant(slice) => (slice.len(), slice.$address(&stream)),)*
         };
@@ -54,7 +56,7 @@ impl Storage for CudaStorage {
     }
 
     unsafe fn run(device: &Device, operator: &dyn Operator, operands: Operands<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `execute` has the conditions of this method, and gets the same operands.
         unsafe { execute(device.as_cuda_device()?, operator, operands) }
     }
 }
@@ -63,8 +65,10 @@ fn address(memory: Memory) -> u64 {
     memory.base.addr() as u64
 }
 
+/// Plans the call, prepares its temporary buffers, and queues its launches.
+///
 /// # Safety
-/// As [`Storage::run`].
+/// The conditions are those of [`Storage::run`].
 unsafe fn execute(
     device: &CudaDevice,
     operator: &dyn Operator,
@@ -72,7 +76,8 @@ unsafe fn execute(
 ) -> Result<()> {
     let card = Card::of(device)?;
     let plan = gpu::plan(operator, card.target, operands, |memory| match address(memory) {
-        // The driver's own allocations always are, but a slice can wrap any pointer.
+        // Kernels need storages that are aligned to 16 bytes. The driver's own allocations always
+        // are, but a slice can wrap any pointer.
         aligned if aligned.is_multiple_of(16) => Ok(Some(aligned)),
         other => Err(Error::Msg(format!(
             "{}: a storage starts at {other:#x}, expected a multiple of 16",
@@ -82,7 +87,8 @@ unsafe fn execute(
     let spare = operator.spare();
     let earlier = spare.and_then(|spare| spare.replace(None));
     let mut temporaries = Temporaries::for_plan(device, &plan, earlier)?;
-    // SAFETY: the caller's promise, and the plan was made for these operands.
+    // SAFETY: the caller guarantees that the operands are on loan and suit the operator. The plan
+    // and the temporaries were just made for these operands.
     unsafe { launch_all(device, &card, &plan, operands, &mut temporaries) }?;
     if let Some(spare) = spare.filter(|_| temporaries.is_worth_keeping()) {
         spare.replace(Some(temporaries));
@@ -90,8 +96,11 @@ unsafe fn execute(
     Ok(())
 }
 
+/// Queues the plan's launches, in order, on the device's stream.
+///
 /// # Safety
-/// As [`Storage::run`], for the operands that the plan and the temporaries were made for.
+/// The operands meet the conditions of [`Storage::run`], and are those for which the plan and the
+/// temporaries were made.
 unsafe fn launch_all(
     device: &CudaDevice,
     card: &Card,
@@ -114,13 +123,15 @@ unsafe fn launch_all(
     for launch in &plan.launches {
         let function = card.function(device, launch)?;
         let pointers = bindings.of(launch)?;
+        // The driver takes the address of each argument: the parameter struct, then one device
+        // pointer for each buffer.
         let arguments = std::iter::once(launch.params.as_ptr());
         let arguments = arguments.chain(pointers.iter().map(std::ptr::from_ref));
         let mut arguments: Vec<*mut c_void> = arguments.map(|at| at.cast_mut().cast()).collect();
         let Grid { blocks, threads } = launch.grid;
-        // SAFETY: `device` keeps the function loaded. The kernel's arguments were written from the
-        // declaration that the plan was checked against, and the driver only reads them. The plan keeps
-        // the kernel inside the views, which lie inside their buffers.
+        // SAFETY: `device` keeps the function loaded. The kernel's signature was generated from the
+        // declaration against which the plan was checked, and the driver only reads the arguments.
+        // The plan keeps the kernel inside the views, which lie inside their buffers.
         unsafe {
             result::launch_kernel(
                 function,

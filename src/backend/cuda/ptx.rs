@@ -3,18 +3,21 @@
 use crate::backend::gpu::interface::Builds;
 use crate::backend::gpu::kernel::{Build, Entry, starts_with};
 
+/// One kernel's PTX for compute_75 and for compute_80, where it was built for them.
 struct Ptx {
     portable: Option<&'static str>,
     sm80: Option<&'static str>,
 }
 
+/// The name of each kernel, and the architectures for which it was built.
 const NAMES: &[(&str, Builds)] = include!(concat!(env!("OUT_DIR"), "/kernel_names.rs"));
-/// In the order of [`NAMES`].
+/// The PTX of each kernel, in the order of [`NAMES`].
 static PTX: &[Ptx] = include!(concat!(env!("OUT_DIR"), "/kernel_ptx.rs"));
 
 pub(super) const KERNELS: usize = NAMES.len();
 
-/// For constants, in which a kernel that was not built as declared is a compile error.
+/// Returns the kernel's index in [`NAMES`]. It panics if the kernel is missing or was built for
+/// other architectures than `builds`, which in a constant is a compile error.
 pub(in crate::backend) const fn index_of(name: &str, builds: Builds) -> usize {
     let mut index = 0;
     while index < NAMES.len() {
@@ -28,6 +31,7 @@ pub(in crate::backend) const fn index_of(name: &str, builds: Builds) -> usize {
     panic!("no kernel has this name");
 }
 
+/// The PTX of this build of `kernel`, if there is such a build.
 pub(super) fn text(kernel: &Entry, build: Build) -> Option<&'static str> {
     match build {
         Build::Portable => PTX[kernel.index].portable,

@@ -1,4 +1,5 @@
-//! A plan's table and scratch on the device, which an operator may keep for its next call.
+//! A plan's upload table and scratch memory on the device, which an operator may keep for its next
+//! call.
 
 use candle_core::cuda::DeviceId;
 use candle_core::cuda::cudarc::driver::{CudaSlice, DeviceRepr};
@@ -6,10 +7,12 @@ use candle_core::{CudaDevice, Result};
 
 use crate::backend::gpu::Plan;
 
-/// Larger scratch is freed after its call, which did enough work to hide that.
+/// Scratch memory above this size is freed after its call. Such a call does enough work to hide the
+/// cost of allocating it again.
 const MAX_KEPT_BYTES: usize = 256 << 20;
 
-/// These are allocated and freed in stream order, so they outlive the launches.
+/// The temporary buffers of one call. They are allocated and freed in stream order, so they outlive
+/// the launches even if they are dropped as soon as those are queued.
 #[derive(Debug)]
 pub(in crate::backend) struct Temporaries {
     device: DeviceId,
@@ -18,7 +21,8 @@ pub(in crate::backend) struct Temporaries {
 }
 
 impl Temporaries {
-    /// Uploads the plan's table. Those of an earlier call serve again if they are large enough.
+    /// Provides the plan's buffers, and fills its upload table. The buffers of an earlier call are
+    /// reused if they are on this device and large enough.
     pub(super) fn for_plan(
         device: &CudaDevice,
         plan: &Plan,
@@ -39,7 +43,8 @@ impl Temporaries {
     }
 }
 
-/// A buffer of at least `len` elements, unless that is 0.
+/// Returns a buffer of at least `len` elements, which is `earlier` if that is large enough. Returns
+/// `None` if `len` is 0.
 fn with_room<T: DeviceRepr>(
     device: &CudaDevice,
     earlier: Option<CudaSlice<T>>,
@@ -48,10 +53,12 @@ fn with_room<T: DeviceRepr>(
     let room = match earlier {
         _ if len == 0 => return Ok(None),
         Some(buffer) if buffer.len() >= len => return Ok(Some(buffer)),
-        // A sampler's table grows with its requests' histories, so it gets room to spare.
+        // A sampler's upload table grows with its requests' histories, so a buffer that has been
+        // outgrown is replaced by one with room to spare.
         Some(_) => len + len / 2,
         None => len,
     };
-    // SAFETY: the table is uploaded next, and a plan's kernels write scratch before they read it.
+    // SAFETY: nothing reads the memory while it is uninitialised. The upload table is filled next,
+    // and a plan's kernels write scratch memory before they read it.
     unsafe { device.alloc(room) }.map(Some)
 }

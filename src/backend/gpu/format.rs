@@ -14,7 +14,8 @@ pub(crate) enum Format {
 }
 
 impl Format {
-    /// Each format's code is its index here, which keeps the kernels' list complete.
+    /// All formats, each at the index of its code. The array's length is the number of formats that
+    /// the kernels know, so adding one to only this list or theirs is a compile error.
     const ALL: [Self; interface::FORMATS] = [Self::F32, Self::F16, Self::BF16];
 
     pub(crate) fn of(dtype: DType) -> Result<Self> {
@@ -33,7 +34,7 @@ impl Format {
         }
     }
 
-    /// For a kernel that learns the format as it runs.
+    /// The number that names this format, for a kernel that takes it as a parameter at run time.
     pub(crate) fn code(self) -> u64 {
         match self {
             Self::F32 => interface::FORMAT_F32,
@@ -70,9 +71,12 @@ pub(crate) enum Unit {
 }
 
 impl Unit {
-    /// The widest that fits within every row of `view`. The dtype has whole bytes.
+    /// The widest unit that divides both the offset and the length of every row of `view`, in
+    /// bytes. If a row's elements are not contiguous, the unit is one element. `dtype` must have
+    /// whole bytes.
     pub(crate) fn widest(view: &Heads, dtype: DType) -> Self {
         let [outer, head, token, element] = view.strides;
+        // The trailing zeros of the OR give the largest power of two that divides all five.
         let elements =
             if element == 1 { view.start | view.dims[3] | outer | head | token } else { 1 };
         match elements.trailing_zeros() + dtype.size_in_bytes().trailing_zeros() {
@@ -88,7 +92,8 @@ impl Unit {
         self as usize
     }
 
-    /// The strides of `view` in this unit, which is at most its [`Unit::widest`].
+    /// The start and strides of `view`, counted in this unit, which must be at most the view's
+    /// [`Unit::widest`]. The `element` stride is left as it is.
     pub(crate) fn strides(self, view: &Heads, dtype: DType) -> HeadStrides {
         let in_units = |elements: u64| elements * dtype.size_in_bytes() as u64 / self as u64;
         let HeadStrides { start, outer, head, token, element } = view.into();
@@ -97,7 +102,7 @@ impl Unit {
     }
 }
 
-/// The strides in elements.
+/// Converts a view's start and strides, which stay counted in elements.
 impl From<&Heads> for HeadStrides {
     fn from(view: &Heads) -> Self {
         let [outer, head, token, element] = view.strides.map(|stride| stride as u64);

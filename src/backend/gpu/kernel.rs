@@ -1,4 +1,5 @@
-//! Static descriptions of the kernels, so that a call formats and searches no name.
+//! Descriptions of the GPU kernels. They are constants, so a call never formats or looks up a
+//! kernel's name in order to plan a launch.
 
 use std::marker::PhantomData;
 
@@ -8,26 +9,27 @@ use super::interface::{Builds, Params};
 /// Which of a kernel's builds a target loads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Build {
-    /// For Metal or compute_75.
+    /// The build for Metal or for compute_75.
     Portable,
+    /// The build for compute_80.
     Sm80,
 }
 
-/// A kernel, apart from the type of its parameters.
+/// The description of a kernel, without the type of its parameters.
 #[derive(Debug)]
 pub(crate) struct Entry {
     pub(crate) module: &'static str,
     pub(crate) name: &'static str,
     builds: Builds,
-    /// The dynamic shared memory of a block.
+    /// The bytes of dynamic shared memory that each block needs.
     pub(crate) shared_bytes: usize,
-    /// Its place among the kernels that the build script compiled.
+    /// The kernel's index among those that the build script compiled.
     #[cfg(feature = "cuda")]
     pub(in crate::backend) index: usize,
 }
 
 impl Entry {
-    /// `None` if the target cannot run the kernel.
+    /// The build that `target` loads, or `None` if it cannot run the kernel.
     pub(crate) fn build_for(&self, target: &Target) -> Option<Build> {
         match (self.builds, target.runs_sm80()) {
             _ if self.shared_bytes > target.shared_bytes => None,
@@ -38,7 +40,7 @@ impl Entry {
     }
 }
 
-/// A kernel that takes `P`. Make one with [`kernel!`].
+/// A kernel whose parameter struct is `P`. Make one with [`kernel!`].
 #[derive(Debug)]
 pub(crate) struct Kernel<P> {
     pub(crate) entry: Entry,
@@ -46,8 +48,8 @@ pub(crate) struct Kernel<P> {
 }
 
 impl<P: Params> Kernel<P> {
-    /// Evaluate this in a constant. It is then a compile error if the name is not of `P`'s module, or
-    /// if a build for CUDA lacks the kernel.
+    /// Describes the kernel `name`. Call this in a constant: it is then a compile error if the name
+    /// does not start with `P`'s module, or if a build for CUDA lacks the kernel.
     pub(crate) const fn new(name: &'static str, shared_bytes: usize) -> Self {
         assert!(starts_with(name, P::MODULE), "the kernel takes other parameters");
         let entry = Entry {
@@ -62,7 +64,7 @@ impl<P: Params> Kernel<P> {
     }
 }
 
-/// [`str::starts_with`], for constants.
+/// A `const` version of [`str::starts_with`].
 pub(in crate::backend) const fn starts_with(text: &str, start: &str) -> bool {
     let (text, start) = (text.as_bytes(), start.as_bytes());
     let mut equal = 0;
@@ -72,7 +74,7 @@ pub(in crate::backend) const fn starts_with(text: &str, start: &str) -> bool {
     equal == start.len()
 }
 
-/// A `&'static Kernel` without dynamic shared memory, from the parts of its name.
+/// Makes a `&'static Kernel` without dynamic shared memory, from the parts of its name.
 ///
 /// A part is a literal, a [`Format`](super::Format) in braces, a [`CacheFormat`](super::CacheFormat) in
 /// parentheses, or a [`Unit`](super::Unit) in brackets. The last three become a `match` over constants, as in

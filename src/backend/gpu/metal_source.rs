@@ -1,11 +1,13 @@
-//! Metal compiles one string at run time, so a module's includes are resolved here.
+//! Assembles the source of a Metal module. Metal compiles a single string at run time, so the
+//! module's includes are resolved here.
 
 use candle_core::{Error, Result};
 
 /// The path and text of each file in `metal/` and `kernels/`.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/metal_sources.rs"));
 
-/// Metal's dialect and then `kernels/entry/{module}.h`, with every quoted include in its place.
+/// Returns `metal/common.metal`, which defines Metal's dialect, followed by
+/// `kernels/entry/{module}.h`. Every quoted include is replaced by the text of its file.
 pub(in crate::backend) fn metal_source(module: &str) -> Result<String> {
     let mut source = String::new();
     append(&mut source, "metal/common.metal")?;
@@ -13,6 +15,7 @@ pub(in crate::backend) fn metal_source(module: &str) -> Result<String> {
     Ok(source)
 }
 
+/// Appends the embedded file at `path` to `source`, expanding its includes.
 fn append(source: &mut String, path: &str) -> Result<()> {
     let file = FILES.iter().find(|file| file.0 == path);
     let (_, text) = file.ok_or_else(|| Error::Msg(format!("Metal: {path} is not embedded")))?;

@@ -1,4 +1,5 @@
-//! What a GPU is to do for a call, as plain data that builds and is tested on any machine.
+//! The plan of a GPU call: its launches, uploads and scratch memory. A plan is plain data, so this
+//! module compiles and is tested on any machine.
 //!
 //! Kernels trust a plan, because the operator has checked the call. Every buffer is bound at its
 //! start, and a view's offset travels in the parameters, in elements.
@@ -38,7 +39,8 @@ pub(crate) struct View<'a> {
     pub(crate) buffer: Buffer,
     pub(crate) dtype: DType,
     pub(crate) layout: &'a Layout,
-    /// Where the buffer starts, on a device whose kernels can follow bare addresses.
+    /// The address at which the buffer starts, if the device's kernels can follow bare addresses.
+    /// CUDA has one, and Metal does not.
     pub(crate) address: Option<u64>,
 }
 
@@ -48,7 +50,8 @@ impl View<'_> {
     }
 }
 
-/// Asks `operator` for its launches. `address` finds [`View::address`].
+/// Checks that each operand lies inside its buffer, and asks `operator` for its launches. The
+/// function `address` supplies each [`View::address`].
 pub(super) fn plan<'a>(
     operator: &dyn Operator,
     target: Target,
@@ -78,7 +81,7 @@ impl From<Place> for CachePlace {
     }
 }
 
-/// What the tests of plans share.
+/// Helpers for the operators' tests of their plans.
 #[cfg(test)]
 pub(crate) mod testing {
     use super::kernel::Build;
@@ -88,8 +91,9 @@ pub(crate) mod testing {
         View { buffer, dtype, layout, address: None }
     }
 
-    /// On every target, `plan` launches these kernels. With `has_sm80`, targets that can take the
-    /// builds for compute_80.
+    /// Asserts that `plan` launches the kernels `names`, in order, on every target. With
+    /// `has_sm80`, the targets that can run the builds for compute_80 must use them. All others
+    /// must use the portable builds.
     #[track_caller]
     pub(crate) fn assert_launches(
         names: &[&str],

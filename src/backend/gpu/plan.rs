@@ -9,14 +9,15 @@ use super::{Kernel, Target};
 /// A pointer argument of a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Buffer {
+    /// The operator's input of this index.
     Input(usize),
     /// An output that was allocated for this call, so no other operand reaches its memory.
     NewOutput(usize),
     /// An output that the caller gave, which may share its memory with any other operand.
     AliasedOutput(usize),
-    /// What [`Plan::upload`] collects. Kernels may also write it.
+    /// The upload table, which [`Plan::upload`] fills. Kernels may also write it.
     Table,
-    /// What [`Plan::reserve_scratch`] sets aside. It starts uninitialised.
+    /// The scratch memory that [`Plan::reserve_scratch`] sets aside. It starts uninitialised.
     Scratch,
 }
 
@@ -24,11 +25,12 @@ pub(crate) enum Buffer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Grid {
     pub(crate) blocks: usize,
+    /// The number of threads in each block.
     pub(crate) threads: usize,
 }
 
 impl Grid {
-    /// The most blocks that CUDA takes.
+    /// The maximum number of blocks in a CUDA grid.
     pub(crate) const MAX_BLOCKS: usize = i32::MAX as usize;
 
     /// Enough blocks of `threads` to give each of `items` a thread.
@@ -37,17 +39,20 @@ impl Grid {
     }
 }
 
-/// Room for any kernel's parameters, far below what CUDA and Metal take inline.
-const PARAM_WORDS: usize = 40;
+/// The number of 64-bit values that hold any kernel's parameter struct. This is far below what CUDA
+/// and Metal accept as inline arguments.
+const MAX_PARAM_U64S: usize = 40;
 
+/// One launch of a kernel, with its arguments.
 #[derive(Debug)]
 pub(crate) struct Launch {
     pub(crate) kernel: &'static Entry,
     #[allow(dead_code, reason = "Metal has only one")]
     pub(crate) build: Build,
     pub(crate) grid: Grid,
-    /// The parameter struct, then zeros.
-    pub(crate) params: [u64; PARAM_WORDS],
+    /// The parameter struct, padded with zeros.
+    pub(crate) params: [u64; MAX_PARAM_U64S],
+    /// The pointer arguments, which follow the parameter struct in this order.
     pub(crate) buffers: Vec<Buffer>,
 }
 
@@ -55,7 +60,7 @@ pub(crate) struct Launch {
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub(crate) target: Target,
-    /// It is uploaded before the first launch, unless it is empty.
+    /// The upload table. It is copied to the device before the first launch, unless it is empty.
     pub(in crate::backend) table: Vec<u64>,
     pub(in crate::backend) scratch_bytes: usize,
     pub(in crate::backend) launches: Vec<Launch>,
@@ -66,28 +71,36 @@ impl Plan {
         Self { target, table: Vec::new(), scratch_bytes: 0, launches: Vec::new() }
     }
 
-    /// Appends to the table, and returns the 64-bit word at which the items start.
+    /// Appends `items` to the upload table, and returns the index of the word at which they start.
     pub(crate) fn upload<T: Shared>(&mut self, items: impl IntoIterator<Item = T>) -> u64 {
         let start = self.table.len();
         items.into_iter().for_each(|item| self.table.extend(item.words()));
         start as u64
     }
 
-    /// [`Plan::upload`] for values that go two to a word.
+    /// Like [`Plan::upload`], for u32 values, which are packed two to a word. If their number is
+    /// odd, the last is repeated.
+    ///
+    /// ```text
+    ///         bits 0..32      bits 32..64
+    /// word i: [ values[2 * i] | values[2 * i + 1] ]
+    /// ```
     pub(crate) fn upload_pairs(&mut self, values: &[u32]) -> u64 {
         let word = |pair: &[u32]| u64::from(pair[0]) | u64::from(pair[pair.len() - 1]) << 32;
         self.upload(values.chunks(2).map(word))
     }
 
-    /// Adds to the scratch, and returns the byte at which the new part starts. A part is never empty, so
-    /// a kernel can be given one that this call leaves unused.
+    /// Reserves `bytes` more of scratch memory, and returns the byte offset of the new part, which
+    /// is a multiple of 16. A part is never empty, so a kernel can be given one that this call
+    /// leaves unused.
     pub(crate) fn reserve_scratch(&mut self, bytes: usize) -> u64 {
         let start = self.scratch_bytes;
         self.scratch_bytes += bytes.max(1).next_multiple_of(16);
         start as u64
     }
 
-    /// Adds a launch, if the target can run it and each buffer is what the kernel takes it for.
+    /// Adds a launch. It is an error if the grid is too large, the target cannot run the kernel, or
+    /// a buffer does not allow the [`Access`] that the kernel declares for it.
     pub(crate) fn launch<P: Params, const BUFFERS: usize>(
         &mut self,
         kernel: &'static Kernel<P>,
@@ -95,8 +108,9 @@ impl Plan {
         params: P,
         buffers: [Buffer; BUFFERS],
     ) -> Result<()> {
-        const { assert!(BUFFERS == P::BUFFERS.len() && size_of::<P>() <= 8 * PARAM_WORDS) };
-        let (module, name) = (P::MODULE, kernel.entry.name);
+        const { assert!(BUFFERS == P::BUFFERS.len() && size_of::<P>() <= 8 * MAX_PARAM_U64S) };
+        let module = P::MODULE;
+        let name = kernel.entry.name;
         check_blocks(module, grid.blocks)?;
         let build = kernel.entry.build_for(&self.target).ok_or_else(|| {
             Error::Msg(format!("{module}: {:?} cannot run the kernel {name}", self.target))
@@ -119,10 +133,10 @@ impl Plan {
                 )));
             }
         }
-        let mut words = [0; PARAM_WORDS];
-        words.iter_mut().zip(params.words()).for_each(|(word, value)| *word = value);
+        let mut padded = [0; MAX_PARAM_U64S];
+        padded.iter_mut().zip(params.words()).for_each(|(to, value)| *to = value);
         let kernel = &kernel.entry;
-        self.launches.push(Launch { kernel, build, grid, params: words, buffers: buffers.into() });
+        self.launches.push(Launch { kernel, build, grid, params: padded, buffers: buffers.into() });
         Ok(())
     }
 
@@ -141,7 +155,8 @@ pub(crate) fn check_blocks(operator: &str, blocks: usize) -> Result<()> {
     Err(Error::Msg(format!("{operator}: the call takes {blocks} blocks, expected at most {max}")))
 }
 
-/// What a back end passes for each [`Buffer`] of a call.
+/// The value that a back end passes to kernels for each [`Buffer`] of a call: a device address on
+/// CUDA, and a buffer object on Metal.
 pub(in crate::backend) struct Bindings<T> {
     pub(in crate::backend) outputs: Vec<T>,
     pub(in crate::backend) inputs: Vec<T>,
@@ -150,7 +165,7 @@ pub(in crate::backend) struct Bindings<T> {
 }
 
 impl<T: Copy> Bindings<T> {
-    /// The launch's arguments, in order.
+    /// Returns the launch's pointer arguments, in order.
     pub(in crate::backend) fn of(&self, launch: &Launch) -> Result<Vec<T>> {
         let find = |&buffer: &Buffer| {
             let found = match buffer {

@@ -1,4 +1,8 @@
-//! How the rows of inputs and an output are dealt to warps and blocks.
+//! Assigns the rows of an output and its inputs to warps and blocks.
+//!
+//! Each row belongs to a *team* of threads. A short row's team is one warp, and a block then holds
+//! several teams. A longer row's team is a whole block. `kernels/rows.h` is the kernels' side of
+//! this.
 
 use candle_core::{DType, Layout};
 
@@ -8,22 +12,24 @@ use super::interface::{
 };
 use crate::layout::Rows;
 
+/// The number of rows in a block when each row's team is one warp.
 const SHORT_ROWS_PER_BLOCK: usize = 4;
 
-/// A leading dimension, or several that are evenly spaced in every tensor.
+/// A leading dimension, or several merged into one because their rows are evenly spaced in every
+/// tensor.
 #[derive(Clone, Copy)]
 struct Axis {
     size: usize,
-    /// The stride of each tensor.
+    /// The stride along this axis in the output and in each of the two inputs.
     strides: [usize; 3],
 }
 
 /// The rows of an output and two inputs of one shape. An operator with one input gives it twice.
 pub(crate) struct RowSets<'a> {
     rows: [Rows<'a>; 3],
-    /// The innermost comes first.
+    /// The leading axes, innermost first. Dimensions of size 1 are left out.
     axes: Vec<Axis>,
-    /// The threads that share a row.
+    /// The number of threads that work on one row. It is a whole number of warps.
     team_size: usize,
 }
 
@@ -37,7 +43,9 @@ fn is_aligned(elements: usize, dtype: DType) -> bool {
 }
 
 impl<'a> RowSets<'a> {
-    /// A team has a thread for every `elements_per_thread` of its row, up to a whole block.
+    /// `layouts` are those of the output and the two inputs. A team gets a thread for every
+    /// `elements_per_thread` elements of its row, rounded up to whole warps and limited to one
+    /// block.
     pub(crate) fn new(layouts: [&'a Layout; 3], elements_per_thread: usize) -> Self {
         let dims = layouts[0].dims();
         let mut axes: Vec<Axis> = Vec::new();
@@ -50,13 +58,14 @@ impl<'a> RowSets<'a> {
                 _ => axes.push(axis),
             }
         }
-        // The team fixes the order of a row's sums, so it may depend on nothing but the length.
+        // The team's size fixes the order of a row's sums. It depends only on the row's length, so
+        // that a row's bits do not depend on the batch.
         let threads = dims[dims.len() - 1].div_ceil(elements_per_thread);
         let team_size = threads.next_multiple_of(WARP).min(MAX_THREADS);
         Self { rows: layouts.map(Rows::new), axes, team_size }
     }
 
-    /// The most elements that a thread of a team has to take.
+    /// The row's length divided by the team's size, rounded up.
     pub(crate) fn elements_per_thread(&self) -> usize {
         self.rows[0].len.div_ceil(self.team_size)
     }
@@ -72,7 +81,8 @@ impl<'a> RowSets<'a> {
         }
     }
 
-    /// The geometry for a dense kernel, if all rows are evenly spaced and made of aligned packs.
+    /// The geometry for a dense kernel. It is `None` unless all rows are evenly spaced and consist
+    /// of whole, aligned packs of 16 bytes.
     pub(crate) fn dense(&self, dtype: DType) -> Option<DenseGeometry> {
         let row_strides = match self.axes[..] {
             [] => [0; 3],
@@ -97,11 +107,12 @@ impl<'a> RowSets<'a> {
 
     /// Geometries for a strided kernel, which between them cover every row.
     ///
-    /// There is one, unless more than [`MAX_AXES`] leading dimensions are unevenly spaced. Each then
-    /// covers whole matrices.
+    /// There is one geometry, unless more than [`MAX_AXES`] axes remain after merging. Each
+    /// geometry then covers the innermost `MAX_AXES` axes, and so whole matrices.
     pub(crate) fn strided(&self) -> impl Iterator<Item = RowsGeometry> {
         let inner = &self.axes[..self.axes.len().min(MAX_AXES)];
-        let column = move |field: &dyn Fn(&Axis) -> usize| {
+        // This lists one field of each axis, padded with ones to `MAX_AXES` entries.
+        let per_axis = move |field: &dyn Fn(&Axis) -> usize| {
             std::array::from_fn(|i| inner.get(i).map_or(1, field) as u64)
         };
         let count: usize = inner.iter().map(|axis| axis.size).product();
@@ -109,11 +120,11 @@ impl<'a> RowSets<'a> {
             let [out, x, other] = std::array::from_fn(|tensor| RowStrides {
                 start: self.rows[tensor].offset(first_row) as u64,
                 element: self.rows[tensor].stride as u64,
-                axes: column(&|axis| axis.strides[tensor]),
+                axes: per_axis(&|axis| axis.strides[tensor]),
             });
             let sizes = [count, self.rows[0].len, self.team_size];
             let [count, len, team_size] = sizes.map(|size| size as u64);
-            let axis_sizes = column(&|axis| axis.size);
+            let axis_sizes = per_axis(&|axis| axis.size);
             RowsGeometry { count, len, team_size, axis_sizes, out, x, other }
         })
     }

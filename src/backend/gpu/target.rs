@@ -3,29 +3,30 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(dead_code, reason = "each variant is made only by its own back end")]
 pub(crate) enum BackEnd {
-    /// `capability` is the compute capability, as in `sm_86`.
+    /// `capability` is the compute capability without its dot, such as 86 for `sm_86`.
     Cuda {
         capability: u32,
     },
     Metal,
 }
 
-/// All that the choice of a kernel and of its grid may depend on.
+/// The properties of a GPU. The choice of a kernel and of its grid may depend on no others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Target {
     pub(crate) back_end: BackEnd,
     pub(crate) multiprocessors: usize,
-    /// The most shared memory that a block can ask for.
+    /// The maximum shared memory that a block can ask for, in bytes.
     pub(crate) shared_bytes: usize,
 }
 
 impl Target {
-    /// Metal does not tell a GPU's cores, so this has as many as the largest. They only bound grids.
+    /// The target for every Metal GPU. Metal does not report the number of cores, so this assumes
+    /// that of the largest GPU. The number only bounds the sizes of grids.
     #[allow(dead_code, reason = "only Metal and the tests use it")]
     pub(crate) const METAL: Self =
         Self { back_end: BackEnd::Metal, multiprocessors: 80, shared_bytes: 32 << 10 };
 
-    /// Whether it runs code that was built for compute_80.
+    /// Whether the GPU can run code that was built for compute_80.
     pub(crate) fn runs_sm80(&self) -> bool {
         matches!(self.back_end, BackEnd::Cuda { capability: 80.. })
     }
