@@ -1,10 +1,11 @@
-//! Eight lanes: AVX2 with FMA and F16C.
+//! The vector trait with eight lanes, on AVX2 with FMA and F16C.
 
 use std::arch::x86_64::*;
 
 use super::e4m3;
 use super::{Float, Format, Simd, register_ops};
 
+/// A token that proves that the processor has AVX2, FMA and F16C.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
 
@@ -17,7 +18,8 @@ impl Avx2 {
         present.then_some(Self(()))
     }
 
-    /// Every processor with AVX-512 has these instructions, and its detection checks that.
+    /// Makes an AVX2 token from an AVX-512 one. This is sound because `Avx512::detect` also checks
+    /// for the features that this token stands for.
     #[inline(always)]
     pub(super) fn within(_: super::avx512::Avx512) -> Self {
         Self(())
@@ -27,12 +29,13 @@ impl Avx2 {
         fn widen_bf16(halves: __m128i) -> __m256 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves)))
         }
+        // Rounds each lane to bf16, to nearest even. The low half of each result is unspecified.
         fn bf16_in_high_half(a: __m256) -> __m256i {
             let bits = _mm256_castps_si256(a);
             let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
             let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, odd), _mm256_set1_epi32(0x7fff));
-            // Rounding could carry a NaN's payload into its sign, or cut it down to infinity.
-            // All ones is a NaN too, and cheaper than a blend.
+            // Rounding could carry a NaN's payload into its sign, or cut it down to infinity. So a
+            // NaN lane is set to all ones, which is a NaN too and cheaper than a blend.
             let nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, a));
             _mm256_or_si256(rounded, nan)
         }
@@ -42,7 +45,7 @@ impl Avx2 {
         }
     }
 
-    /// Combines all lanes into the first.
+    /// Reduces all lanes to one value with `combine`, at lane distances of 4, 2 and 1.
     #[inline(always)]
     fn fold(self, a: __m256, combine: impl Fn(Self, __m256, __m256) -> __m256) -> f32 {
         // SAFETY: `self` proves that the instructions exist, and they touch no memory.
@@ -82,7 +85,8 @@ impl Simd for Avx2 {
         fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
         fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
         fn unzip(a: __m256, b: __m256) -> [__m256; 2] {
-            let (low, high) = (_mm256_permute2f128_ps::<0x20>(a, b), _mm256_permute2f128_ps::<0x31>(a, b));
+            let low = _mm256_permute2f128_ps::<0x20>(a, b);
+            let high = _mm256_permute2f128_ps::<0x31>(a, b);
             [_mm256_shuffle_ps::<0b10_00_10_00>(low, high), _mm256_shuffle_ps::<0b11_01_11_01>(low, high)]
         }
         fn zip(even: __m256, odd: __m256) -> [__m256; 2] {

@@ -1,4 +1,5 @@
-//! Sixteen lanes: AVX-512 F, BW, DQ and VL, which every processor since Skylake-SP and Zen 4 has together.
+//! The vector trait with sixteen lanes, on AVX-512 F, BW, DQ and VL. Since Skylake-SP and Zen 4,
+//! every processor with AVX-512 has all four.
 
 use std::arch::x86_64::*;
 
@@ -6,6 +7,7 @@ use super::avx2::Avx2;
 use super::e4m3;
 use super::{Float, Format, Simd, register_ops};
 
+/// A token that proves that the processor has those four subsets, and all that `Avx2` needs.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());
 
@@ -23,12 +25,14 @@ impl Avx512 {
         fn widen_bf16(halves: __m256i) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves)))
         }
+        // Rounds each lane to bf16, to nearest even. The low half of each result is unspecified.
         fn bf16_in_high_half(a: __m512) -> __m512i {
             let bits = _mm512_castps_si512(a);
             let odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x1_0000));
             let rounded = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
             let rounded = _mm512_mask_add_epi32(rounded, odd, bits, _mm512_set1_epi32(0x8000));
-            // Rounding could carry a NaN's payload into its sign, or cut it down to infinity.
+            // Rounding could carry a NaN's payload into its sign, or cut it down to infinity. So a
+            // NaN lane keeps its own bits, with the quiet bit set.
             let nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a);
             _mm512_mask_or_epi32(rounded, nan, bits, _mm512_set1_epi32(0x40_0000))
         }
@@ -174,8 +178,11 @@ impl Simd for Avx512 {
     }
 }
 
-/// The mask is hidden from the optimiser. Once it knows that only one lane is set, the LLVM of Rust
-/// 1.95 turns a narrowing masked store into a scalar store of the *wide* type, past the row's end.
+/// The mask of the first `count` lanes.
+///
+/// The mask passes through inline assembly to hide it from the optimiser. Once the LLVM of Rust
+/// 1.95 knows that only one lane is set, it turns a narrowing masked store into a scalar store of
+/// the *wide* type, which writes past the row's end.
 #[inline(always)]
 fn first_lanes(count: usize) -> __mmask16 {
     let mut mask = (1u32 << count) - 1;

@@ -22,6 +22,7 @@ pub enum InstructionSet {
 }
 
 thread_local! {
+    /// The set that `InstructionSet::scope` has made active on this thread, if any.
     static CHOSEN: Cell<Option<InstructionSet>> = const { Cell::new(None) };
 }
 
@@ -79,6 +80,8 @@ impl InstructionSet {
     }
 
     fn is_available(self) -> bool {
+        // `run` falls back to scalars if the processor lacks a set, so a kernel that sees more than
+        // one lane proves that the set is available.
         struct Lanes;
         impl Kernel for Lanes {
             type Output = usize;

@@ -1,11 +1,14 @@
-//! A vector's elements one by one, for the end of a row and for rows with a stride.
+//! Loads and stores a vector one element at a time, for the tail of a row and for strided rows.
 //!
-//! The latter are slow in any case. Inlined at every load, they would be most of what is compiled.
+//! Strided rows use the out-of-line functions. They are slow in any case, and inlining their loop
+//! at every load would make it most of the compiled code.
 
 use super::{Float, MAX_LANES, Simd};
 
+/// An array that can hold a vector of any instruction set.
 type Lanes<T> = [T; MAX_LANES];
 
+/// Rounds the lanes of `a` to `T`, and returns them at the start of an array.
 #[inline(always)]
 pub(super) fn to_lanes<S: Simd, T: Float>(simd: S, a: S::Vector) -> Lanes<T> {
     let mut lanes = [T::ZERO; MAX_LANES];
@@ -14,6 +17,8 @@ pub(super) fn to_lanes<S: Simd, T: Float>(simd: S, a: S::Vector) -> Lanes<T> {
     lanes
 }
 
+/// Reads `count` elements that lie `stride` apart. The remaining lanes are set to `fill`.
+///
 /// # Safety
 /// `from + i * stride` is valid for reading for every `i < count`.
 #[inline(always)]
@@ -26,13 +31,15 @@ pub(super) unsafe fn gather<S: Simd, T: Float>(
     let mut lanes = [fill; MAX_LANES];
     for (i, lane) in lanes[..S::LANES].iter_mut().enumerate() {
         if i < count {
-            // SAFETY: `i < count`.
+            // SAFETY: `i < count`, so the caller guarantees that this element is readable.
             *lane = unsafe { from.add(i * stride).read_unaligned() };
         }
     }
     lanes
 }
 
+/// Writes the first `count` lanes to elements that lie `stride` apart.
+///
 /// # Safety
 /// `to + i * stride` is valid for writing for every `i < count`.
 #[inline(always)]
@@ -44,14 +51,14 @@ pub(super) unsafe fn scatter<S: Simd, T: Float>(
 ) {
     for (i, &lane) in lanes[..S::LANES].iter().enumerate() {
         if i < count {
-            // SAFETY: `i < count`.
+            // SAFETY: `i < count`, so the caller guarantees that this element is writable.
             unsafe { to.add(i * stride).write_unaligned(lane) };
         }
     }
 }
 
 /// # Safety
-/// As [`gather`].
+/// As for [`gather`], `from + i * stride` is valid for reading for every `i < count`.
 #[cold]
 #[inline(never)]
 pub(super) unsafe fn gather_out_of_line<S: Simd, T: Float>(
@@ -60,12 +67,12 @@ pub(super) unsafe fn gather_out_of_line<S: Simd, T: Float>(
     count: usize,
     fill: T,
 ) -> Lanes<T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the `count` strided elements are readable.
     unsafe { gather::<S, T>(from, stride, count, fill) }
 }
 
 /// # Safety
-/// As [`scatter`].
+/// As for [`scatter`], `to + i * stride` is valid for writing for every `i < count`.
 #[cold]
 #[inline(never)]
 pub(super) unsafe fn scatter_out_of_line<S: Simd, T: Float>(
@@ -74,6 +81,6 @@ pub(super) unsafe fn scatter_out_of_line<S: Simd, T: Float>(
     count: usize,
     lanes: &Lanes<T>,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the `count` strided elements are writable.
     unsafe { scatter::<S, T>(to, stride, count, lanes) }
 }

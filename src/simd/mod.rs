@@ -34,14 +34,15 @@ pub(crate) const MAX_LANES: usize = 16;
 /// sampler relies on. Only sums across lanes depend on the width. No load or store needs any
 /// alignment.
 pub(crate) trait Simd: Copy + Send + Sync {
-    /// [`Self::LANES`] values.
+    /// A vector of [`Self::LANES`] `f32` values.
     type Vector: Copy;
     /// One flag per lane.
     type Mask: Copy;
     const LANES: usize;
-    /// How many vectors the processor holds at once.
+    /// The number of vector registers, which limits the size of a register tile.
     const REGISTERS: usize;
-    /// The order in which [`Self::sum_four`] adds lanes: at each turn, those that lie this far apart.
+    /// The order in which [`Self::sum_four`] adds lanes. Each entry is one round of the reduction,
+    /// and gives the distance between the lanes that are added in that round.
     const SUM_ORDER: &'static [usize];
 
     /// Runs `body` in a function that is compiled for this instruction set.
@@ -56,12 +57,13 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// `a * b - c`, rounded once.
     fn mul_sub(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    /// A NaN in `b` gives NaN. A NaN in `a` gives NaN or `b`.
+    /// The lane-wise maximum. A NaN in `b` gives NaN. A NaN in `a` gives NaN or `b`, depending on
+    /// the instruction set.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// NaN is treated as in [`Self::max`].
+    /// The lane-wise minimum. NaN is treated as in [`Self::max`].
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
-    /// The even and the odd elements of `a` followed by `b`.
+    /// Concatenates `a` and `b`, and returns the elements at even and at odd indices.
     fn unzip(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
     /// Undoes [`Self::unzip`].
     fn zip(self, even: Self::Vector, odd: Self::Vector) -> [Self::Vector; 2];
@@ -71,15 +73,17 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Shifts each bit pattern left by 23, so that its low bits become the exponent.
     fn bits_to_exponent(self, a: Self::Vector) -> Self::Vector;
 
-    /// Widens the low and the high bf16 that each lane's bits hold.
+    /// Reads each lane's bits as two bf16 values, and returns the low and the high ones as `f32`.
     fn unpack_bf16(self, pairs: Self::Vector) -> [Self::Vector; 2];
-    /// Rounds to nearest even, and undoes [`Self::unpack_bf16`].
+    /// Rounds `low` and `high` to bf16, to nearest even, and packs the two into each lane. This
+    /// undoes [`Self::unpack_bf16`].
     fn pack_bf16(self, low: Self::Vector, high: Self::Vector) -> Self::Vector;
 
     fn sum_lanes(self, a: Self::Vector) -> f32;
-    /// The sum of each vector's lanes, with the same bits whichever of the four it is, unless it is NaN.
+    /// Sums the lanes of each of four vectors. A sum has the same bits wherever its vector stands
+    /// among the four, unless the sum is NaN.
     fn sum_four(self, vectors: [Self::Vector; 4]) -> [f32; 4];
-    /// Unspecified if a lane is NaN.
+    /// The maximum of all lanes. The result is unspecified if a lane is NaN.
     fn max_lanes(self, a: Self::Vector) -> f32;
     /// Wrapping sum of the lanes' bit patterns.
     fn sum_lane_bits(self, a: Self::Vector) -> u32;
@@ -92,10 +96,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn and(self, a: Self::Mask, b: Self::Mask) -> Self::Mask;
     /// `a` where the mask is set, and zero elsewhere.
     fn keep(self, mask: Self::Mask, a: Self::Vector) -> Self::Vector;
-    /// Bit `i` is lane `i`'s flag.
+    /// Packs the mask into an integer whose bit `i` is the flag of lane `i`.
     fn mask_bits(self, mask: Self::Mask) -> u32;
 
-    /// Hints that `address` will soon be read. It need not be valid.
+    /// Prefetches the cache line at `address`. The address need not be valid.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
@@ -117,7 +121,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// `count < Self::LANES`, and `from` is valid for reading `count` initialised elements.
     #[inline(always)]
     unsafe fn load_first<T: Float>(self, from: *const T, count: usize, fill: T) -> Self::Vector {
-        // SAFETY: the caller's promise, with a stride of one. The lanes hold a whole vector.
+        // SAFETY: the caller guarantees `count` readable elements, which is what `gather` reads at
+        // a stride of one. The array that it returns holds at least a whole vector.
         unsafe { self.load(gather::<Self, T>(from, 1, count, fill).as_ptr()) }
     }
 
@@ -127,7 +132,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// `count < Self::LANES`, and `to` is valid for writing `count` elements.
     #[inline(always)]
     unsafe fn store_first<T: Float>(self, to: *mut T, count: usize, a: Self::Vector) {
-        // SAFETY: the caller's promise, with a stride of one.
+        // SAFETY: the caller guarantees `count` writable elements, which is what `scatter` writes
+        // at a stride of one.
         unsafe { scatter::<Self, T>(to, 1, count, &to_lanes(self, a)) }
     }
 
@@ -143,7 +149,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
         count: usize,
         fill: T,
     ) -> Self::Vector {
-        // SAFETY: the caller's promise. The lanes hold a whole vector.
+        // SAFETY: the caller guarantees that the `count` strided elements are readable. The
+        // gathered array holds at least a whole vector.
         unsafe { self.load(gather_out_of_line::<Self, T>(from, stride, count, fill).as_ptr()) }
     }
 
@@ -159,7 +166,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
         count: usize,
         a: Self::Vector,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the `count` strided elements are writable.
         unsafe { scatter_out_of_line::<Self, T>(to, stride, count, &to_lanes(self, a)) }
     }
 }
@@ -186,7 +193,7 @@ pub(crate) unsafe trait Float: Copy + Send + Sync + 'static {
 
 macro_rules! impl_float {
     ($type:ty, $format:ident, $zero:expr, $widen:expr, $round:expr) => {
-        // SAFETY: each use below names the type's own format.
+        // SAFETY: each invocation of this macro passes the format that `$type` really has.
         unsafe impl Float for $type {
             const FORMAT: Format = Format::$format;
             const ZERO: Self = $zero;
@@ -207,7 +214,8 @@ impl_float!(f32, F32, 0.0, f32::from, f32::from);
 impl_float!(f16, F16, f16::ZERO, f16::to_f32, f16::from_f32);
 impl_float!(bf16, BF16, bf16::ZERO, bf16::to_f32, bf16::from_f32);
 
-/// Implements trait methods that are made of register-only intrinsics.
+/// Defines inlined methods whose bodies are intrinsics that access only registers. Each method gets
+/// a `self` parameter, the token that proves that the instructions exist.
 #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
 macro_rules! register_ops {
     ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(

@@ -1,10 +1,12 @@
-//! Four lanes: the NEON of every 64-bit Arm processor, without later extensions.
+//! The vector trait with four lanes, on the NEON that every 64-bit Arm processor has. It uses no
+//! later extensions.
 
 use std::arch::aarch64::*;
 
 use super::e4m3;
 use super::{Float, Format, Simd, register_ops};
 
+/// A token that proves that the processor has NEON.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Neon(());
 
@@ -15,12 +17,13 @@ impl Neon {
     }
 
     register_ops! {
+        // Rounds each lane to bf16, to nearest even. The low half of each result is unspecified.
         fn bf16_in_high_half(a: float32x4_t) -> uint32x4_t {
             let bits = vreinterpretq_u32_f32(a);
             let odd = vandq_u32(vshrq_n_u32::<16>(bits), vdupq_n_u32(1));
             let rounded = vaddq_u32(vaddq_u32(bits, odd), vdupq_n_u32(0x7fff));
-            // Rounding could carry a NaN's payload into its sign, or cut it down to infinity.
-            // All ones is a NaN too.
+            // Rounding could carry a NaN's payload into its sign, or cut it down to infinity. So a
+            // NaN lane is set to all ones, which is a NaN too.
             vornq_u32(rounded, vceqq_f32(a, a))
         }
     }
@@ -80,7 +83,8 @@ impl Simd for Neon {
             [vreinterpretq_f32_u32(vshlq_n_u32::<16>(bits)), vreinterpretq_f32_u32(high)]
         }
         fn pack_bf16(low: float32x4_t, high: float32x4_t) -> float32x4_t {
-            let (low, high) = (Self(()).bf16_in_high_half(low), Self(()).bf16_in_high_half(high));
+            let low = Self(()).bf16_in_high_half(low);
+            let high = Self(()).bf16_in_high_half(high);
             vreinterpretq_f32_u32(vsriq_n_u32::<16>(high, low))
         }
         fn sum_lanes(a: float32x4_t) -> f32 { vaddvq_f32(a) }
@@ -104,7 +108,8 @@ impl Simd for Neon {
 
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
-        // SAFETY: this hint never faults, and changes no memory or register. Its intrinsic is unstable.
+        // The prefetch intrinsic is unstable, so this is assembly.
+        // SAFETY: a prefetch never faults, and changes no memory or register.
         unsafe {
             std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
         }

@@ -1,14 +1,15 @@
 //! Bounds-checked vector access to a row, and the loops that walk one.
 //!
-//! Rows hold raw pointers in place of slices because an operator's input may be its output, and a
-//! new output is uninitialised. Neither may stand behind a Rust reference.
+//! Rows hold raw pointers instead of slices because an operator's input may be its output, and a
+//! new output is uninitialised. A Rust reference may point to neither aliased nor uninitialised
+//! memory.
 
 use std::marker::PhantomData;
 
 use super::{Float, Format, Simd};
 
-/// Up to one vector's worth of a row's elements. Only this file makes one, so `start + count`
-/// cannot overflow.
+/// A range of a row's elements that fits in one vector. Only this file makes spans, so
+/// `start + count` cannot overflow.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
     start: usize,
@@ -21,15 +22,18 @@ impl Span {
         self.start
     }
 
-    /// The elements of the pairs that this span numbers, as two spans. The second may be empty.
+    /// Takes this span as a range of pairs, and returns the elements of those pairs. They may fill
+    /// two vectors, so they come as two spans, of which the second may be empty.
     #[inline(always)]
     pub(crate) fn of_pairs<S: Simd>(self) -> [Self; 2] {
-        let (start, count) = (2 * self.start, (2 * self.count).min(S::LANES));
+        let start = 2 * self.start;
+        let count = (2 * self.count).min(S::LANES);
         [Self { start, count }, Self { start: start + count, count: 2 * self.count - count }]
     }
 }
 
-/// Elements to read. It stays on the thread that made it, which may also be writing them.
+/// A row of evenly spaced elements to read. It cannot leave the thread that made it, because that
+/// thread may also be writing the elements.
 #[derive(Clone, Copy)]
 pub(crate) struct Row<'a, T> {
     first: *const T,
@@ -58,21 +62,26 @@ impl<'a, T: Float> Row<'a, T> {
         self.len
     }
 
-    /// The same row with its stride as a constant 1, from which the optimiser makes a fast path.
+    /// Returns this row if its stride is 1. The stride is then a compile-time constant, so the
+    /// optimiser drops the strided path from the code that uses the result.
     #[inline(always)]
     pub(crate) fn dense(self) -> Option<Self> {
         (self.stride == 1).then_some(Self { stride: 1, ..self })
     }
 
-    /// Elements `start..start + len`. Rows cut to one length also share one bounds check in a loop.
+    /// Returns the elements `start..start + len` as a row. Cutting several rows to the same length
+    /// also lets a loop over them get by with one bounds check.
     #[inline(always)]
     pub(crate) fn part(self, start: usize, len: usize) -> Self {
         assert!(start <= self.len && len <= self.len - start);
         Self { first: self.first.wrapping_add(start * self.stride), len, ..self }
     }
 
-    /// A dense row of bf16 as whole pairs, for [`Simd::unpack_bf16`]. Element-wise work on pairs
-    /// needs no shuffle across lanes. The pairs may be misaligned for `f32`, which no access minds.
+    /// Views a dense row of bf16 as pairs for [`Simd::unpack_bf16`], leaving out an odd last
+    /// element. Any other row gives `None`.
+    ///
+    /// Element-wise work on pairs needs no shuffle across lanes. The pairs may be misaligned for
+    /// `f32`, which is harmless because no access to a row needs alignment.
     #[inline(always)]
     pub(crate) fn bf16_pairs(self) -> Option<Row<'a, f32>> {
         let pairs =
@@ -83,11 +92,11 @@ impl<'a, T: Float> Row<'a, T> {
     #[inline(always)]
     pub(crate) fn get(self, index: usize) -> f32 {
         assert!(index < self.len);
-        // SAFETY: `index < len`.
+        // SAFETY: `index < len`, and each of the row's `len` elements is initialised and readable.
         unsafe { self.first.add(index * self.stride).read_unaligned() }.widen()
     }
 
-    /// Hints that elements `start..start + len` of a dense row will soon be read. They need not exist.
+    /// Prefetches the elements `start..start + len` of a dense row. They may lie past its end.
     #[inline(always)]
     pub(crate) fn prefetch<S: Simd>(self, simd: S, start: usize, len: usize) {
         for line in (start..start + len).step_by(64 / size_of::<T>()) {
@@ -95,7 +104,7 @@ impl<'a, T: Float> Row<'a, T> {
         }
     }
 
-    /// Lanes past the end of the span are `fill`.
+    /// Loads the elements of `span`, and sets the lanes past its end to `fill`.
     #[inline(always)]
     pub(crate) fn load_or<S: Simd>(self, simd: S, span: Span, fill: T) -> S::Vector {
         assert!(span.start + span.count <= self.len);
@@ -112,14 +121,14 @@ impl<'a, T: Float> Row<'a, T> {
         }
     }
 
-    /// Lanes past the end of the span are zero.
+    /// Loads the elements of `span`, and sets the lanes past its end to zero.
     #[inline(always)]
     pub(crate) fn load<S: Simd>(self, simd: S, span: Span) -> S::Vector {
         self.load_or(simd, span, T::ZERO)
     }
 }
 
-/// Elements to write. It stays on the thread that made it.
+/// A row of evenly spaced elements to write. It cannot leave the thread that made it.
 #[derive(Clone, Copy)]
 pub(crate) struct RowMut<'a, T> {
     first: *mut T,
@@ -143,13 +152,14 @@ impl<'a, T: Float> RowMut<'a, T> {
         unsafe { Self::from_raw(values.as_mut_ptr(), values.len(), 1) }
     }
 
-    /// The same elements, to read.
+    /// Returns the same elements as a row to read.
     ///
     /// # Safety
-    /// They are all initialised.
+    /// All of the row's elements are initialised.
     #[inline(always)]
     pub(crate) unsafe fn written(self) -> Row<'a, T> {
-        // SAFETY: the caller's promise, and only this thread touches them.
+        // SAFETY: the caller guarantees that the elements are initialised. As they belong to a
+        // `RowMut`, only this thread touches them, and not through a reference.
         unsafe { Row::from_raw(self.first, self.len, self.stride) }
     }
 
@@ -231,18 +241,21 @@ impl<'a, T: Float> RowMut<'a, T> {
         [a, b]: [Row<'_, T>; 2],
         combine: impl Fn(S::Vector, S::Vector) -> S::Vector,
     ) {
-        let (b, to, mut done) = (b.part(0, a.len), self.part(0, a.len), 0);
+        let b = b.part(0, a.len);
+        let to = self.part(0, a.len);
+        let mut done = 0;
+        // Dense rows of bf16 are combined in pairs, which leaves at most one element for later.
         if let (Some(a), Some(b), Some(to)) = (a.bf16_pairs(), b.bf16_pairs(), to.bf16_pairs()) {
             for_each_span_rolled::<S>(
                 a.len,
                 #[inline(always)]
                 |span| {
                     let [a_low, a_high] = simd.unpack_bf16(a.load(simd, span));
-                    let [low, high] = simd.unpack_bf16(b.load(simd, span));
+                    let [b_low, b_high] = simd.unpack_bf16(b.load(simd, span));
                     to.store(
                         simd,
                         span,
-                        simd.pack_bf16(combine(a_low, low), combine(a_high, high)),
+                        simd.pack_bf16(combine(a_low, b_low), combine(a_high, b_high)),
                     );
                 },
             );
@@ -250,6 +263,7 @@ impl<'a, T: Float> RowMut<'a, T> {
         }
         let rest = a.len - done;
         let (a, b, to) = (a.part(done, rest), b.part(done, rest), to.part(done, rest));
+        // The arms look alike, but the first is compiled with a constant stride of 1 for `b`.
         match b.dense() {
             Some(b) => to.combine_spans(simd, a, b, &combine),
             None => to.combine_spans(simd, a, b, &combine),
@@ -274,17 +288,17 @@ impl<'a, T: Float> RowMut<'a, T> {
     #[inline(always)]
     pub(crate) fn fill_zero(self) {
         for i in 0..self.len {
-            // SAFETY: `i < len`.
+            // SAFETY: `i < len`, and each of the row's `len` elements is writable.
             unsafe { self.first.add(i * self.stride).write_unaligned(T::ZERO) };
         }
     }
 }
 
-/// A slice to read and to overwrite.
+/// Views one slice as both a row to read and a row to write, for an update in place.
 #[inline(always)]
 pub(crate) fn in_place<T: Float>(values: &mut [T]) -> (Row<'_, T>, RowMut<'_, T>) {
     let row = RowMut::new(values);
-    // SAFETY: a slice is initialised.
+    // SAFETY: the elements come from a slice, so they are initialised.
     (unsafe { row.written() }, row)
 }
 
@@ -314,8 +328,9 @@ pub(crate) fn for_each_span<S: Simd>(len: usize, mut visit: impl FnMut(Span)) {
     );
 }
 
-/// Folds over `0..len` in order, into four accumulators that hide the latency of `step`.
-/// How they are combined depends on `len` and the instruction set alone.
+/// Folds over `0..len` in order, a vector at a time. Four independent accumulators hide the latency
+/// of `step`, and `merge` combines them at the end. Which spans go into which accumulator depends
+/// only on `len` and the instruction set.
 #[inline(always)]
 pub(crate) fn fold_spans<S: Simd, A: Copy>(
     len: usize,
@@ -326,7 +341,8 @@ pub(crate) fn fold_spans<S: Simd, A: Copy>(
     let count = S::LANES;
     let [mut a, mut b, mut c, mut d] = [identity; 4];
     let mut start = 0;
-    // No row is this long. Knowing so, the optimiser drops the bounds checks inside the loops.
+    // No row is long enough to fail this assertion. It tells the optimiser that the indices cannot
+    // overflow, so that it drops the bounds checks inside the loops.
     assert!(len <= isize::MAX as usize);
     while start + 4 * count <= len {
         a = step(a, Span { start, count });

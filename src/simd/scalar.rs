@@ -1,4 +1,5 @@
-//! One lane, for any processor and for single values inside vector kernels.
+//! The vector trait with a single lane. It is the fallback for any processor, and vector kernels
+//! also use it to compute on single values.
 
 use half::bf16;
 
@@ -7,6 +8,7 @@ use super::{Float, Simd};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scalar;
 
+/// Defines inlined methods that get a `self` parameter and ignore it.
 macro_rules! plain_ops {
     ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]

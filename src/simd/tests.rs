@@ -8,6 +8,7 @@ use super::row::{Row, RowMut, for_each_span};
 use super::scalar::Scalar;
 use super::{Float, Simd};
 
+/// Applies `exp2` to every element of a slice.
 struct Exp2<'a>(&'a [f32]);
 
 impl Kernel for Exp2<'_> {
@@ -15,7 +16,8 @@ impl Kernel for Exp2<'_> {
 
     fn run<S: Simd>(self, simd: S) -> Vec<f32> {
         let mut result = vec![0.0; self.0.len()];
-        let (from, to) = (Row::new(self.0), RowMut::new(&mut result));
+        let from = Row::new(self.0);
+        let to = RowMut::new(&mut result);
         for_each_span::<S>(from.len(), |span| {
             to.store(simd, span, exp2(simd, from.load(simd, span)))
         });
@@ -23,6 +25,7 @@ impl Kernel for Exp2<'_> {
     }
 }
 
+/// Converts the first slice into the start of the second.
 struct Convert<'a, F, T>(&'a [F], &'a mut [T]);
 
 impl<F: Float, T: Float> Kernel for Convert<'_, F, T> {
@@ -33,6 +36,7 @@ impl<F: Float, T: Float> Kernel for Convert<'_, F, T> {
     }
 }
 
+/// Whether `a` and `b` have the same bits, or are both NaN.
 fn same(a: f32, b: f32) -> bool {
     a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan()
 }
@@ -122,6 +126,7 @@ fn tails_write_nothing_past_the_row() {
     check::<bf16>();
 }
 
+/// This guards against the miscompiled masked store that `first_lanes` in `avx512.rs` describes.
 #[test]
 fn a_tail_whose_length_is_a_constant_writes_nothing_past_it() {
     struct FirstOnly<'a, T>(&'a [f32], &'a mut [T]);

@@ -1,4 +1,5 @@
-//! `x Wᵀ + b` on the CPU. A GPU has its vendor's matrix product.
+//! The linear layer, `x Wᵀ + b`: its checks for every device, and its operator for the CPU. On a
+//! GPU the layer uses the vendor's matrix product instead.
 
 mod cpu;
 
@@ -11,7 +12,8 @@ use crate::error::Check;
 
 const CHECK: Check = Check("Linear::forward");
 
-/// Checks the shape of `x` against a weight's.
+/// Checks that `x` fits a weight of shape `[outputs, inputs]`, and that the number of results does
+/// not overflow.
 pub(super) fn check_input(check: Check, x: &Tensor, [outputs, inputs]: [usize; 2]) -> Result<()> {
     let Some(leading) = x.dims().strip_suffix(&[inputs]) else {
         return Err(check.wrong_shape("x", x, format_args!("[.., {inputs}]")));
@@ -25,7 +27,7 @@ pub(super) fn check_input(check: Check, x: &Tensor, [outputs, inputs]: [usize; 2
     Ok(())
 }
 
-/// Checks a call on any device. F64 passes, which only candle's product takes.
+/// Checks a call on any device. It lets F64 pass, although only candle's product supports it.
 fn check(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
     let &[outputs, inputs] = weight.dims() else {
         return Err(CHECK.wrong_shape("weight", weight, "[outputs, inputs]"));
@@ -43,7 +45,8 @@ fn check(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
     })
 }
 
-/// [`check`], which also refuses host tensors on which candle's matrix product would panic or abort.
+/// Checks a call that goes to candle's matrix product. Beyond [`check`], it refuses host tensors on
+/// which that product would panic or abort.
 pub(crate) fn check_for_candle(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
     check(x, weight, bias)?;
     if !x.device().is_cpu() {
@@ -57,7 +60,8 @@ pub(crate) fn check_for_candle(x: &Tensor, weight: &Tensor, bias: Option<&Tensor
     Ok(())
 }
 
-/// The product by the CPU kernels.
+/// Computes `x Wᵀ + b` with this crate's CPU kernels. With `round_activations`, an F32 `x` is first
+/// rounded to bf16 if the weight is BF16.
 pub(crate) fn linear(
     x: &Tensor,
     weight: &Tensor,
@@ -70,24 +74,26 @@ pub(crate) fn linear(
     let rounds = round_activations && x.dtype() == DType::F32 && weight.dtype() == DType::BF16;
     let operator = Linear { outputs: weight.dims()[0], rounds };
     match bias {
-        // SAFETY: the checks have passed.
+        // SAFETY: the checks above found float tensors on one device, with matching shapes.
         None => unsafe { backend::allocate(&operator, [x, weight]) },
         Some(bias) => {
             CHECK.float("bias", bias.dtype())?;
-            // SAFETY: the checks have passed.
+            // SAFETY: as without a bias, and the bias was checked to be a float tensor of shape
+            // `[outputs]` on the same device.
             unsafe { backend::allocate(&operator, [x, weight, bias]) }
         }
     }
 }
 
-/// Inputs: `x`, the weight and any bias. The first two have no elements if there are no inputs.
+/// The operator's inputs are `x`, the weight and an optional bias. `x` and the weight may be empty
+/// even though the result is not, when the layer has zero input features.
 struct Linear {
     outputs: usize,
     /// Whether `x` is rounded to bf16.
     rounds: bool,
 }
 
-// SAFETY: it makes no plan.
+// SAFETY: `gpu` always fails, so there is no plan that a GPU could run.
 unsafe impl Operator for Linear {
     fn name(&self) -> &'static str {
         "linear"
@@ -102,8 +108,8 @@ unsafe impl Operator for Linear {
     }
 }
 
-// SAFETY: the panels cover the rows and the claims the columns, each claim stores all of its results,
-// and nothing loads from the output.
+// SAFETY: the panels cover all rows of the output, and each panel's claims cover all columns. Each
+// claim stores all of its results, and nothing loads from the output.
 unsafe impl Allocating for Linear {
     fn result(&self, x: &Shape, dtype: DType) -> (Shape, DType) {
         ([&x.dims()[..x.rank() - 1], &[self.outputs]].concat().into(), dtype)

@@ -1,34 +1,39 @@
-//! Activations in 8 bits, in one form for all formats of weights.
+//! Quantizes activations to 8 bits, in blocks of 32 with one scale each. The same form serves every
+//! weight format.
 
 use crate::simd::Simd;
 use crate::simd::integers::BLOCK;
 use crate::simd::row::{Row, RowMut, for_each_span_rolled};
 
-/// Adding this rounds a small float to an integer, which then stands in the low bits of the sum.
+/// 1.5 × 2²³. Adding it to a small float rounds that float to an integer, which can then be read
+/// from the low bits of the sum.
 const ROUNDER: f32 = (3 << 22) as f32;
 
 /// [`BLOCK`] activations of one row.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub(super) struct Block {
-    /// From -127 to 127.
+    /// The quantized activations, from -127 to 127.
     pub(super) values: [i8; BLOCK],
-    /// An activation is about its value times this. It is NaN if one of them was not finite.
+    /// The factor that turns a value back into its activation, up to rounding. It is NaN if any
+    /// activation of the block was not finite.
     pub(super) scale: f32,
-    /// The negated sum of the values, by which zero points and minimums are multiplied.
+    /// The negated sum of the values. Multiplying it by the weights' zero point or minimum gives
+    /// that term's contribution to a dot product.
     pub(super) negated_sum: i32,
-    /// The same for each half of the block.
+    /// The negated sum of each half of the values, for formats whose sub-blocks have 16 inputs.
     pub(super) negated_half_sums: [i32; 2],
 }
 
 impl Block {
-    /// It belongs inside [`Simd::vectorize`].
+    /// Quantizes `x` so that its largest magnitude becomes 127. Call this inside
+    /// [`Simd::vectorize`].
     #[inline(always)]
     pub(super) fn quantize<S: Simd>(simd: S, x: &[f32; BLOCK]) -> Self {
         let x = Row::new(x);
         let zero = simd.splat(0.0);
         let mut largest = zero;
-        // This stays zero unless it meets an infinity or a NaN.
+        // `poison` sums `x * 0`, so it stays zero unless an infinity or a NaN turns it into NaN.
         let mut poison = zero;
         for_each_span_rolled::<S>(
             BLOCK,
@@ -53,7 +58,7 @@ impl Block {
             BLOCK,
             #[inline(always)]
             |span| {
-                // The reciprocal of a tiny block's largest value would overflow.
+                // This divides because the reciprocal of a tiny `largest` would overflow.
                 let fraction = simd.div(x.load(simd, span), simd.splat(largest));
                 to.store(
                     simd,

@@ -1,4 +1,9 @@
-//! A panel of input rows is quantized once, and threads share out the tiles of all fused weights.
+//! The CPU kernel of the quantized linear layer.
+//!
+//! The rows of `x` are processed in *panels*, each in two parallel phases. First, threads quantize
+//! the panel, a few blocks of every row at a time. Then they divide the tiles of all fused weights:
+//! a thread *claims* a few tiles, multiplies the whole panel with them, and stores those columns of
+//! the output.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,16 +23,19 @@ use crate::simd::integers::{BLOCK, DotInstructions, IntegerDot, IntegerKernel};
 use crate::simd::row::Row;
 
 const NAME: &str = "quantized_linear";
-/// A panel's activations are about this large, so that they stay in L2 while the weights stream past.
+/// A panel's activations are about this large, so that they stay in L2 while the weights stream
+/// past.
 const PANEL_BYTES: usize = 400 << 10;
-/// Fewer rows do not repay unpacking the weights again, and the sums of more would crowd L1.
+/// The bounds on a panel's maximum number of rows. Each panel unpacks all weights again, which
+/// fewer rows would not repay. The sums of more rows would crowd L1.
 const PANEL_ROWS: Range<usize> = 64..128;
-/// The blocks of each row that one thread quantizes at a time.
+/// The number of blocks of each row that one thread quantizes at a time.
 const BLOCKS_PER_PIECE: usize = 8;
-/// The most tiles that are read side by side. With more, one load instruction would step evenly from tile to
-/// tile, and Zen 5 would spend up to half of its bandwidth on fetching the steps that it expects next.
+/// The maximum number of tiles that are read side by side. With more, one load instruction would go
+/// from tile to tile at a constant stride, and Zen 5 would spend up to half of its bandwidth on
+/// prefetching the addresses that it expects next.
 const MAX_STREAMS: usize = 2;
-/// The rows of sums, over all streams, that stay in L1.
+/// The number of rows of sums, over all streams, that stay in L1.
 const MAX_SUMS: usize = 128;
 
 /// Sets `out` to the products of `x` with all `weights`, side by side.
@@ -42,6 +50,7 @@ pub(super) fn run(
     let blocks = weights[0].inputs() / BLOCK;
     let row_bytes = blocks.max(1).saturating_mul(size_of::<Block>());
     let max_rows = (PANEL_BYTES / row_bytes).clamp(PANEL_ROWS.start, PANEL_ROWS.end);
+    // Use as few panels as possible, and make them about equally tall.
     let panel_rows = rows.div_ceil(rows.div_ceil(max_rows));
     let mut scratch = Scratch::new(NAME, panel_rows.saturating_mul(row_bytes / size_of::<f32>()))?;
     let panel: &mut [Block] = bytemuck::cast_slice_mut(&mut scratch);
@@ -66,7 +75,8 @@ pub(super) fn run(
     Ok(())
 }
 
-/// Fills `to`, as `[block, row]`, with some blocks of some rows of `x`.
+/// Quantizes `rows` of `x` from `first_block` on, for as many blocks as fill `to`. The layout of
+/// `to` is `[block, row]`.
 struct Quantize<'a> {
     x: &'a Input<'a>,
     rows: Range<usize>,
@@ -107,27 +117,38 @@ impl Kernel for Quantize<'_> {
     }
 }
 
-/// Each weight's tiles are cut into `streams` runs. A claim is one tile from each run of one weight, so a
-/// thread that takes claims in order reads that many long streams.
+/// The product of one panel with all weights.
+///
+/// Each weight's tiles are cut into `streams` consecutive ranges. A claim is one tile from each
+/// range of one weight, so a thread that takes claims in order reads that many long streams. With
+/// two streams, and two weights of six and four tiles:
+///
+/// ```text
+///           first weight        second weight
+/// tile    [ 0 1 2 | 3 4 5 ]   [ 0 1 | 2 3 ]
+/// claim     0 1 2   0 1 2       3 4   3 4
+/// ```
 struct Job<'a> {
     out: &'a NewOutput<'a>,
-    /// The outputs of all weights together.
+    /// The number of outputs of all weights together.
     outputs: usize,
     weights: &'a [Arc<Weights>],
-    /// `[block, row]`.
+    /// The quantized activations, laid out as `[block, row]`.
     panel: &'a [Block],
-    /// The panel's rows among all.
+    /// The rows of `x`, and of the output, that the panel covers.
     rows: Range<usize>,
     streams: usize,
 }
 
 impl Job<'_> {
+    /// The number of tiles in the longest stream of `weights`, which is also its number of claims.
     fn stream_length(&self, weights: &Weights) -> usize {
         weights.tiles().div_ceil(self.streams)
     }
 
     /// Computes and stores the tiles of a claim that this thread has taken.
     fn multiply<D: IntegerDot>(&self, dot: D, mut claim: usize, sums: &mut [Sums]) -> Result<()> {
+        // Find the weight that the claim belongs to, and make `claim` an index within that weight.
         let mut first_output = 0;
         let mut parts = self.weights;
         while claim >= self.stream_length(&parts[0]) {
@@ -149,7 +170,8 @@ impl Job<'_> {
 
         for (index, sums) in indices.zip(sums.chunks(rows)) {
             let count = TILE_OUTPUTS.min(weights.outputs() - index * TILE_OUTPUTS);
-            // SAFETY: these are the columns of a claimed tile.
+            // SAFETY: these are the columns of a tile that this thread has claimed, so no other
+            // thread touches them.
             unsafe { self.store(dot.simd(), first_output + index * TILE_OUTPUTS, count, sums) }?;
         }
         Ok(())
@@ -172,7 +194,8 @@ impl Job<'_> {
                 || {
                     for (row, sums) in self.rows.clone().zip(sums) {
                         let start = row * self.outputs + first_column;
-                        // SAFETY: the output is new, and the caller has these columns to itself.
+                        // SAFETY: the output is new, so no input lies in its storage. The caller
+                        // guarantees that no other thread touches these columns.
                         let out = unsafe { self.out.elements::<T>(start, count) };
                         out.convert_from(simd, Row::new(&sums[..count]));
                     }

@@ -1,4 +1,4 @@
-//! The table of weight formats, and how the CPU stores each.
+//! The format table, which describes each quantized format, and the layout of weights on the CPU.
 //!
 //! In every format, a weight is
 //!
@@ -6,30 +6,50 @@
 //! scale × sub_scale × (code − zero_point) − min × sub_min
 //! ```
 //!
-//! where a format may lack the zero point, the minimum or the two factors of a sub-block. A super-block is
-//! what ggml calls a block: 32 or 256 inputs that share `scale` and `min`.
+//! A format may lack the zero point, the minimum, or the factors `sub_scale` and `sub_min`. The
+//! inputs of a row are grouped in three ways:
 //!
-//! A tile is [`TILE_OUTPUTS`] rows of the weight, and holds their super-blocks in the order of the inputs. Each
-//! field of a super-block has the values of all rows side by side, so that a vector has one row in each
-//! lane and no product ends in a sum across lanes:
+//! - A *super-block* is what ggml calls a block: 32 or 256 inputs with one `scale` and one `min`.
+//! - A *block* is 32 inputs, which the kernel unpacks and multiplies at once.
+//! - A *sub-block* is 16 or 32 inputs with one `sub_scale` and one `sub_min`.
+//!
+//! A tile is [`TILE_OUTPUTS`] rows of the weight, and holds their super-blocks in the order of the
+//! inputs. Each field of a super-block has the values of all rows side by side, so that a vector
+//! has one row in each lane and no product ends in a sum across lanes:
 //!
 //! ```text
-//! [ scale × 32 | min × 32 | (sub_scale × 32) per sub-block | (sub_min × 32) per sub-block | codes per block ]
+//! [ scale × 32 | min × 32 | sub_scale × 32 ... | sub_min × 32 ... | codes ... ]
+//!                           per sub-block        per sub-block      per block
 //! ```
 //!
-//! The codes of a block are `bits` lines of 32 words. They are cut into planes of 8, 4, 2 or 1 bits, lowest
-//! first, and a plane of `w` bits takes `w` lines. Quad `q` lies in line `q % w` of each plane, at bit
-//! `q / w × w` of the word's four bytes. A shift and a mask therefore give a vector of quads.
+//! Codes are cut into *planes* of 8, 4, 2 or 1 bits, lowest bits first. A plane of `w` bits takes
+//! `w` *lines*, and a line holds one `u32` for each of the tile's 32 rows. So a block takes as many
+//! lines as a code has bits.
+//!
+//! A *quad* is the codes of four adjacent inputs, one in each byte of a `u32`. Quad `q` lies in
+//! line `q % w` of each plane, at bit `q / w × w` of each byte. A shift and a mask therefore give a
+//! vector of quads. For Q5_0, with planes of 4 bits and 1 bit, each byte holds parts of these
+//! quads:
+//!
+//! ```text
+//! bit        7    6    5    4    3    2    1    0
+//! line 0   [        q4         |        q0         ]   low four bits of the codes
+//! line 1   [        q5         |        q1         ]
+//! line 2   [        q6         |        q2         ]
+//! line 3   [        q7         |        q3         ]
+//! line 4   [ q7 | q6 | q5 | q4 | q3 | q2 | q1 | q0 ]   fifth bits
+//! ```
 
 use candle_core::quantized::GgmlDType;
 
 use crate::simd::integers::BLOCK;
 
-/// The outputs of one tile.
+/// The number of outputs, that is, rows of the weight, in one tile.
 pub(super) const TILE_OUTPUTS: usize = 32;
-/// The bytes of one line of codes.
-pub(super) const LINE: usize = 4 * TILE_OUTPUTS;
+/// The size of one line of codes, which is a `u32` for each row of the tile.
+pub(super) const CODE_LINE_BYTES: usize = 4 * TILE_OUTPUTS;
 
+/// The type in which a super-block's `scale` is stored.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Scale {
     F16,
@@ -40,21 +60,24 @@ pub(super) enum Scale {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum SubScales {
     None,
-    /// Each is a signed byte.
+    /// Each factor is a signed byte.
     Bytes,
     /// One byte has `sub_scale` in its low half and `sub_min` in its high half.
     Nibbles,
 }
 
+/// The description of one quantized format.
 #[derive(Clone, Copy)]
 pub(super) struct Format {
     pub(super) dtype: GgmlDType,
-    /// The widths of a code's planes.
+    /// The width in bits of each plane of a code, lowest plane first.
     pub(super) planes: &'static [u32],
-    /// Zero, or a power of two.
+    /// The value that is subtracted from each code. It is zero or a power of two, so that the
+    /// kernel can multiply by it with a shift.
     pub(super) zero_point: i32,
+    /// The number of inputs in a super-block.
     pub(super) super_block: usize,
-    /// A block, or half of one.
+    /// The number of inputs in a sub-block, which is a whole block or half of one.
     pub(super) sub_block: usize,
     pub(super) scale: Scale,
     pub(super) has_min: bool,
@@ -92,7 +115,7 @@ pub(super) const FORMATS: [Format; 12] = {
     }
 };
 
-/// A row of [`FORMATS`].
+/// An index into [`FORMATS`].
 #[derive(Clone, Copy)]
 pub(super) struct FormatId(usize);
 
@@ -104,7 +127,8 @@ pub(super) trait FormatKernel {
 }
 
 impl FormatId {
-    /// `None` for the float dtypes, which are not quantized.
+    /// Looks up the format of `dtype`. It returns `None` for the float dtypes, which are not
+    /// quantized.
     pub(super) fn of(dtype: GgmlDType) -> Option<Self> {
         FORMATS.iter().position(|format| format.dtype == dtype).map(Self)
     }
@@ -113,6 +137,7 @@ impl FormatId {
         FORMATS[self.0]
     }
 
+    /// Runs the instance of `kernel` that was compiled for this format.
     #[inline(always)]
     pub(super) fn run<K: FormatKernel>(self, kernel: K) -> K::Output {
         macro_rules! kernels {
@@ -125,16 +150,19 @@ impl FormatId {
 
 /// Offsets are in bytes from the start of a tile's super-block.
 impl Format {
+    /// The number of bits in a code.
     #[inline(always)]
     pub(super) const fn bits(self) -> u32 {
         self.planes[0] + if self.planes.len() > 1 { self.planes[1] } else { 0 }
     }
 
+    /// The number of blocks in a super-block.
     #[inline(always)]
     pub(super) const fn blocks(self) -> usize {
         self.super_block / BLOCK
     }
 
+    /// The number of sub-blocks in a super-block.
     #[inline(always)]
     pub(super) const fn sub_blocks(self) -> usize {
         self.super_block / self.sub_block
@@ -171,7 +199,7 @@ impl Format {
             SubScales::Bytes => 1 + self.has_min as usize,
         };
         let start = self.sub_scale_offset(self.sub_blocks() * bytes_per_sub_block);
-        start + block * self.bits() as usize * LINE
+        start + block * self.bits() as usize * CODE_LINE_BYTES
     }
 
     /// The size of a tile's super-block, which is a whole number of cache lines.
@@ -183,13 +211,13 @@ impl Format {
 
 /// Where one plane of a quad's codes lies.
 pub(super) struct Place {
-    /// Among the lines of the block.
+    /// The index of the line among the block's lines.
     pub(super) line: usize,
-    /// The plane's lowest bit within each byte of the word.
+    /// The position of the plane's lowest bit within each byte of the stored `u32`.
     pub(super) stored_bit: u32,
-    /// The plane's lowest bit within the code.
+    /// The position of the plane's lowest bit within the code.
     pub(super) code_bit: u32,
-    /// The plane's bits in four codes side by side.
+    /// The mask that selects the plane's bits in each of a quad's four unpacked codes.
     pub(super) mask: u32,
 }
 

@@ -1,16 +1,20 @@
-//! Reads ggml's blocks, as a `QTensor` holds them, into the terms of [`super::format`].
+//! Decodes ggml's blocks, as a `QTensor` holds them, into the scales, minimums and codes that
+//! [`super::format`] defines.
 
 use candle_core::quantized::GgmlDType;
 
-/// One super-block of one row. A format leaves the fields that it lacks alone.
+/// One decoded super-block of one row. Reading a format leaves the fields that it lacks unchanged.
 pub(super) struct SuperBlock {
-    /// The bytes of an f16 or an f32.
+    /// The bytes of the scale, which is an f16 or an f32.
     pub(super) scale: [u8; 4],
-    /// The bits of an f16, which is subtracted.
+    /// The bits of the minimum, an f16 that is subtracted from the weights. For formats that add
+    /// their minimum, the sign is flipped.
     pub(super) min: u16,
-    /// Signed bytes, or two nibbles each.
+    /// A signed `sub_scale` for each sub-block. For Q2K, each byte holds both `sub_scale` and
+    /// `sub_min` as nibbles.
     pub(super) sub_scales: [u8; 16],
     pub(super) sub_mins: [u8; 8],
+    /// One unsigned code for each input.
     pub(super) codes: [u8; 256],
 }
 
@@ -20,7 +24,8 @@ impl SuperBlock {
     pub(super) const ZERO: Self =
         Self { scale: [0; 4], min: 0, sub_scales: [0; 16], sub_mins: [0; 8], codes: [0; 256] };
 
-    /// Each arm gives the fields of its block, with their sizes in bytes.
+    /// Decodes one of ggml's blocks. The comment on each arm draws the block's fields, with their
+    /// sizes in bytes.
     #[inline(always)]
     pub(super) fn read(&mut self, dtype: GgmlDType, block: &[u8]) {
         match dtype {
@@ -109,21 +114,24 @@ impl SuperBlock {
         self.scale[..bytes.len()].copy_from_slice(bytes);
     }
 
+    /// Sets the codes to the fields of `BITS` bits that `bytes` holds, packed as for `add_fields`.
     #[inline(always)]
-    fn set_codes<const BITS: usize, const RUN: usize>(&mut self, bytes: &[u8]) {
+    fn set_codes<const BITS: usize, const GROUP: usize>(&mut self, bytes: &[u8]) {
         self.codes[..bytes.len() * 8 / BITS].fill(0);
-        add_fields::<BITS, RUN>(&mut self.codes, bytes, 0);
+        add_fields::<BITS, GROUP>(&mut self.codes, bytes, 0);
     }
 
+    /// Adds `BITS` more bits to each code, from `lowest_bit` on.
     #[inline(always)]
-    fn add_high_bits<const BITS: usize, const RUN: usize>(
+    fn add_high_bits<const BITS: usize, const GROUP: usize>(
         &mut self,
         bytes: &[u8],
         lowest_bit: u32,
     ) {
-        add_fields::<BITS, RUN>(&mut self.codes, bytes, lowest_bit);
+        add_fields::<BITS, GROUP>(&mut self.codes, bytes, lowest_bit);
     }
 
+    /// Sets the codes from signed bytes, which become unsigned with a zero point of 128.
     #[inline(always)]
     fn set_signed_codes(&mut self, bytes: &[u8]) {
         for (code, byte) in self.codes.iter_mut().zip(bytes) {
@@ -131,8 +139,14 @@ impl SuperBlock {
         }
     }
 
-    /// The first four sub-blocks have a byte for each factor, whose two spare bits are the high bits of the
-    /// other four's. Those have their low bits in the last four bytes.
+    /// Decodes the header of Q4K and Q5K: the scale, the minimum, and a 6-bit `sub_scale` and
+    /// `sub_min` for each of eight sub-blocks. For `i` in `0..4`, the factors lie as follows:
+    ///
+    /// ```text
+    /// byte 4 + i    [ top 2 bits of sub_scale[i + 4] | sub_scale[i]                   ]
+    /// byte 8 + i    [ top 2 bits of sub_min[i + 4]   | sub_min[i]                     ]
+    /// byte 12 + i   [ low 4 bits of sub_min[i + 4]   | low 4 bits of sub_scale[i + 4] ]
+    /// ```
     #[inline(always)]
     fn set_six_bit_scales(&mut self, header: &[u8]) {
         self.set_scale(&header[..2]);
@@ -152,19 +166,21 @@ fn half_bits(bytes: &[u8]) -> u16 {
     u16::from_ne_bytes([bytes[0], bytes[1]])
 }
 
-/// Sets `BITS` bits of each value, from `lowest_bit` on. ggml packs such fields in runs of `RUN` bytes: the
-/// lowest fields of a run's bytes are the first `RUN` values, the fields above them the next, and so on.
+/// ORs a field of `BITS` bits from `bytes` into each value, from `lowest_bit` on.
+///
+/// ggml packs such fields in groups of `GROUP` bytes. The lowest fields of a group's bytes belong
+/// to the first `GROUP` values, the fields above them to the next `GROUP` values, and so on.
 #[inline(always)]
-fn add_fields<const BITS: usize, const RUN: usize>(
+fn add_fields<const BITS: usize, const GROUP: usize>(
     values: &mut [u8],
     bytes: &[u8],
     lowest_bit: u32,
 ) {
-    let (values, _) = values.as_chunks_mut::<RUN>();
-    let (runs, _) = bytes.as_chunks::<RUN>();
-    for (run, values) in runs.iter().zip(values.chunks_mut(8 / BITS)) {
+    let (values, _) = values.as_chunks_mut::<GROUP>();
+    let (groups, _) = bytes.as_chunks::<GROUP>();
+    for (group, values) in groups.iter().zip(values.chunks_mut(8 / BITS)) {
         for (field, values) in values.iter_mut().enumerate() {
-            for (value, byte) in values.iter_mut().zip(run) {
+            for (value, byte) in values.iter_mut().zip(group) {
                 *value |= (byte >> (field * BITS) & ((1 << BITS) - 1)) << lowest_bit;
             }
         }

@@ -1,4 +1,9 @@
-//! `x Wᵀ + b` for a quantized `W` on the CPU. A GPU has candle's kernels.
+//! The linear layer, `x Wᵀ + b`, for a quantized `W`: its checks for every device, and its operator
+//! for the CPU. On a GPU the layer uses candle's kernels instead.
+//!
+//! `ggml` reads a weight's blocks, and `weights` repacks them into the tiles that `format` draws.
+//! In each call, `cpu` quantizes the input with `activations`, and has threads run `product` on the
+//! tiles.
 
 mod activations;
 mod cpu;
@@ -26,7 +31,7 @@ const NEW: Check = Check("QuantizedLinear::new");
 const FORWARD: Check = Check("QuantizedLinear::forward");
 const EMBEDDING: Check = Check("QuantizedLinear::embedding");
 
-/// Checks a layer on any device, and returns its outputs and inputs.
+/// Checks a layer on any device, and returns its weight's shape, `[outputs, inputs]`.
 pub(crate) fn check_layer(weight: &QTensor, bias: Option<&Tensor>) -> Result<[usize; 2]> {
     let dims = weight.shape().dims();
     let wrong_shape =
@@ -34,7 +39,7 @@ pub(crate) fn check_layer(weight: &QTensor, bias: Option<&Tensor>) -> Result<[us
     let &[outputs, inputs] = dims else {
         return Err(wrong_shape("[outputs, inputs]"));
     };
-    // `QTensor::new` pairs any storage with any shape.
+    // `QTensor::new` accepts any storage with any shape, so their sizes must be compared here.
     let dtype = weight.dtype();
     let blocks = outputs.checked_mul(inputs / dtype.block_size());
     let bytes = weight.storage_size_in_bytes();
@@ -60,7 +65,8 @@ pub(crate) fn check_input(x: &Tensor, dims: [usize; 2], device: &Device) -> Resu
     FORWARD.on_device("x", x.device(), device)
 }
 
-/// Checks the numbers of rows to look up in a weight of `[outputs, inputs]`, and reads them.
+/// Checks that `ids` are indices of rows in a weight of shape `[outputs, inputs]`, and returns them
+/// on the host.
 pub(crate) fn check_ids(ids: &Tensor, dims: [usize; 2], device: &Device) -> Result<Vec<u32>> {
     let [outputs, inputs] = dims;
     EMBEDDING.dtype("ids", ids, DType::U32)?;
@@ -80,28 +86,33 @@ pub(crate) fn check_ids(ids: &Tensor, dims: [usize; 2], device: &Device) -> Resu
     }
 }
 
-/// Packs a layer on the CPU that has passed [`check_layer`], or returns `None` if it is not quantized.
+/// Repacks a CPU layer into tiles, or returns `None` if its weight is not quantized. The layer must
+/// have passed [`check_layer`].
 pub(crate) fn pack(weight: &QTensor, bias: Option<&Tensor>) -> Result<Option<Weights>> {
     let Some(format) = FormatId::of(weight.dtype()) else { return Ok(None) };
     let bias = bias.map_or(Ok(Vec::new()), |bias| bias.to_dtype(DType::F32)?.to_vec1())?;
     Weights::pack(NEW, format, weight.shape().dims2()?.into(), &weight.data()?, bias).map(Some)
 }
 
-/// The products of `x` with one or more weights of equal inputs, side by side.
+/// Multiplies `x` with one or more weights that have the same number of inputs, and concatenates
+/// the results along the last dimension.
 pub(crate) fn quantized_linear(x: &Tensor, weights: &[Arc<Weights>]) -> Result<Tensor> {
     multiply_with(DotInstructions::active(), x, weights)
 }
 
+/// [`quantized_linear`] with given dot-product instructions, so that tests can reach all of them.
 fn multiply_with(dot: DotInstructions, x: &Tensor, weights: &[Arc<Weights>]) -> Result<Tensor> {
     let inputs = weights[0].inputs();
     assert!(weights.iter().all(|weights| weights.inputs() == inputs));
     let outputs = weights.iter().map(|weights| weights.outputs()).sum();
     check_input(x, [outputs, inputs], &Device::Cpu)?;
-    // SAFETY: the checks have passed.
+    // SAFETY: `check_input` found that `x` is a float tensor on the CPU, whose last dimension is
+    // the number of inputs of every weight.
     unsafe { backend::allocate(&QuantizedLinear { dot, weights, outputs }, [x]) }
 }
 
-/// The rows with these numbers, which [`check_ids`] gave, end to end.
+/// Dequantizes the weight's rows at `ids`, and returns them end to end. The indices must have come
+/// from [`check_ids`].
 pub(crate) fn dequantize_rows(weights: &Weights, ids: &[u32]) -> Result<Vec<f32>> {
     let len = ids.len() * weights.inputs();
     let mut rows = zeroed(len).ok_or_else(|| {
@@ -114,14 +125,15 @@ pub(crate) fn dequantize_rows(weights: &Weights, ids: &[u32]) -> Result<Vec<f32>
     Ok(rows)
 }
 
-/// Its one input is `x`, which has no elements if the weights have no inputs.
+/// The operator's only input is `x`. It may be empty even though the result is not, when the
+/// weights have zero input features.
 struct QuantizedLinear<'a> {
     dot: DotInstructions,
     weights: &'a [Arc<Weights>],
     outputs: usize,
 }
 
-// SAFETY: it makes no plan.
+// SAFETY: `gpu` always fails, so there is no plan that a GPU could run.
 unsafe impl Operator for QuantizedLinear<'_> {
     fn name(&self) -> &'static str {
         "quantized_linear"
@@ -136,8 +148,8 @@ unsafe impl Operator for QuantizedLinear<'_> {
     }
 }
 
-// SAFETY: the panels cover the rows and the claims the tiles, each tile stores all of its results, and
-// nothing loads from the output.
+// SAFETY: the panels cover all rows of the output, and each panel's claims cover all tiles. Each
+// tile stores all of its results, and nothing loads from the output.
 unsafe impl Allocating for QuantizedLinear<'_> {
     fn result(&self, x: &Shape, dtype: DType) -> (Shape, DType) {
         ([&x.dims()[..x.rank() - 1], &[self.outputs]].concat().into(), dtype)

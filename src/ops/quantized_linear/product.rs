@@ -1,35 +1,37 @@
 //! The product of quantized activations with tiles of weights, for decode and prefill alike.
 //!
-//! One block of weights is unpacked into registers, and every row of activations passes over it. A lane
-//! holds one output, whose sum takes the blocks in order. Integer sums are exact, and the rest is done lane
-//! by lane, so the bits depend on neither the batch, the threads nor the instructions.
+//! One thread runs this on the tiles that it has claimed. It unpacks one block of weights into
+//! registers, and passes every row of activations over it. A lane holds one output, whose sum adds
+//! the blocks in order. Integer sums are exact, and the float arithmetic is lane-wise, so the bits
+//! depend on neither the batch, the threads nor the instructions.
 
 #![expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
 
 use half::f16;
 
 use super::activations::Block;
-use super::format::{FORMATS, FormatKernel, LINE, Scale, SubScales, TILE_OUTPUTS};
+use super::format::{FORMATS, FormatKernel, CODE_LINE_BYTES, Scale, SubScales, TILE_OUTPUTS};
 use crate::simd::integers::{BLOCK, Floats, IntegerDot, QUADS};
 use crate::simd::{Float, Simd};
 
-/// How far each tile's weights are prefetched. It spans several blocks, which take up to 1,088 bytes each.
+/// The prefetch distance within each tile's weights. It spans several blocks, which take up to
+/// 1,088 bytes each.
 const PREFETCH_BYTES: usize = 3072;
 const CACHE_LINE: usize = 64;
 
 /// The sums of one row of activations with one tile.
 pub(super) type Sums = [f32; TILE_OUTPUTS];
 
-/// Adds the products with several tiles to their sums. The tiles are read side by side, since a core
-/// reads several streams from memory faster than one.
+/// Multiplies rows of activations with several tiles, and adds the products to `sums`. The tiles
+/// are read side by side, since a core reads several streams from memory faster than one.
 pub(super) struct Product<'a, D> {
     pub(super) dot: D,
     /// Each tile's weights.
     pub(super) tiles: &'a [&'a [u8]],
-    /// `[block, row]`.
+    /// The quantized activations, laid out as `[block, row]`.
     pub(super) x: &'a [Block],
     pub(super) rows: usize,
-    /// `[tile, row]`.
+    /// The running sums, laid out as `[tile, row]`.
     pub(super) sums: &'a mut [Sums],
 }
 
@@ -39,7 +41,8 @@ impl<D: IntegerDot> FormatKernel for Product<'_, D> {
     fn run<const FORMAT: usize>(self) {
         self.dot.vectorize(
             #[inline(always)]
-            // A vector of outputs takes eight registers for its codes.
+            // The codes of one vector of outputs take eight registers, so two vectors are unpacked
+            // at once only where there are 32 registers.
             move || match const { D::Simd::REGISTERS } {
                 32.. => self.multiply_any_rows::<FORMAT, 2>(),
                 _ => self.multiply_any_rows::<FORMAT, 1>(),
@@ -52,18 +55,21 @@ impl<D: IntegerDot> Product<'_, D> {
     #[inline(always)]
     fn multiply_any_rows<const FORMAT: usize, const VECTORS: usize>(self) {
         match self.rows {
-            // With a constant, the loops over rows vanish, and codes go straight into their products.
+            // With the number of rows as a constant 1, the loops over rows vanish, and the unpacked
+            // codes go straight into their products.
             1 => Self { rows: 1, ..self }.multiply::<FORMAT, VECTORS, 1>(),
             _ => self.multiply::<FORMAT, VECTORS, 3>(),
         }
     }
 
-    /// `VECTORS` vectors of outputs meet `ROWS` rows at once, which hides the latency of the dot product.
+    /// Multiplies `VECTORS` vectors of outputs with `ROWS` rows at once. Their sums are
+    /// independent, which hides the latency of the dot-product instruction.
     #[inline(always)]
     fn multiply<const FORMAT: usize, const VECTORS: usize, const ROWS: usize>(self) {
         let Self { dot, tiles, x, rows, sums } = self;
         let blocks = const { FORMATS[FORMAT].blocks() };
         let bytes = const { FORMATS[FORMAT].bytes() };
+        // `index` counts the blocks along the inputs, and `block` those within a super-block.
         for (index, x) in x.chunks_exact(rows).enumerate() {
             let block = index % blocks;
             for (tile, weights) in tiles.iter().enumerate() {
@@ -94,22 +100,25 @@ impl<D: IntegerDot> Product<'_, D> {
 /// One block of the weights of `VECTORS` vectors of outputs, in registers.
 struct Unpacked<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> {
     dot: D,
-    /// The first of these outputs within the tile.
+    /// The index of the first of these outputs within the tile.
     first: usize,
     codes: [[D::Ints; QUADS]; VECTORS],
-    /// The whole scale of each sub-block.
+    /// `scale × sub_scale` for each of the block's one or two sub-blocks.
     scales: [[Floats<D>; 2]; VECTORS],
-    /// The whole minimum of each sub-block.
+    /// `min × sub_min` for each of the block's one or two sub-blocks.
     mins: [[Floats<D>; 2]; VECTORS],
 }
 
 impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMAT, VECTORS> {
+    /// The number of sub-blocks in one block, which is 1 or 2.
     const SUB_BLOCKS: usize = BLOCK / FORMATS[FORMAT].sub_block;
     const BITS: u32 = FORMATS[FORMAT].bits();
-    /// Codes that the instructions take as signed have their zero point subtracted already.
+    /// Whether the instructions take the codes as signed. If so, unpacking flips each code's top
+    /// bit, which subtracts the zero point of 128.
     const IS_SIGNED: bool = D::SIGNED_CODES && Self::BITS == 8;
 
-    /// `weights` is one super-block of a tile, and `block` counts within it.
+    /// Unpacks a block for the outputs from `first` on. `weights` is one super-block of a tile, and
+    /// `block` is an index within that super-block.
     #[inline(always)]
     fn new(dot: D, weights: &[u8], block: usize, first: usize) -> Self {
         let zeros = [[dot.simd().splat(0.0); 2]; VECTORS];
@@ -129,10 +138,11 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
         let output = self.first + vector * D::Simd::LANES;
         let lines = &weights[format.codes_offset(block)..];
         for quad in 0..QUADS {
+            // Planes do not overlap, so XOR merges them. It also flips the bits that are set here.
             let mut codes = dot.splat(if Self::IS_SIGNED { 0x8080_8080u32 as i32 } else { 0 });
             for plane in 0..format.planes.len() {
                 let place = format.place(plane, quad);
-                let stored = dot.load_quads(&lines[place.line * LINE + 4 * output..]);
+                let stored = dot.load_quads(&lines[place.line * CODE_LINE_BYTES + 4 * output..]);
                 let moved = match place.stored_bit >= place.code_bit {
                     true => dot.shift_right(stored, place.stored_bit - place.code_bit),
                     false => dot.shift_left(stored, place.code_bit - place.stored_bit),
@@ -177,12 +187,14 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
         }
     }
 
+    /// Multiplies this block of weights with one block of each of `ROWS` rows of activations, and
+    /// adds the products to those rows' sums.
     #[inline(always)]
     fn add_products<const ROWS: usize>(&self, x: &[Block; ROWS], sums: &mut [Sums; ROWS]) {
         let format = const { FORMATS[FORMAT] };
         let dot = self.dot;
         let simd = dot.simd();
-        // The products are in units of each row's scale.
+        // These products still lack each row's activation scale, which is applied at the end.
         let mut products = [[simd.splat(0.0); VECTORS]; ROWS];
         for sub_block in 0..Self::SUB_BLOCKS {
             let integers = self.integer_products(x, sub_block);
@@ -215,7 +227,7 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
         }
     }
 
-    /// The sums over one sub-block of `(code - zero_point) × value`.
+    /// Sums `(code - zero_point) × value` over one sub-block, for each row and output.
     #[inline(always)]
     fn integer_products<const ROWS: usize>(
         &self,
@@ -225,6 +237,8 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
         let zero_point = const { FORMATS[FORMAT].zero_point };
         let dot = self.dot;
         let mut integers = [[dot.splat(0); VECTORS]; ROWS];
+        // Each sum starts at `-zero_point × Σ value`, so that the codes can be multiplied as they
+        // are.
         if zero_point > 0 && !Self::IS_SIGNED {
             for row in 0..ROWS {
                 let negated_sum = self.negated_sum(&x[row], sub_block);
@@ -250,6 +264,7 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
         integers
     }
 
+    /// The negated sum of the values of `x` in one sub-block, broadcast to all lanes.
     #[inline(always)]
     fn negated_sum(&self, x: &Block, sub_block: usize) -> D::Ints {
         let is_whole = Self::SUB_BLOCKS == 1;
@@ -257,9 +272,10 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
     }
 }
 
-/// A vector of `T` from the start of `bytes`.
+/// Loads a vector of `T` from the start of `bytes`, and widens it.
 #[inline(always)]
 fn load<S: Simd, T: Float + bytemuck::Pod>(simd: S, bytes: &[u8]) -> S::Vector {
-    // SAFETY: the slice holds a whole vector, any bits are a `T`, and the load needs no alignment.
+    // SAFETY: the slice holds a whole vector, every bit pattern is a valid `T`, and the load needs
+    // no alignment.
     unsafe { simd.load(bytes[..S::LANES * size_of::<T>()].as_ptr().cast::<T>()) }
 }

@@ -1,4 +1,5 @@
-//! The public API reaches only the fastest dot product of each instruction set. These tests reach all.
+//! The public API reaches only the fastest dot product of each instruction set. These tests reach
+//! every one that the processor has.
 
 use candle_core::quantized::QStorage;
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -12,7 +13,8 @@ use crate::InstructionSet;
 fn every_dot_product_gives_the_bits_of_the_scalar_one() -> Result<()> {
     let mut rng = StdRng::seed_from_u64(3);
     let [rows, outputs, inputs] = [8, 40, 512];
-    // Constant rows meet the weights of equal bytes below in the largest sums that there are.
+    // The first two rows are constant. With the weight rows of equal bytes below, they give the
+    // largest possible integer sums, which would expose an overflow.
     let x = (0..rows * inputs).map(|at| match at / inputs {
         0 => 1.0,
         1 => -1.0,
@@ -28,7 +30,8 @@ fn every_dot_product_gives_the_bits_of_the_scalar_one() -> Result<()> {
             row.fill(byte);
         }
         for block in bytes.chunks_mut(dtype.type_size()) {
-            // Scales lie in a block's first or last four bytes. This keeps them finite.
+            // Scales lie in a block's first or last four bytes. Fixing their high bytes keeps them
+            // finite.
             for high_byte in [1, 3, block.len() - 3, block.len() - 1] {
                 block[high_byte] = 0x3c;
             }

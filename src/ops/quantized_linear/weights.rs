@@ -1,10 +1,11 @@
-//! A quantized weight in tiles: packing it, and reading a row back.
+//! Repacks a quantized weight from ggml's blocks into the tiles that [`super::format`] draws, and
+//! dequantizes single rows for embeddings. Packing is parallel, with one tile per task.
 
 use candle_core::Result;
 use half::f16;
 
 use super::format::{
-    FORMATS, Format, FormatId, FormatKernel, LINE, Scale, SubScales, TILE_OUTPUTS,
+    FORMATS, Format, FormatId, FormatKernel, CODE_LINE_BYTES, Scale, SubScales, TILE_OUTPUTS,
 };
 use super::ggml::SuperBlock;
 use crate::backend::cpu::{distribute, zeroed};
@@ -13,21 +14,23 @@ use crate::simd::integers::{BLOCK, QUADS};
 
 const CACHE_LINE: usize = 64;
 
-/// The only copy of a weight on the CPU. Its last tile is filled up with rows of zeros.
+/// A quantized weight in tiles, with its bias. It is the only copy of the weight that the layer
+/// keeps on the CPU. The last tile is padded with rows of zeros.
 pub(crate) struct Weights {
     format: FormatId,
     outputs: usize,
     inputs: usize,
-    /// The tiles begin at the first cache line of this. An allocation that asked for that alignment would
-    /// be zeroed by hand, and not by the system as its pages are first written.
+    /// The tiles, which begin at the first cache-line boundary in this buffer. The buffer is not
+    /// itself aligned, because the allocator would then zero it eagerly, instead of leaving that to
+    /// the operating system as each memory page is first written.
     bytes: Vec<u8>,
-    /// There is one for each row of the tiles, or none.
+    /// The bias, padded with zeros to whole tiles. It is empty if the layer has no bias.
     bias: Vec<f32>,
 }
 
 impl Weights {
-    /// `blocks` are the bytes of a `QTensor` of `[outputs, inputs]` in `format`, and `bias` is empty or has
-    /// `outputs` elements.
+    /// Repacks `blocks`, the bytes of a `QTensor` of shape `[outputs, inputs]` in `format`. `bias`
+    /// is empty or has `outputs` elements.
     pub(super) fn pack(
         check: Check,
         format: FormatId,
@@ -77,6 +80,7 @@ impl Weights {
         (self.inputs / format.super_block).saturating_mul(format.bytes())
     }
 
+    /// The offset of the first tile in `bytes`.
     fn start(&self) -> usize {
         self.bytes.as_ptr().addr().wrapping_neg() % CACHE_LINE
     }
@@ -102,8 +106,9 @@ impl Weights {
     }
 }
 
+/// Repacks the rows of one tile.
 struct PackTile<'a> {
-    /// It holds zeros.
+    /// The tile to fill, which starts out as zeros.
     tile: &'a mut [u8],
     /// Up to [`TILE_OUTPUTS`] rows of ggml's blocks.
     rows: &'a [u8],
@@ -127,6 +132,7 @@ impl FormatKernel for PackTile<'_> {
     }
 }
 
+/// Writes the scales and minimums of `block` to `row` of `packed`, which is a tile's super-block.
 #[inline(always)]
 fn pack_scales(format: Format, block: &SuperBlock, packed: &mut [u8], row: usize) {
     let size = format.scale_bytes();
@@ -144,28 +150,32 @@ fn pack_scales(format: Format, block: &SuperBlock, packed: &mut [u8], row: usize
     }
 }
 
+/// Cuts the codes of `block` into planes, and writes them to `row` of `packed`, which is a tile's
+/// super-block.
 #[inline(always)]
 fn pack_codes(format: Format, block: &SuperBlock, packed: &mut [u8], row: usize) {
     let (quads, _) = block.codes.as_chunks::<4>();
     for index in 0..format.blocks() {
-        let mut words = [0; 8];
+        // This row has one `u32` in each of the block's lines, of which there are at most 8.
+        let mut row_lines = [0; 8];
         for plane in 0..format.planes.len() {
             for quad in 0..QUADS {
                 let place = format.place(plane, quad);
                 let codes = u32::from_le_bytes(quads[index * QUADS + quad]);
-                words[place.line] |= (codes & place.mask) >> place.code_bit << place.stored_bit;
+                row_lines[place.line] |= (codes & place.mask) >> place.code_bit << place.stored_bit;
             }
         }
-        for (line, word) in words[..format.bits() as usize].iter().enumerate() {
-            let start = format.codes_offset(index) + line * LINE + 4 * row;
-            packed[start..][..4].copy_from_slice(&word.to_le_bytes());
+        for (line, stored) in row_lines[..format.bits() as usize].iter().enumerate() {
+            let start = format.codes_offset(index) + line * CODE_LINE_BYTES + 4 * row;
+            packed[start..][..4].copy_from_slice(&stored.to_le_bytes());
         }
     }
 }
 
+/// Dequantizes one row of a tile into `out`.
 struct DequantizeRow<'a> {
     tile: &'a [u8],
-    /// Within the tile.
+    /// The index of the row within the tile.
     row: usize,
     out: &'a mut [f32],
 }
@@ -190,25 +200,29 @@ impl FormatKernel for DequantizeRow<'_> {
     }
 }
 
+/// Reassembles one row's codes for one block from their planes. `packed` starts at the block's
+/// super-block.
 #[inline(always)]
 fn codes_of(format: Format, packed: &[u8], block: usize, row: usize) -> [u8; BLOCK] {
     let mut quads = [0; QUADS];
     for plane in 0..format.planes.len() {
         for (quad, codes) in quads.iter_mut().enumerate() {
             let place = format.place(plane, quad);
-            let start = format.codes_offset(block) + place.line * LINE + 4 * row;
-            let word = u32::from_le_bytes(read(packed, start));
-            *codes |= word >> place.stored_bit << place.code_bit & place.mask;
+            let start = format.codes_offset(block) + place.line * CODE_LINE_BYTES + 4 * row;
+            let stored = u32::from_le_bytes(read(packed, start));
+            *codes |= stored >> place.stored_bit << place.code_bit & place.mask;
         }
     }
     bytemuck::cast(quads.map(u32::to_le_bytes))
 }
 
+/// Returns `[scale × sub_scale, min × sub_min]` for one sub-block of one row. `packed` starts at
+/// the sub-block's super-block.
 #[inline(always)]
 fn scale_and_min_of(format: Format, packed: &[u8], sub_block: usize, row: usize) -> [f32; 2] {
-    let half = |start| f16::from_ne_bytes(read(packed, start + 2 * row)).to_f32();
+    let read_f16 = |start| f16::from_ne_bytes(read(packed, start + 2 * row)).to_f32();
     let scale = match format.scale {
-        Scale::F16 => half(0),
+        Scale::F16 => read_f16(0),
         Scale::F32 => f32::from_ne_bytes(read(packed, 4 * row)),
     };
     let byte = |start| packed[start + row];
@@ -222,7 +236,7 @@ fn scale_and_min_of(format: Format, packed: &[u8], sub_block: usize, row: usize)
             (both & 15, both >> 4)
         }
     };
-    let min = if format.has_min { half(format.min_offset()) * f32::from(sub_min) } else { 0.0 };
+    let min = if format.has_min { read_f16(format.min_offset()) * f32::from(sub_min) } else { 0.0 };
     [scale * f32::from(sub_scale.cast_signed()), min]
 }
 

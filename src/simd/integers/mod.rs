@@ -1,7 +1,17 @@
 //! Dot products of bytes, for quantized weights.
 //!
-//! The instructions for them come and go within one [`InstructionSet`], so they have tokens of their own.
-//! All of them are exact, and so give the same results.
+//! Processors with the same [`InstructionSet`] differ in their instructions for these, so the dot
+//! products have tokens of their own. All of them are exact, and so give the same results.
+//!
+//! A *code* is a quantized weight of up to 8 bits, and a *quad* is the four codes that one output
+//! has for four adjacent inputs. Each 32-bit lane holds a quad of a different output, and all lanes
+//! are multiplied by the same four activations:
+//!
+//! ```text
+//!            lane 0: output 0   lane 1: output 1
+//! codes    [ c0  c1  c2  c3   | c0  c1  c2  c3   | ... ]
+//! x        [ x0  x1  x2  x3   | x0  x1  x2  x3   | ... ]
+//! ```
 
 #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
 mod neon;
@@ -14,15 +24,16 @@ use std::ops::Range;
 use super::Simd;
 use super::dispatch::InstructionSet;
 
-/// The inputs of one dot product.
+/// The number of inputs in a block, which is the length of one dot product.
 pub(crate) const BLOCK: usize = 32;
-/// A lane of 32 bits holds a quad, which is four adjacent inputs of one output.
+/// The number of quads that one output has in a block.
 pub(crate) const QUADS: usize = BLOCK / 4;
 
 /// The vector of floats that has as many lanes as `D`'s integers.
 pub(crate) type Floats<D> = <<D as IntegerDot>::Simd as Simd>::Vector;
 
-/// Operations on vectors of 32-bit integers. A value of such a type proves that the processor has them.
+/// Operations on vectors of 32-bit integers. A value of such a type proves that the processor has
+/// their instructions.
 pub(crate) trait IntegerDot: Copy + Send + Sync {
     type Simd: Simd;
     type Ints: Copy;
@@ -31,15 +42,16 @@ pub(crate) trait IntegerDot: Copy + Send + Sync {
 
     fn simd(self) -> Self::Simd;
 
-    /// Runs `body` in a function that is compiled for these instructions and those of [`Self::Simd`].
+    /// Runs `body` in a function that is compiled for these instructions and those of
+    /// [`Self::Simd`].
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: i32) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
-    /// `bits` is below 32.
+    /// Shifts each lane left by `bits`, which is below 32.
     fn shift_left(self, a: Self::Ints, bits: u32) -> Self::Ints;
-    /// Shifts zeros in. `bits` is below 32.
+    /// Shifts each lane right by `bits`, which is below 32, and fills it with zeros.
     fn shift_right(self, a: Self::Ints, bits: u32) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Floats<Self>;
 
@@ -48,14 +60,18 @@ pub(crate) trait IntegerDot: Copy + Send + Sync {
     /// Loads one signed byte into each lane, from the start of `bytes`.
     fn load_signed_bytes(self, bytes: &[u8]) -> Self::Ints;
 
-    /// The most quads for one call of [`Self::add_products`]. It is a power of two.
+    /// The maximum number of quads in one call of [`Self::add_products`], for codes of this many
+    /// bits. It is a power of two.
     #[inline(always)]
     fn max_quads(_bits: u32) -> usize {
         1
     }
 
-    /// Adds to each lane of `sums` the products of its codes in `quads` with the same elements of `x`.
-    /// Codes are unsigned and have `bits` bits, and no element of `x` is -128.
+    /// For each quad in the range `quads`, multiplies each lane's four codes with the matching four
+    /// elements of `x`, and adds the products to that lane of `sums`.
+    ///
+    /// Codes have `bits` bits, and are unsigned except as [`Self::SIGNED_CODES`] says. No element
+    /// of `x` may be -128.
     fn add_products(
         self,
         sums: Self::Ints,
@@ -85,7 +101,8 @@ pub(crate) enum DotInstructions {
 }
 
 impl DotInstructions {
-    /// Those that belong to `set` and that the processor has, fastest first.
+    /// Lists the dot-product instructions that belong to `set` and that the processor has, fastest
+    /// first.
     pub(crate) fn within(set: InstructionSet) -> impl Iterator<Item = Self> {
         struct Lanes;
         impl IntegerKernel for Lanes {
@@ -103,7 +120,7 @@ impl DotInstructions {
         candidates.iter().copied().filter(|&dot| dot == Self::Scalar || dot.run(Lanes) > 1)
     }
 
-    /// The fastest of the set that is active on this thread.
+    /// The fastest dot-product instructions of the set that is active on this thread.
     pub(crate) fn active() -> Self {
         Self::within(InstructionSet::active()).next().unwrap_or(Self::Scalar)
     }
@@ -130,7 +147,7 @@ impl DotInstructions {
     }
 }
 
-/// Quad `index` of `x`, as a lane holds it.
+/// The four elements of `x` that quad `index` is multiplied by, as the bits of one lane.
 #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
 #[inline(always)]
 fn quad(x: &[i8; BLOCK], index: usize) -> i32 {

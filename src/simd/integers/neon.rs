@@ -8,6 +8,7 @@ use super::{BLOCK, IntegerDot, QUADS, quad};
 use crate::simd::neon::Neon;
 use crate::simd::{Simd, register_ops};
 
+/// The items of `IntegerDot` that both NEON tokens have in common.
 macro_rules! lanes_of_128_bits {
     () => {
         type Simd = Neon;
@@ -35,7 +36,8 @@ macro_rules! lanes_of_128_bits {
 
         #[inline(always)]
         fn load_quads(self, bytes: &[u8]) -> int32x4_t {
-            // SAFETY: `self` proves that the instruction exists, and the slice has the bytes that it reads.
+            // SAFETY: `self` proves that the instruction exists, and slicing checks that the bytes
+            // that it reads are in bounds.
             unsafe { vreinterpretq_s32_u8(vld1q_u8(bytes[..16].as_ptr())) }
         }
 
@@ -48,6 +50,7 @@ macro_rules! lanes_of_128_bits {
     };
 }
 
+/// A token that proves that the processor has NEON with the `dotprod` extension.
 #[derive(Clone, Copy)]
 pub(super) struct NeonDotprod(Neon);
 
@@ -58,11 +61,13 @@ impl NeonDotprod {
     }
 }
 
-/// Adds the dot product of each lane of `codes` with lane `LANE` of `x`. Its intrinsic is unstable.
+/// Adds to `sums` the dot product of each lane of `codes` with lane `LANE` of `x`. This is assembly
+/// because the intrinsic is unstable.
 #[inline]
 #[target_feature(enable = "neon,dotprod")]
 fn sdot<const LANE: usize>(mut sums: int32x4_t, codes: int32x4_t, x: int32x4_t) -> int32x4_t {
-    // SAFETY: this function requires the instruction, which touches only these registers.
+    // SAFETY: this function's target features include the instruction, which touches only the
+    // registers named here.
     unsafe {
         asm!(
             "sdot {sums:v}.4s, {codes:v}.16b, {x:v}.4b[{lane}]",
@@ -98,6 +103,7 @@ impl IntegerDot for NeonDotprod {
         x: &[i8; BLOCK],
         quads: Range<usize>,
     ) -> int32x4_t {
+        // `max_quads` is 1 for this token, so the range holds a single quad.
         let index = quads.start;
         let four_quads = self.load_quads(bytemuck::cast_slice(&x[index / 4 * 16..]));
         // SAFETY: `self` proves that the instruction exists.
@@ -112,6 +118,7 @@ impl IntegerDot for NeonDotprod {
     }
 }
 
+/// A token for plain NEON, which multiplies bytes into 16-bit sums.
 #[derive(Clone, Copy)]
 pub(super) struct NeonWidening(Neon);
 
@@ -130,7 +137,8 @@ impl IntegerDot for NeonWidening {
         self.0.vectorize(body)
     }
 
-    /// Products are summed in 16 bits, as many as always fit.
+    /// Each quad adds one product to each 16-bit sum, so a call takes only as many quads as can
+    /// never overflow it.
     #[inline(always)]
     fn max_quads(bits: u32) -> usize {
         let largest_code = if bits == 8 { 128 } else { (1 << bits) - 1 };

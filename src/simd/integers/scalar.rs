@@ -1,4 +1,5 @@
-//! One lane: the reference for the others.
+//! Dot products of bytes with a single lane. This is the fallback for any processor, and the
+//! reference that the other implementations are tested against.
 
 use std::ops::Range;
 

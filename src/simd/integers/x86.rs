@@ -1,4 +1,7 @@
-//! Dot products on x86-64: in one instruction with VNNI, and otherwise through 16-bit sums of pairs.
+//! Dot products of bytes on x86-64. With VNNI a quad takes one instruction. Without it, pairs of
+//! products are first summed in 16 bits.
+//!
+//! Each of the four tokens combines one macro for its vector width with one for its products.
 
 use std::arch::x86_64::*;
 use std::ops::Range;
@@ -8,6 +11,7 @@ use crate::simd::avx2::Avx2;
 use crate::simd::avx512::Avx512;
 use crate::simd::register_ops;
 
+/// The lane-wise operations and loads of `IntegerDot` for AVX-512.
 macro_rules! lanes_of_512_bits {
     () => {
         type Simd = Avx512;
@@ -28,18 +32,21 @@ macro_rules! lanes_of_512_bits {
 
         #[inline(always)]
         fn load_quads(self, bytes: &[u8]) -> __m512i {
-            // SAFETY: `self` proves that the instruction exists, and the slice has the bytes that it reads.
+            // SAFETY: `self` proves that the instruction exists, and slicing checks that the bytes
+            // that it reads are in bounds.
             unsafe { _mm512_loadu_si512(bytes[..64].as_ptr().cast()) }
         }
 
         #[inline(always)]
         fn load_signed_bytes(self, bytes: &[u8]) -> __m512i {
-            // SAFETY: as in `load_quads`.
+            // SAFETY: `self` proves that the instructions exist, and slicing checks that the bytes
+            // that they read are in bounds.
             unsafe { _mm512_cvtepi8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
         }
     };
 }
 
+/// The lane-wise operations and loads of `IntegerDot` for AVX2.
 macro_rules! lanes_of_256_bits {
     () => {
         type Simd = Avx2;
@@ -60,18 +67,22 @@ macro_rules! lanes_of_256_bits {
 
         #[inline(always)]
         fn load_quads(self, bytes: &[u8]) -> __m256i {
-            // SAFETY: `self` proves that the instruction exists, and the slice has the bytes that it reads.
+            // SAFETY: `self` proves that the instruction exists, and slicing checks that the bytes
+            // that it reads are in bounds.
             unsafe { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
         }
 
         #[inline(always)]
         fn load_signed_bytes(self, bytes: &[u8]) -> __m256i {
-            // SAFETY: as in `load_quads`.
+            // SAFETY: `self` proves that the instructions exist, and slicing checks that the bytes
+            // that they read are in bounds.
             unsafe { _mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast())) }
         }
     };
 }
 
+/// `add_products` for VNNI, whose `dpbusd` multiplies unsigned by signed bytes and adds each lane's
+/// four products in 32 bits. `max_quads` stays 1, so a call has a single quad.
 macro_rules! products_in_one_instruction {
     ($dpbusd:ident) => {
         #[inline(always)]
@@ -89,9 +100,12 @@ macro_rules! products_in_one_instruction {
     };
 }
 
-/// `maddubs` multiplies unsigned by signed bytes and adds pairs of products in 16 bits, where it saturates.
-/// So only as many quads are summed there as always fit. Codes of 8 bits are signed and give their signs to
-/// `x`, which lets one pair fit.
+/// `add_products` without VNNI.
+///
+/// `maddubs` multiplies unsigned by signed bytes and adds pairs of products in 16 bits, where it
+/// saturates. So a call sums only as many quads as always fit in 16 bits. Unsigned codes of 8 bits
+/// would overflow even one pair. They are therefore taken as signed, and their signs are moved to
+/// `x`, which leaves magnitudes of at most 128.
 macro_rules! products_in_pairs {
     ($maddubs:ident, $add_16:ident, $madd:ident, $add_32:ident, $abs:ident, $with_signs:ident) => {
         const SIGNED_CODES: bool = true;
@@ -123,6 +137,7 @@ macro_rules! products_in_pairs {
                     };
                     pairs = $add_16(pairs, products);
                 }
+                // Multiplying by ones adds the two 16-bit sums of each lane in 32 bits.
                 $add_32(sums, $madd(pairs, self.splat(0x0001_0001)))
             }
         }
@@ -136,7 +151,9 @@ fn with_signs_512(x: __m512i, signs: __m512i) -> __m512i {
     _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(signs), _mm512_setzero_si512(), x)
 }
 
-/// Declares a token that holds `$simd` and has found `$extension`, if there is one.
+/// Declares the token `$name`, and implements `IntegerDot` for it with `$methods`. The token proves
+/// that the processor has `$simd` and, if one is given, `$extension`. `$features` lists the target
+/// features that its kernels are compiled with.
 macro_rules! token {
     ($name:ident($simd:ident) $(with $extension:tt)?, $features:literal, { $($methods:tt)* }) => {
         #[derive(Clone, Copy)]

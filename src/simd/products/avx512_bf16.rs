@@ -1,4 +1,5 @@
-//! `vdpbf16ps`, which does the work of two fused multiply-adds. It takes subnormal inputs and sums as zero.
+//! A multiplier for pairs of bf16 values, on AVX-512 BF16. Its instruction, `vdpbf16ps`, does the
+//! work of two fused multiply-adds, and treats subnormal inputs and sums as zero.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -9,13 +10,16 @@ use half::bf16;
 use super::Multiplier;
 use crate::simd::avx512::Avx512;
 
+/// A token that proves that the processor has AVX-512 BF16.
 #[derive(Clone, Copy)]
 pub(super) struct Avx512Bf16(Avx512);
 
 impl Avx512Bf16 {
+    /// Returns the token if the instruction exists and is faster than widening to `f32`.
     pub(super) fn detect() -> Option<Self> {
-        // Intel's processors with AMX split the instruction into four operations, by LLVM's scheduling
-        // model, so that it is slower than widening. `cpuid` traps in a virtual machine, so it runs once.
+        // According to LLVM's scheduling model, Intel's processors with AMX decode the instruction
+        // into four micro-operations, which makes it slower than widening. The answer is cached
+        // because `cpuid` traps in a virtual machine.
         const AMX_TILE: u32 = 1 << 24;
         static IS_FAST: LazyLock<bool> = LazyLock::new(|| {
             is_x86_feature_detected!("avx512bf16") && __cpuid_count(7, 0).edx & AMX_TILE == 0
@@ -45,7 +49,8 @@ impl Multiplier<bf16> for Avx512Bf16 {
 
     #[inline(always)]
     fn add_products(self, a: __m512, b: __m512, sums: __m512) -> __m512 {
-        // SAFETY: `self` proves that the instruction exists, and any bits are a vector of either type.
+        // SAFETY: `self` proves that the instruction exists. The transmutes are between vector
+        // types of one size, for which every bit pattern is valid.
         unsafe {
             _mm512_dpbf16_ps(
                 sums,

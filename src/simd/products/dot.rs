@@ -1,18 +1,24 @@
-//! The dot products of each row of one matrix with each row of another.
+//! `A Bᵀ`: the dot product of each row of one matrix with each row of another.
+//!
+//! A tile is `R` rows of `a` by `W` rows of `b`. It keeps one vector of partial sums in a register
+//! for each of its dot products, walks along the rows a vector at a time, and sums the lanes of
+//! each accumulator at the end.
 
 use super::tiles::{self, for_each_tile, multiply_add};
 use super::{Ahead, LINE_BYTES, Matrix, Multiplier, fits};
 use crate::simd::{Float, Simd};
 
-/// A core reads this many distant runs of memory almost twice as fast as one.
+/// The number of streams that [`dot_streams`] reads side by side. A core reads this many distant
+/// ranges of memory almost twice as fast as it reads one.
 pub(crate) const STREAMS: usize = 4;
-/// How far a stream is fetched ahead. This carries it over the page edges, where the processor stops.
-const LEAD_BYTES: usize = 512;
+/// The prefetch distance within a stream. It carries the stream across the boundaries of memory
+/// pages, where the hardware prefetcher stops.
+const PREFETCH_BYTES: usize = 512;
 
 /// Sets `out[i * out_stride + j]` to the dot product of row `i` of `a` and row `j` of `b`.
 ///
-/// An element of `a` is one of the multiplier's lanes. Each tile of `a` passes over all of `b`, so `b`
-/// should fit a cache.
+/// `a` is already laid out in the multiplier's lanes, so each of its elements holds `M::DEPTH`
+/// values. Each tile's rows of `a` pass over all of `b`, so `b` should fit in a processor cache.
 #[inline(never)]
 pub(crate) fn dot_products<M: Multiplier<T>, T: Float>(
     multiplier: M,
@@ -21,11 +27,12 @@ pub(crate) fn dot_products<M: Multiplier<T>, T: Float>(
     (out, out_stride): (&mut [f32], usize),
     ahead: Ahead,
 ) {
-    let turns =
+    let iterations =
         tiles::count::<M::Simd>(a.rows, b.rows.next_multiple_of(4)) * (b.columns / M::WIDTH);
-    let mut ahead = ahead.per_turn(turns, b);
+    let mut ahead = ahead.per_iteration(iterations, b);
     for_each_tile!(M::Simd, a.rows, rows, R, W => {
-        let (a, out) = (a.rows(rows.clone()), (&mut out[rows.start * out_stride..], out_stride));
+        let a = a.rows(rows.clone());
+        let out = (&mut out[rows.start * out_stride..], out_stride);
         ahead = multiplier.compile(
             #[inline(always)]
             move || row_of_tiles::<M, T, R, W>(multiplier, a, b, out, ahead),
@@ -33,6 +40,8 @@ pub(crate) fn dot_products<M: Multiplier<T>, T: Float>(
     });
 }
 
+/// Multiplies the `R` rows of `a` with all rows of `b`, `W` at a time. It returns `ahead`, advanced
+/// past what it has prefetched.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
 fn row_of_tiles<M: Multiplier<T>, T: Float, const R: usize, const W: usize>(
@@ -51,12 +60,13 @@ fn row_of_tiles<M: Multiplier<T>, T: Float, const R: usize, const W: usize>(
             b,
             first,
             #[inline(always)]
-            |_| ahead.fetch::<M, T, W>(multiplier),
+            |_| ahead.prefetch::<M, T, W>(multiplier),
         );
         for i in 0..R {
             let at = i * out_stride + first;
             if first + W <= b.rows {
-                // SAFETY: `out` holds `R` rows of `b.rows` products.
+                // SAFETY: `out` was asserted to hold `R` rows of `b.rows` products, and these `W`
+                // products lie within row `i`.
                 unsafe { out.as_mut_ptr().add(at).cast::<[f32; W]>().write(products[i]) };
             } else {
                 for j in 0..W {
@@ -71,8 +81,10 @@ fn row_of_tiles<M: Multiplier<T>, T: Float, const R: usize, const W: usize>(
     ahead
 }
 
-/// The dot products of the `R` rows of `a` with up to [`STREAMS`] rows of `b`, each of which is a piece
-/// of a long run that the caller goes on to read. It belongs inside [`Multiplier::compile`].
+/// Returns the dot products of the `R` rows of `a` with the up to [`STREAMS`] rows of `b`.
+///
+/// Each row of `b` is part of a long stream that the caller goes on to read, so the memory after it
+/// is prefetched. Call this inside [`Multiplier::compile`].
 #[inline(always)]
 pub(crate) fn dot_streams<M: Multiplier<T>, T: Float, const R: usize>(
     multiplier: M,
@@ -86,17 +98,21 @@ pub(crate) fn dot_streams<M: Multiplier<T>, T: Float, const R: usize>(
         0,
         #[inline(always)]
         |columns| {
+            // Prefetch only once per cache line, even where a line holds several vectors.
             if columns[0].addr() % LINE_BYTES < M::WIDTH * size_of::<T>() {
                 for column in columns {
-                    multiplier.simd().prefetch(column.cast::<u8>().wrapping_add(LEAD_BYTES));
+                    multiplier.simd().prefetch(column.cast::<u8>().wrapping_add(PREFETCH_BYTES));
                 }
             }
         },
     )
 }
 
-/// The dot products of `a` with `W` rows of `b` from `first` on, where the last stands in for any that
-/// are missing. `before_turn` gets the addresses of each turn's vectors in those rows.
+/// Returns the dot products of the `R` rows of `a` with the `W` rows of `b` from `first` on. Where
+/// `b` has too few rows, its last row stands in for the missing ones.
+///
+/// `before_iteration` is the hook for prefetching. It gets the addresses of the `W` whole vectors
+/// of `b` that an iteration is about to load.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
 fn tile<M: Multiplier<T>, T: Float, const R: usize, const W: usize>(
@@ -104,7 +120,7 @@ fn tile<M: Multiplier<T>, T: Float, const R: usize, const W: usize>(
     a: Matrix<'_, f32>,
     b: Matrix<'_, T>,
     first: usize,
-    mut before_turn: impl FnMut([*const T; W]),
+    mut before_iteration: impl FnMut([*const T; W]),
 ) -> [[f32; W]; R] {
     assert!(a.rows == R && a.columns == b.columns.div_ceil(M::DEPTH) && first < b.rows);
     let simd = multiplier.simd();
@@ -114,20 +130,23 @@ fn tile<M: Multiplier<T>, T: Float, const R: usize, const W: usize>(
     for j in 1..W {
         b_rows[j] = b.row((first + j).min(b.rows - 1));
     }
-    let (mut sums, mut at) = ([[simd.splat(0.0); W]; R], 0);
+    let mut sums = [[simd.splat(0.0); W]; R];
+    let mut at = 0;
     while at < whole {
         let mut columns = b_rows;
         for j in 0..W {
             columns[j] = b_rows[j].wrapping_add(at);
         }
-        before_turn(columns);
+        before_iteration(columns);
         multiply_add::<M, T, R, W>(
             multiplier,
             &mut sums,
-            // SAFETY: `i < R`, and a whole vector from `at` on lies in the row.
+            // SAFETY: `i < R`, so the row of `a` exists. `at < whole`, so a whole vector from there
+            // on lies in it.
             #[inline(always)]
             |i| unsafe { simd.load(a.row(i).add(at / M::DEPTH)) },
-            // SAFETY: likewise, and each of `b_rows` exists.
+            // SAFETY: each of `b_rows` is a row of `b`, and `at + M::WIDTH <= whole`, so the vector
+            // lies in that row.
             #[inline(always)]
             |j| unsafe { multiplier.load_lanes(columns[j]) },
         );
@@ -138,14 +157,14 @@ fn tile<M: Multiplier<T>, T: Float, const R: usize, const W: usize>(
         multiply_add::<M, T, R, W>(
             multiplier,
             &mut sums,
-            // SAFETY: `i < R`, and the row has `lanes` elements from `whole` on.
+            // SAFETY: `i < R`, and the row of `a` has `lanes` elements from `whole / M::DEPTH` on.
             #[inline(always)]
             |i| unsafe {
                 let from = a.row(i).add(whole / M::DEPTH);
                 let is_whole = M::DEPTH > 1 && lanes == M::Simd::LANES;
                 if is_whole { simd.load(from) } else { simd.load_first(from, lanes, 0.0) }
             },
-            // SAFETY: each of `b_rows` exists, and has `rest` elements from `whole` on.
+            // SAFETY: each of `b_rows` is a row of `b`, which has `rest` elements from `whole` on.
             #[inline(always)]
             |j| unsafe { multiplier.load_last_lanes(b_rows[j].add(whole), rest) },
         );
@@ -153,7 +172,7 @@ fn tile<M: Multiplier<T>, T: Float, const R: usize, const W: usize>(
     sum_each(simd, sums)
 }
 
-/// The sum of each vector's lanes.
+/// Sums the lanes of each of a tile's accumulators.
 #[inline(always)]
 fn sum_each<S: Simd, const R: usize, const W: usize>(
     simd: S,
@@ -161,9 +180,11 @@ fn sum_each<S: Simd, const R: usize, const W: usize>(
 ) -> [[f32; W]; R] {
     const { assert!(W == 2 || W == 4) };
     let mut sums = [[0.0; W]; R];
-    // Four are two rows of a narrow tile, whose last row is repeated if it has no partner.
+    // `sum_four` takes one row of a tile of width 4, or two rows of a tile of width 2. In the
+    // latter case, a last row without a partner is passed twice.
     for group in 0..(R * W).div_ceil(4) {
-        let (i, next) = (4 * group / W, (R - 1).min((4 * group + 2) / W));
+        let i = 4 * group / W;
+        let next = (R - 1).min((4 * group + 2) / W);
         let four = [vectors[i][0], vectors[i][1], vectors[next][W - 2], vectors[next][W - 1]];
         [sums[i][0], sums[i][1], sums[next][W - 2], sums[next][W - 1]] = simd.sum_four(four);
     }

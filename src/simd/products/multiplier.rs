@@ -1,4 +1,5 @@
-//! How a dot product multiplies: one widened element in each lane, or a pair of bf16 values.
+//! The multiply-add inside a dot product. Every `Simd` type is a multiplier that holds one widened
+//! element in each lane. With AVX-512 BF16, another one holds a pair of bf16 values in each lane.
 
 use half::bf16;
 
@@ -7,18 +8,20 @@ use crate::simd::{Float, Simd};
 
 pub(super) type Vector<M, T> = <<M as Multiplier<T>>::Simd as Simd>::Vector;
 
-/// Multiplies rows of `T` with rows that are laid out in lanes already. A value of such a type proves that
-/// the processor has its instructions.
+/// Multiplies rows of `T` with rows that are already laid out in lanes. A value of such a type
+/// proves that the processor has its instructions.
 pub(crate) trait Multiplier<T>: Copy + Send + Sync {
     type Simd: Simd;
-    /// The adjacent elements of a row that one lane holds, the first in its lowest bits.
+    /// The number of adjacent elements of a row that one lane holds. The first is in the lane's
+    /// lowest bits.
     const DEPTH: usize;
-    /// The elements of a row in one vector.
+    /// The number of a row's elements that one vector holds.
     const WIDTH: usize = Self::DEPTH * Self::Simd::LANES;
 
     fn simd(self) -> Self::Simd;
 
-    /// Runs `body` in a function that is compiled for these instructions and those of [`Self::Simd`].
+    /// Runs `body` in a function that is compiled for these instructions and those of
+    /// [`Self::Simd`].
     fn compile<R>(self, body: impl FnOnce() -> R) -> R;
 
     /// Adds the products of each lane's elements to that lane of `sums`.
@@ -29,6 +32,8 @@ pub(crate) trait Multiplier<T>: Copy + Send + Sync {
         sums: Vector<Self, T>,
     ) -> Vector<Self, T>;
 
+    /// Loads a whole vector, with [`Self::DEPTH`] elements in each lane.
+    ///
     /// # Safety
     /// `from` is valid for reading [`Self::WIDTH`] initialised elements.
     unsafe fn load_lanes(self, from: *const T) -> Vector<Self, T>;
@@ -61,18 +66,19 @@ impl<S: Simd, T: Float> Multiplier<T> for S {
 
     #[inline(always)]
     unsafe fn load_lanes(self, from: *const T) -> S::Vector {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees `WIDTH` readable elements, and here `WIDTH` is `LANES`.
         unsafe { self.load(from) }
     }
 
     #[inline(always)]
     unsafe fn load_last_lanes(self, from: *const T, count: usize) -> S::Vector {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees `count` readable elements, and that `count` is below
+        // `WIDTH`, which here is `LANES`.
         unsafe { self.load_first(from, count, T::ZERO) }
     }
 }
 
-/// The dot product of bf16 pairs, if `set` has a fast one on this processor.
+/// Returns the multiplier for pairs of bf16 values, if `set` has a fast one on this processor.
 pub(crate) fn bf16_pairs(set: InstructionSet) -> Option<impl Multiplier<bf16>> {
     #[cfg(target_arch = "x86_64")]
     let found = super::avx512_bf16::Avx512Bf16::detect();

@@ -1,4 +1,7 @@
-//! Sums of one matrix's rows, weighted by the elements of another.
+//! `A B`: sums of one matrix's rows, weighted by the elements of another.
+//!
+//! A tile is `R` rows by `W` vectors of the sums. It loads them into registers, adds every row of
+//! `values` times a broadcast weight, and stores them again. No sum crosses lanes.
 
 use super::tiles::{self, for_each_tile, multiply_add};
 use super::{Ahead, Matrix, fits};
@@ -15,10 +18,11 @@ pub(crate) fn add_weighted_rows<S: Simd, T: Float>(
     (sums, sums_stride): (&mut [f32], usize),
     ahead: Ahead,
 ) {
-    let turns = tiles::count::<S>(weights.rows, values.columns / S::LANES) * values.rows;
-    let mut ahead = ahead.per_turn(turns, values);
+    let iterations = tiles::count::<S>(weights.rows, values.columns / S::LANES) * values.rows;
+    let mut ahead = ahead.per_iteration(iterations, values);
     for_each_tile!(S, weights.rows, rows, R, W => {
-        let (sums, weights) = (&mut sums[rows.start * sums_stride..], weights.rows(rows.clone()));
+        let sums = &mut sums[rows.start * sums_stride..];
+        let weights = weights.rows(rows.clone());
         ahead = simd.vectorize(
             #[inline(always)]
             move || {
@@ -36,6 +40,7 @@ pub(crate) fn add_weighted_rows<S: Simd, T: Float>(
     });
 }
 
+/// The operands of one row of tiles. `weights` and `sums` start at the first row of those tiles.
 struct WeightedTiles<'a, T> {
     weights: Matrix<'a, f32>,
     values: Matrix<'a, T>,
@@ -45,25 +50,29 @@ struct WeightedTiles<'a, T> {
 }
 
 impl<T: Float> WeightedTiles<'_, T> {
-    /// Does `W` vectors of columns from `at` on, and returns their end. A lone one may be partial.
+    /// Updates the tile that covers `W` vectors of columns from `at` on, and returns the column at
+    /// which it ends. Only a tile with `W == 1` may reach past the last column of `values`.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
     fn add<S: Simd, const R: usize, const W: usize>(&mut self, simd: S, at: usize) -> usize {
-        let (weights, values, end) = (self.weights, self.values, at + W * S::LANES);
+        let weights = self.weights;
+        let values = self.values;
+        let end = at + W * S::LANES;
         assert!(weights.rows == R && weights.columns == values.rows);
         assert!(at < values.columns && (W == 1 || end <= values.columns));
         assert!(fits(self.sums.len(), [R, end], self.sums_stride));
-        let (first_sum, stride) = (self.sums.as_mut_ptr().wrapping_add(at), self.sums_stride);
+        let first_sum = self.sums.as_mut_ptr().wrapping_add(at);
+        let stride = self.sums_stride;
         let mut sums = [[simd.splat(0.0); W]; R];
         for i in 0..R {
             for j in 0..W {
-                // SAFETY: `self.sums` has `R` rows that reach `end`.
+                // SAFETY: `self.sums` was asserted to hold `R` rows of at least `end` elements.
                 sums[i][j] = unsafe { simd.load(first_sum.add(i * stride + j * S::LANES)) };
             }
         }
         for row in 0..values.rows {
             if W > 1 {
-                self.ahead.fetch::<S, T, W>(simd);
+                self.ahead.prefetch::<S, T, W>(simd);
             }
             let from = values.row(row).wrapping_add(at);
             multiply_add::<S, T, R, W>(
@@ -72,7 +81,8 @@ impl<T: Float> WeightedTiles<'_, T> {
                 // SAFETY: `i < R`, and `weights` has a column for each row of `values`.
                 #[inline(always)]
                 |i| simd.splat(unsafe { *weights.row(i).add(row) }),
-                // SAFETY: each branch stays before the row's end.
+                // SAFETY: the partial load stops at the row's end. The whole load happens only if
+                // `end <= values.columns`, which was asserted for `W > 1`.
                 #[inline(always)]
                 |j| unsafe {
                     match W == 1 && end > values.columns {
@@ -84,7 +94,7 @@ impl<T: Float> WeightedTiles<'_, T> {
         }
         for i in 0..R {
             for j in 0..W {
-                // SAFETY: the vectors that were loaded above.
+                // SAFETY: these are the addresses in `self.sums` that were loaded above.
                 unsafe { simd.store(first_sum.add(i * stride + j * S::LANES), sums[i][j]) };
             }
         }

@@ -1,7 +1,16 @@
-//! A panel of input rows is widened to f32 once, and threads share out the weight's rows.
+//! The CPU kernel of the linear layer.
 //!
-//! A result is the sum of a few partial dot products, cut by the number of inputs alone. So a row has
-//! the same bits in any batch, and whichever way the weights are read.
+//! The rows of `x` are processed in *panels*. Each panel is widened to f32 once, and then threads
+//! divide the weight's rows, that is, the outputs. A *claim* is the unit of outputs that a thread
+//! takes at a time. `Job::run` picks one of three ways to read the weight:
+//!
+//! - `streams`, for a few input rows and a weight with contiguous rows;
+//! - `columns`, for a weight that is stored by columns;
+//! - `blocks`, for everything else.
+//!
+//! Each result is the sum of a few partial dot products, one for each *pass* over a range of the
+//! inputs. The number of rows has no effect on those ranges. So a row has the same bits in any
+//! batch, and whichever way the weights are read.
 
 mod blocks;
 mod columns;
@@ -25,13 +34,18 @@ use crate::simd::products::{Matrix, bf16_pairs};
 use crate::simd::row::{Row, in_place};
 use crate::simd::{MAX_LANES, Simd};
 
-/// A tile's rows of this many inputs, or pairs of them, stay in the first cache while weights stream past.
+/// The maximum length of a pass, in inputs or in pairs of bf16 inputs. A tile's input rows of this
+/// length stay in L1 while the weights stream past.
 const MAX_INPUTS_PER_PASS: usize = 1024;
-/// A panel has about this many elements, but no fewer rows than repay reading the weights again.
+/// The number of elements that a panel aims for, within the limits of `PANEL_ROWS`.
 const PANEL_ELEMENTS: usize = 1 << 18;
+/// The bounds on a panel's maximum number of rows. Each panel reads all weights again, which fewer
+/// rows would not repay.
 const PANEL_ROWS: Range<usize> = 128..512;
+/// The number of a panel's rows that a thread widens at a time.
 const ROWS_WIDENED_AT_ONCE: usize = 16;
 
+/// Sets `out` to `x Wᵀ + b`. If `rounds` is set, `x` is first rounded to bf16.
 pub(super) fn run(
     out: &NewOutput<'_>,
     x: &Input<'_>,
@@ -39,11 +53,14 @@ pub(super) fn run(
     bias: Option<&Input<'_>>,
     rounds: bool,
 ) -> Result<()> {
-    let ((outputs, inputs), set) = (weight.layout().shape().dims2()?, InstructionSet::active());
-    let (rows, stride) = (out.layout().shape().elem_count() / outputs, padded(inputs));
-    let fewest_rows = size_factor(set) * PANEL_ROWS.start;
-    let most_rows = (PANEL_ELEMENTS / stride).clamp(fewest_rows, PANEL_ROWS.end);
-    let panel_rows = rows.div_ceil(rows.div_ceil(most_rows));
+    let (outputs, inputs) = weight.layout().shape().dims2()?;
+    let set = InstructionSet::active();
+    let rows = out.layout().shape().elem_count() / outputs;
+    let stride = padded(inputs);
+    let min_rows = size_factor(set) * PANEL_ROWS.start;
+    let max_rows = (PANEL_ELEMENTS / stride).clamp(min_rows, PANEL_ROWS.end);
+    // Use as few panels as possible, and make them about equally tall.
+    let panel_rows = rows.div_ceil(rows.div_ceil(max_rows));
     let mut panel = Scratch::new("linear", panel_rows.saturating_mul(stride))?;
     let bias = bias.map(|bias| {
         let mut to = Scratch::new("linear", outputs)?;
@@ -57,7 +74,8 @@ pub(super) fn run(
         Result::Ok(to)
     });
     let bias = bias.transpose()?;
-    // The number of rows has no say in this, so that a row's bits ignore its batch.
+    // The bf16 dot product sums in another order. This choice ignores the number of rows, so that a
+    // row's bits do not depend on its batch.
     let is_paired = weight.dtype() == DType::BF16
         && (rounds || x.dtype() == DType::BF16)
         && has_contiguous_rows(weight)
@@ -70,8 +88,8 @@ pub(super) fn run(
         distribute(
             panel.chunks_mut(ROWS_WIDENED_AT_ONCE * stride).enumerate(),
             work,
-            |(share, to)| {
-                let first_row = first_row + share * ROWS_WIDENED_AT_ONCE;
+            |(piece, to)| {
+                let first_row = first_row + piece * ROWS_WIDENED_AT_ONCE;
                 set.run(Widen { from: x, first_row, columns: 0..inputs, to, stride })?;
                 if is_paired {
                     set.run(PairUp { rows: to, inputs });
@@ -88,39 +106,48 @@ pub(super) fn run(
     Ok(())
 }
 
-/// AVX-512 finishes a panel or a block twice as soon, so it takes one twice as large to repay loading the
-/// other and storing the results. Its processors have the larger L2 that this needs.
+/// The factor by which panels and blocks grow on this instruction set.
+///
+/// AVX-512 computes twice as fast. So a panel must be twice as large to repay loading a block of
+/// weights, and a block twice as large to repay loading the panel and storing the results.
+/// Processors with AVX-512 have the larger L2 that this needs.
 fn size_factor(set: InstructionSet) -> usize {
     if set == InstructionSet::Avx512 { 2 } else { 1 }
 }
 
-/// The stride of widened rows: an odd number of cache lines, so that they do not crowd a few cache sets.
+/// The stride for f32 rows of `len` elements. It is an odd number of cache lines, so that the rows
+/// do not crowd into a few cache sets.
 fn padded(len: usize) -> usize {
     (len.div_ceil(MAX_LANES) | 1) * MAX_LANES
 }
 
-/// Whether each of the weight's rows is one run of memory, which an empty row is not.
+/// Whether each of the weight's rows is contiguous in memory. Empty rows do not count as
+/// contiguous.
 fn has_contiguous_rows(weight: &Input<'_>) -> bool {
     weight.layout().dims()[1] > 0 && Rows::new(weight.layout()).stride == 1
 }
 
+/// The product of one panel with the whole weight.
 struct Job<'a> {
     out: &'a NewOutput<'a>,
     weight: &'a Input<'a>,
     bias: Option<&'a [f32]>,
+    /// The widened input rows, which start `padded(inputs)` elements apart.
     panel: &'a [f32],
-    /// Whether each element of the panel holds two inputs in bf16, for the processor's dot product.
+    /// Whether each element of the panel holds two inputs in bf16, for the processor's bf16 dot
+    /// product.
     is_paired: bool,
-    /// The panel's, among all.
+    /// The rows of `x`, and of the output, that the panel covers.
     rows: Range<usize>,
     inputs: usize,
     outputs: usize,
 }
 
 impl Job<'_> {
+    /// Picks the way to read the weight, and distributes its claims over the threads.
     fn run(&self, set: InstructionSet) -> Result<()> {
-        let per_weight = self.weight.dtype().size_in_bytes() + self.rows.len() / 2;
-        let work = (self.outputs * self.inputs).saturating_mul(per_weight);
+        let work_per_weight = self.weight.dtype().size_in_bytes() + self.rows.len() / 2;
+        let work = (self.outputs * self.inputs).saturating_mul(work_per_weight);
         let pairs = bf16_pairs(set).filter(|_| self.is_paired);
         if self.rows.len() <= streams::MAX_ROWS && has_contiguous_rows(self.weight) {
             let streams = Streams::new(self);
@@ -144,39 +171,45 @@ impl Job<'_> {
         self.inputs > 0 && self.weight.layout().stride()[0] == 1
     }
 
-    /// The weight's storage from this row on, and the stride of its rows.
+    /// Returns the weight's storage from the start of `row` on, and the stride of its rows.
     fn weights_from<W: WithDType>(&self, row: usize) -> (&[W], usize) {
-        // SAFETY: the output is new.
-        let (storage, layout) = (unsafe { self.weight.storage::<W>() }, self.weight.layout());
+        // SAFETY: the output is a new tensor, so it does not lie in the weight's storage.
+        let storage = unsafe { self.weight.storage::<W>() };
+        let layout = self.weight.layout();
         let stride = layout.stride()[0];
-        // The row may be one past the last, and nothing bounds the stride of a lone row.
+        // The arithmetic saturates because `row` may be one past the last row, and a weight with a
+        // single row may have any stride.
         let start = row.saturating_mul(stride).saturating_add(layout.start_offset());
         (storage.get(start..).unwrap_or_default(), stride)
     }
 
-    /// The inputs of each partial dot product. Without inputs there is one, which is empty.
+    /// The range of inputs for each pass, that is, for each partial dot product. A layer without
+    /// inputs has one pass, which is empty.
     fn passes(&self) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
         let count = self.inputs.div_ceil(MAX_INPUTS_PER_PASS * self.depth()).max(1);
-        let (inputs, len) = (self.inputs, self.inputs.div_ceil(count).next_multiple_of(64));
+        let inputs = self.inputs;
+        let len = inputs.div_ceil(count).next_multiple_of(64);
         (0..count).map(move |pass| inputs.min(pass * len)..inputs.min((pass + 1) * len))
     }
 
+    /// The columns of the panel that hold the inputs of `pass`.
     #[inline(always)]
     fn panel(&self, pass: &Range<usize>) -> Matrix<'_, f32> {
         let dims = [self.rows.len(), pass.len().div_ceil(self.depth())];
         Matrix::new(&self.panel[pass.start / self.depth()..], dims, padded(self.inputs))
     }
 
-    /// The inputs in each element of the panel.
+    /// The number of inputs that each element of the panel holds.
     #[inline(always)]
     fn depth(&self) -> usize {
         1 + usize::from(self.is_paired)
     }
 
-    /// Adds the bias to these columns of each row of `sums`, which lie `stride` apart, and stores them.
+    /// Adds the bias to `sums`, and stores them in these `columns` of the output. `sums` has a row
+    /// for each row of the panel, and its rows start `stride` elements apart.
     ///
     /// # Safety
-    /// The columns are of a claim that this thread has taken.
+    /// The columns belong to a claim that this thread has taken, so no other thread touches them.
     unsafe fn store<S: Simd>(
         &self,
         simd: S,
@@ -194,7 +227,8 @@ impl Job<'_> {
                             add(simd, sums, &bias[columns.clone()]);
                         }
                         let start = row * self.outputs + columns.start;
-                        // SAFETY: the output is new, and these columns are this thread's alone.
+                        // SAFETY: the output is new, so no input lies in its storage. The caller
+                        // guarantees that no other thread touches these columns.
                         let out = unsafe { self.out.elements::<T>(start, columns.len()) };
                         out.convert_from(simd, Row::new(sums));
                     }
@@ -205,6 +239,7 @@ impl Job<'_> {
     }
 }
 
+/// Adds `more` to `sums`, element by element.
 fn add<S: Simd>(simd: S, sums: &mut [f32], more: &[f32]) {
     simd.vectorize(
         #[inline(always)]

@@ -5,7 +5,7 @@ use crate::simd::Simd;
 use crate::simd::dispatch::Kernel;
 use crate::simd::row::in_place;
 
-/// The values stay f32.
+/// Rounds each value to the nearest bf16, but keeps it stored as an f32.
 pub(super) struct RoundToBf16<'a>(pub(super) &'a mut [f32]);
 
 impl Kernel for RoundToBf16<'_> {
@@ -19,7 +19,8 @@ impl Kernel for RoundToBf16<'_> {
                 to.map_from(
                     simd,
                     from,
-                    // The high half of a pair, beside a zero, is the same value as an f32.
+                    // A bf16 in the high half of a lane, with zero in the low half, is the f32 of
+                    // the same value.
                     #[inline(always)]
                     |value| simd.pack_bf16(simd.splat(0.0), value),
                 );
@@ -28,8 +29,15 @@ impl Kernel for RoundToBf16<'_> {
     }
 }
 
-/// Packs each row into its own first half, two values to an element. A last value on its own gets a zero.
+/// Rounds each row to bf16 and packs it into its own first half, two values to an element. An odd
+/// last value is paired with a zero.
+///
+/// ```text
+/// before   [ x0    | x1    | x2   | x3 | x4 | padding ]
+/// after    [ x0 x1 | x2 x3 | x4 0 | unused            ]
+/// ```
 pub(super) struct PairUp<'a> {
+    /// Rows of the panel, which start `padded(inputs)` elements apart.
     pub(super) rows: &'a mut [f32],
     pub(super) inputs: usize,
 }
@@ -60,7 +68,7 @@ impl Kernel for PairUp<'_> {
     }
 }
 
-/// The vector at the start of `values`, or zeros.
+/// Loads the vector at the start of `values`, or returns zeros for `None`.
 #[inline(always)]
 fn load<S: Simd>(simd: S, values: Option<&[f32]>) -> S::Vector {
     match values {

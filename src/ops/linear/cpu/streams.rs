@@ -1,5 +1,12 @@
-//! For a batch of a few rows, which waits for memory. A tile takes one row from each quarter of the
-//! weight, so that each thread reads four long streams.
+//! The linear layer for a batch of a few rows, whose speed is bound by memory bandwidth.
+//!
+//! The weight's rows are cut into four quarters, the streams, and a tile takes one row from each. A
+//! thread claims consecutive tiles, so it reads four long streams side by side:
+//!
+//! ```text
+//! weight rows   [ stream 0    | stream 1    | stream 2    | stream 3    ]
+//! tile            0 1 2 ...     0 1 2 ...     0 1 2 ...     0 1 2 ...
+//! ```
 
 use candle_core::{Result, WithDType};
 
@@ -9,16 +16,18 @@ use crate::simd::dispatch::Kernel;
 use crate::simd::products::{Matrix, Multiplier, STREAMS, dot_streams};
 use crate::simd::{Float, Simd};
 
-/// With more, AVX2 lacks the registers for a tile as wide as [`STREAMS`].
+/// The maximum number of input rows. With more, AVX2 lacks the registers for a tile as wide as
+/// [`STREAMS`].
 pub(super) const MAX_ROWS: usize = 3;
-/// A claim has at least this many weights, which repays taking it.
+/// The minimum number of weights in a full claim, which repays the cost of taking it.
 const CLAIM_ELEMENTS: usize = 32 << 10;
 
-/// The weight's rows are contiguous, and not empty.
+/// The division of a job into streams. A claim is `tiles_per_claim` consecutive tiles. The weight's
+/// rows must be contiguous, and not empty.
 #[derive(Clone, Copy)]
 pub(super) struct Streams<'a> {
     job: &'a Job<'a>,
-    /// The weight's rows in each stream. The last streams may have fewer.
+    /// The number of the weight's rows in each stream. The last streams may have fewer.
     length: usize,
     tiles_per_claim: usize,
 }
@@ -51,7 +60,9 @@ impl<'a> Streams<'a> {
         claims: Claims<'_>,
     ) -> Result<()> {
         let Self { job, length, tiles_per_claim } = self;
-        let ((weights, stride), passes) = (job.weights_from::<W>(0), job.passes());
+        let (weights, stride) = job.weights_from::<W>(0);
+        let passes = job.passes();
+        // The sums of one claim are laid out as `[stream, input row, tile]`.
         let mut scratch = Scratch::new("linear", STREAMS * ROWS * tiles_per_claim)?;
         let sums = &mut *scratch;
         for first in claims.map(|claim| claim * tiles_per_claim) {
@@ -81,7 +92,8 @@ impl<'a> Streams<'a> {
             );
             for (stream, sums) in sums.chunks_mut(ROWS * tiles_per_claim).enumerate() {
                 let column = |tile| job.outputs.min(tile + stream * length);
-                // SAFETY: these columns are the claimed tiles' in this stream, and streams do not overlap.
+                // SAFETY: these columns are this stream's part of the tiles that this thread has
+                // claimed, and streams do not overlap.
                 unsafe {
                     job.store(multiplier.simd(), column(first)..column(end), sums, tiles_per_claim)
                 }?;
