@@ -1,7 +1,10 @@
-//! Copies a sequence's keys and values out of its pages. On a GPU, that is `kernels/gather.h`.
+//! Copies a sequence's keys and values out of its pages, into one contiguous tensor.
 //!
-//! candle's `cat` would take a launch for each page, has none for FP8 or for bf16 before sm_80, and aborts when
-//! host memory is short.
+//! On the CPU, the calling thread copies one run of one head at a time. On a GPU
+//! (`kernels/gather.h`), each thread moves one unit: up to 16 bytes, or one element of FP8.
+//!
+//! candle's `cat` is not used, because it would take a launch for each page, has no kernel for FP8
+//! or for bf16 before sm_80, and aborts when host memory is short.
 
 use std::ops::Range;
 
@@ -20,16 +23,18 @@ use crate::simd::row::Row;
 
 const THREADS: usize = 256;
 
-/// The keys and values in these slots of `pages`, as `[2, heads, slots, head_dim]`. FP8 becomes scaled F32.
+/// Returns the keys and values in `slots`, which are counted along `pages`, as
+/// `[2, heads, slots, head_dim]`. An FP8 layer is multiplied by its scales and returned as F32.
 pub(crate) fn gather(layer: &PagedLayer, pages: &[u32], slots: Range<usize>) -> Result<Tensor> {
     let (page_count, _, _, page_size, _) = layer.tensor.dims5()?;
     assert!(slots.end <= pages.len() * page_size);
     assert!(pages.iter().all(|&page| (page as usize) < page_count));
-    // SAFETY: the layer has the slots, as asserted just above.
+    // SAFETY: the assertions above show that `pages` covers the slots, and that the layer has every
+    // one of those pages.
     unsafe { backend::allocate(&Gather { pages, slots, scales: layer.scales }, [&layer.tensor]) }
 }
 
-/// Input: the layer.
+/// The operator behind [`gather`]. Its only input is the layer.
 struct Gather<'a> {
     pages: &'a [u32],
     slots: Range<usize>,
@@ -37,13 +42,18 @@ struct Gather<'a> {
 }
 
 impl Gather<'_> {
-    /// Calls `visit(half, from, to, len)` for each stretch of the layer that goes into the result.
+    /// Calls `visit(half, from, to, len)` for each contiguous stretch of the layer that goes into
+    /// the result, which is one run of one head.
+    ///
+    /// `half` is 0 for keys and 1 for values. `from` is an offset into the layer's storage and `to`
+    /// an offset into the result. Both count elements, as `len` does.
     fn for_each_stretch(
         &self,
         layer: &Input<'_>,
         mut visit: impl FnMut(usize, usize, usize, usize),
     ) {
-        let (held, mut to) = (HeldPages { first: 0, pages: self.pages }, 0);
+        let held = HeldPages { first: 0, pages: self.pages };
+        let mut to = 0;
         for (index, half) in Heads::halves(layer.layout()).iter().enumerate() {
             let [_, heads, page_size, head_dim] = half.dims;
             for head in 0..heads {
@@ -91,11 +101,12 @@ impl Kernel for (&Gather<'_>, &NewOutput<'_>, &Input<'_>) {
 
     fn run<S: Simd>(self, simd: S) {
         let (gather, out, layer) = self;
-        // SAFETY: the output is new.
+        // SAFETY: the only output is newly allocated, so it is not in the layer's storage.
         let bytes = unsafe { layer.stored::<E4m3>() };
         gather.for_each_stretch(layer, |half, from, to, len| {
             let scale = gather.scales.both()[half] * E4m3::UNIT;
-            // SAFETY: the output is new, and only this thread has it.
+            // SAFETY: the output is newly allocated, so no input is in its storage, and only this
+            // thread has it.
             let to = unsafe { out.elements::<f32>(to, len) };
             simd.vectorize(
                 #[inline(always)]
@@ -119,14 +130,16 @@ unsafe impl Operator for Gather<'_> {
     }
 
     unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        let (out, layer) = (&outputs[0].as_new()?, &inputs[0]);
+        let out = &outputs[0].as_new()?;
+        let layer = &inputs[0];
         if layer.dtype() == DType::F8E4M3 {
             InstructionSet::active().run((self, out, layer));
             return Ok(());
         }
         let size = layer.dtype().size_in_bytes();
-        // SAFETY: a stretch lies in a page of the layer, which is contiguous. The stretches fill the result, which
-        // is new and has the layer's dtype.
+        // SAFETY: each stretch lies inside one page of the layer, and a page is contiguous. The
+        // stretches exactly fill the result, which has the layer's dtype and is newly allocated, so
+        // it does not overlap the layer.
         self.for_each_stretch(layer, |_, from, to, len| unsafe {
             copy_elements(
                 layer.base().add(from * size),
@@ -144,7 +157,8 @@ unsafe impl Operator for Gather<'_> {
     }
 }
 
-// SAFETY: every unit of the result has its thread or its stretch, and none is loaded.
+// SAFETY: every element of the result is written, by a thread on a GPU or as part of a stretch on
+// the CPU. Neither kernel loads from the result.
 unsafe impl Allocating for Gather<'_> {
     fn result(&self, layer: &Shape, dtype: DType) -> (Shape, DType) {
         let shape = (2, layer.dims()[2], self.slots.len(), layer.dims()[4]).into();

@@ -1,4 +1,13 @@
-//! A step as its kernels see it: whose tokens it packs, where they go, and what each may attend to.
+//! A step as its kernels see it: which sequence each new token belongs to, where its keys and
+//! values go, and which slots it may attend to.
+//!
+//! The new tokens of all sequences are packed end to end, and a `token` here is an index into that
+//! order. The slots of one sequence look like this:
+//!
+//! ```text
+//! 0             past                     first_draft()   length()
+//! [ past tokens | new, undrafted tokens  | drafts        ]
+//! ```
 
 use std::collections::TryReserveError;
 use std::ops::Range;
@@ -7,15 +16,17 @@ use crate::DraftTree;
 use crate::backend::gpu::interface::StepToken;
 use crate::layout::{HeldPages, Place};
 
-/// No user can reach this, so kernels may trust it.
+/// The description of one step. No user can reach it, so kernels may trust it.
 #[derive(Debug, Default)]
 pub(crate) struct Packing {
     pub(crate) page_size: usize,
     pub(crate) sequences: Vec<PackedSequence>,
     groups: Vec<GroupPages>,
+    /// The position of each new token.
     pub(crate) positions: Vec<u32>,
-    /// For each token, the numbers that a depth-first walk gives it and its descendants, its own first.
-    /// A token that is no draft has them all.
+    /// For each token, the range of numbers that a depth-first walk of its tree gives to the token
+    /// and its descendants. The token's own number comes first, so a draft is an ancestor of a
+    /// token if its range contains that number. A token that is not a draft has the whole range.
     subtrees: Vec<Range<u32>>,
 }
 
@@ -30,27 +41,31 @@ struct GroupPages {
     held: Vec<(usize, Range<usize>)>,
 }
 
+/// One sequence's part of a step.
 #[derive(Debug)]
 pub(crate) struct PackedSequence {
-    /// Where it stands among the step's sequences.
+    /// The index of this sequence among those of the step.
     pub(crate) index: usize,
+    /// The number of slots that the sequence had before this step.
     pub(crate) past: usize,
+    /// The indices of the sequence's new tokens among those of the step.
     pub(crate) tokens: Range<usize>,
-    /// How many of its tokens, at the end, form a tree.
+    /// How many of the new tokens, at the end, form a draft tree.
     drafts: usize,
 }
 
 impl PackedSequence {
+    /// The number of the sequence's slots, including those of its new tokens.
     pub(crate) fn length(&self) -> usize {
         self.past + self.tokens.len()
     }
 
-    /// The slot of its first draft, or its length if it has none.
+    /// The slot of the sequence's first draft, or its length if it has none.
     pub(crate) fn first_draft(&self) -> usize {
         self.length() - self.drafts
     }
 
-    /// Where one of its tokens stands in the sequence. For a draft, that may be past its position.
+    /// The slot of one of the sequence's new tokens. A draft's slot may be past its position.
     pub(crate) fn slot(&self, token: usize) -> usize {
         self.past + (token - self.tokens.start)
     }
@@ -71,10 +86,12 @@ impl Packing {
         })
     }
 
-    /// Adds the `new` slots of a sequence, the last of which hold `tree`. Every slot fits 32 bits.
+    /// Adds a sequence whose new tokens take the slots `new`, the last of which hold `tree`. Every
+    /// slot must fit 32 bits.
     ///
-    /// `fill` appends the sequence's pages in a group, and returns the index of the first. They reach from the
-    /// first slot that a new token can see to the last.
+    /// `fill(group, pages)` appends the sequence's page numbers in that group, and returns the
+    /// index that the first of them has in the sequence. The pages must reach from the first slot
+    /// that a new token can see to the last.
     pub(crate) fn push(
         &mut self,
         new: Range<usize>,
@@ -101,13 +118,19 @@ impl Packing {
         });
     }
 
+    /// Adds the position and the subtree range of each draft. Parents come before their children,
+    /// and the roots get `first_position`.
     fn push_drafts(&mut self, parents: &[Option<usize>], first_position: u32) {
+        // Count the drafts in each subtree, going from children to parents.
         let mut sizes = vec![1; parents.len()];
         for (draft, parent) in parents.iter().enumerate().rev() {
             parent.inspect(|&parent| sizes[parent] += sizes[draft]);
         }
-        // Each subtree ends where its next child's will start, and so has grown whole by the end.
-        let (first, mut root_end) = (self.positions.len(), 0);
+        // A draft's range starts out with only its own number. Each child takes the numbers at the
+        // end of its parent's range and extends that range, so all ranges are complete after the
+        // loop.
+        let first = self.positions.len();
+        let mut root_end = 0;
         for (parent, size) in parents.iter().zip(sizes) {
             let (position, end) = match parent.map(|parent| first + parent) {
                 Some(parent) => (self.positions[parent] + 1, &mut self.subtrees[parent].end),
@@ -128,12 +151,13 @@ impl Packing {
         self.sequences.iter().all(|sequence| sequence.tokens.len() == 1)
     }
 
-    /// The last token of each sequence that brings any.
+    /// The last new token of each sequence that has any.
     pub(crate) fn last_tokens(&self) -> impl Iterator<Item = u32> {
         let last = self.sequences.iter().filter_map(|sequence| sequence.tokens.clone().next_back());
         last.map(|token| token as u32)
     }
 
+    /// Each new token as the GPU kernels see it, for the start of the step table.
     pub(crate) fn step_tokens(&self) -> impl Iterator<Item = StepToken> {
         self.sequences.iter().flat_map(move |sequence| {
             sequence.tokens.clone().map(move |token| StepToken {
@@ -154,6 +178,7 @@ impl Packing {
         &self.groups[group].places
     }
 
+    /// The pages that `sequence` holds in a group of layers.
     pub(crate) fn pages_of(&self, group: usize, sequence: &PackedSequence) -> HeldPages<'_> {
         let group = &self.groups[group];
         let (first, part) = group.held[sequence.index].clone();
@@ -165,7 +190,8 @@ impl Packing {
         (self.positions[token] as usize + 1).saturating_sub(window)
     }
 
-    /// Bit `i` says whether `token` attends to slot `first + i` of its sequence.
+    /// Returns a mask whose bit `i` says whether `token` attends to slot `first + i` of its
+    /// sequence.
     #[inline]
     pub(crate) fn visible(
         &self,
@@ -174,10 +200,13 @@ impl Packing {
         window: usize,
         first: usize,
     ) -> u64 {
+        // `before(slot)` has the bits of all slots below `slot`.
         let before =
             |slot: usize| !u64::MAX.unbounded_shl(slot.saturating_sub(first).min(64) as u32);
-        let (start, own) = (self.window_start(token, window), sequence.slot(token));
+        let start = self.window_start(token, window);
+        let own = sequence.slot(token);
         let mut visible = before(own + 1) & !before(start);
+        // Of the drafts in earlier slots, the token sees only its ancestors inside the window.
         for slot in first.max(sequence.first_draft())..own.min(first + 64) {
             let draft = token - (own - slot);
             let is_ancestor = self.subtrees[draft].contains(&self.subtrees[token].start);
@@ -191,12 +220,12 @@ impl Packing {
 
 #[cfg(test)]
 impl Packing {
-    /// Sequences with these pasts and numbers of new tokens, in consecutive pages of 32.
+    /// Packs sequences, each given as `(past, new tokens)`, into consecutive pages of 32 slots.
     pub(crate) fn of_sequences(sequences: &[(usize, usize)]) -> Self {
         Self::in_groups(sequences, &[usize::MAX])
     }
 
-    /// The same, with a group for each window.
+    /// Like `of_sequences`, with a group of layers for each window.
     pub(crate) fn in_groups(sequences: &[(usize, usize)], windows: &[usize]) -> Self {
         let mut packing = Self::new(windows.len(), 32);
         for &(past, new) in sequences {

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-/// What a layer's stored keys and values are multiplied by.
+/// The factors by which a layer's stored keys and values are multiplied to give their true values.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scales {
     pub(crate) keys: f32,
@@ -25,16 +25,19 @@ impl PartialEq for Scales {
 
 impl Eq for Scales {}
 
+/// A layer's memory, with the settings that kernels need to address and read it.
 #[derive(Debug)]
 pub(crate) struct PagedLayer {
-    /// `[pages, 2, heads, page_size, head_dim]`. A page is contiguous, but other layers may lie between two.
+    /// The keys and values, as `[pages, 2, heads, page_size, head_dim]`. A page is contiguous, but
+    /// other layers' memory may lie between two pages.
     pub(crate) tensor: Tensor,
-    /// The views of its keys and its values, which are made once so that appending makes none.
+    /// Views of the keys and of the values. They are made once, so that an append makes no view.
     pub(crate) halves: [Tensor; 2],
-    /// The group of layers whose lists of pages it follows.
+    /// The index of the layer's group. All layers of a group use the same page tables.
     pub(crate) group: usize,
+    /// The layer's sliding window in tokens, if it has one.
     pub(crate) window: Option<usize>,
-    /// These are 1 unless the dtype is FP8.
+    /// The scales of the keys and values, which are 1 unless the dtype is FP8.
     pub(crate) scales: Scales,
 }
 

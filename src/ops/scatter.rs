@@ -1,4 +1,7 @@
 //! Writes new keys and values into a cache.
+//!
+//! This file has the checks of the public `scatter`, and `write_runs`, which it shares with
+//! `KvCache`. The kernels are in `copy_runs`.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -85,10 +88,12 @@ pub fn scatter(
         })?;
         places.push(Place { page, slot });
     }
-    // SAFETY: the checks have passed, and each run has a page of its own.
+    // SAFETY: the checks above cover the shapes, dtypes and devices, and show that the caches are
+    // writable and apart. Each run goes to its own page, and was found to fit there.
     unsafe { write_runs([k_cache, v_cache], [k, v], Scales::ONE, &places, None) }
 }
 
+/// Reads `past_lengths` to the host as `i64`, from any of the accepted dtypes.
 fn read_lengths(lengths: &Tensor) -> Result<Vec<i64>> {
     match lengths.dtype() {
         DType::I64 | DType::I32 | DType::U32 if lengths.elem_count() == 0 => Ok(Vec::new()),
@@ -99,15 +104,18 @@ fn read_lengths(lengths: &Tensor) -> Result<Vec<i64>> {
     }
 }
 
-/// Copies run `n` of the new keys and values to the slots from `places[n]` on.
+/// Copies run `n` of the new keys and values to the slots that start at `places[n]`.
 ///
-/// Floats are divided by `scales` on their way into FP8. `uploaded` is a table on the GPU that holds the places,
-/// and the word at which they start. Without it, the call uploads them.
+/// Floats are divided by `scales` on their way into FP8. `uploaded` is a step table that already
+/// holds the places on the GPU, and their offset in it, in `u32`s. Without it, the call uploads the
+/// places itself.
 ///
 /// # Safety
-/// The caches are `[pages, H, page_size, D]`, writable and apart. New rows are `[runs, H, T, D]`, or
-/// `[runs, H, D]` for runs of one token, in the cache's dtype or, for floats and FP8, any float. The runs
-/// fit their pages and do not overlap. All tensors are on one device.
+/// - The caches are `[pages, H, page_size, D]` and writable, and do not overlap each other.
+/// - The new rows are `[runs, H, T, D]`, or `[runs, H, D]` for runs of one token. They have the
+///   cache's dtype or, if the cache holds floats or FP8, any float dtype.
+/// - The runs fit their pages and do not overlap.
+/// - All tensors are on one device.
 pub(crate) unsafe fn write_runs(
     caches: [&Tensor; 2],
     new: [&Tensor; 2],
@@ -119,10 +127,13 @@ pub(crate) unsafe fn write_runs(
     let halves = caches.into_iter().zip(&new).zip(scales.both());
     let mut halves = halves.filter(|((_, new), _)| !new.dims().contains(&0));
     let (table, places_at) = uploaded.unzip();
-    // SAFETY: the caller's promise, and what is left of the new rows is apart from the caches.
+    // SAFETY: the caller guarantees the shapes and dtypes, and that the runs fit their pages
+    // without overlapping. Empty halves have been filtered out, and `apart_from` has copied any new
+    // rows that overlapped a cache.
     let write = |caches: &[&Tensor], inputs: &[&Tensor], scales: &[f32]| unsafe {
         backend::write(&CopyRuns { places, places_at, scales }, caches, inputs)
     };
+    // The CPU writes keys and values in separate calls, and a GPU writes both in one launch.
     if backend::runs_on_host(caches[0].device()) {
         return halves.try_for_each(|((cache, new), scale)| write(&[cache], &[new], &[scale]));
     }

@@ -1,16 +1,23 @@
-//! A step's one upload, which serves every layer.
+//! The step table: the one array of `u32`s that a step uploads to a GPU, for all layers.
 //!
 //! ```text
-//! [ tokens | positions | token IDs | last tokens | attention's lists of work |
-//!   for each group of layers: the tokens' places, and each sequence's origin | the lists of pages ]
+//! [ tokens        ]  a StepToken for each token
+//! [ positions     ]  one for each token
+//! [ token IDs     ]  one for each token
+//! [ last tokens   ]  one for each sequence that has new tokens
+//! [ work lists    ]  those of the attention kernels
+//! [ places        ]  a CachePlace for each token  \ repeated for each
+//! [ origins       ]  one for each sequence        / group of layers
+//! [ page tables   ]  one for each group and sequence
 //! ```
 //!
-//! A sequence's *origin* is the word at which its page 0 would be listed. It is signed, since the list leaves
-//! out the pages that a window has freed.
+//! A sequence's *origin* is the offset at which its page 0 would be listed, so page `i` is at
+//! `origin + i`. The origin is signed, since a page table leaves out the pages that a window has
+//! freed.
 //!
-//! In a decode step, all parts but the last have sizes that follow from the number of sequences. So do all
-//! offsets, grids and launch parameters then, and kernels read the rest from the table. That lets one
-//! recording of the launches serve every such step.
+//! In a decode step, the size of every part but the last follows from the number of sequences. So
+//! do all offsets, grids and launch parameters, and kernels read the rest from the step table. That
+//! lets one recording of the launches serve every such step.
 
 use candle_core::{Device, Error, Result, Tensor};
 
@@ -21,17 +28,18 @@ use crate::backend::gpu::Target;
 use crate::backend::gpu::interface::{CachePlace, SPLIT_MULTIPLE, Shared};
 use crate::layout::HeldPages;
 
-/// Steps of more tokens check first that the host has the memory for their table.
+/// A step with more tokens than this first checks that the host has the memory for its step table.
 const MANY_TOKENS: usize = 1 << 16;
 
-/// The words of a table, as it is written.
+/// A step table that is being written.
 #[derive(Debug, Default)]
-pub(crate) struct Words(Vec<u32>);
+pub(crate) struct TableWriter(Vec<u32>);
 
-impl Words {
-    /// Appends a part, and returns its offset. Parts start at multiples of 16 bytes.
+impl TableWriter {
+    /// Appends a part, and returns its offset in `u32`s. Parts start at multiples of 16 bytes.
     ///
-    /// An offset is good only if the finished table has fewer than 2³¹ words.
+    /// The offset is valid only if the finished step table has fewer than 2³¹ entries, which
+    /// `TableLayout::new` checks.
     pub(super) fn push(&mut self, part: impl IntoIterator<Item = u32>) -> u32 {
         self.0.resize(self.0.len().next_multiple_of(4), 0);
         let start = self.0.len();
@@ -39,6 +47,7 @@ impl Words {
         start as u32
     }
 
+    /// Appends a part that consists of structs, and returns its offset in `u32`s.
     pub(super) fn push_structs<T: Shared>(&mut self, items: impl IntoIterator<Item = T>) -> u32 {
         let start = self.push([]);
         for item in items {
@@ -47,9 +56,10 @@ impl Words {
         start
     }
 
-    /// Appends a sequence's list of pages, and returns its origin.
+    /// Appends a sequence's page table, and returns its origin.
     fn push_pages(&mut self, held: HeldPages<'_>, page_size: usize) -> u32 {
-        // Tensor cores look up every page of a tile, even those that they do not read.
+        // The tensor-core kernels look up every page of a tile, even the pages that they do not
+        // read. So freed pages in the first tile get entries too, which are zeros.
         let first_in_tile = held.first * page_size / SPLIT_MULTIPLE * SPLIT_MULTIPLE / page_size;
         let origin = (self.0.len() as u32).wrapping_sub(first_in_tile as u32);
         self.0.extend(std::iter::repeat_n(0, held.first - first_in_tile));
@@ -58,20 +68,20 @@ impl Words {
     }
 }
 
-/// Where the table describes the pages of one group of layers.
+/// The offsets at which the step table describes the pages of one group of layers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct GroupLayout {
-    /// The place to which each token's keys and values go.
+    /// The offset of the places to which the tokens' keys and values go.
     pub(crate) places_at: u32,
-    /// The origin of each sequence.
+    /// The offset of the sequences' origins.
     pub(crate) origins_at: u32,
 }
 
-/// Where a table's parts are, in words. It starts with the tokens.
+/// The offsets of a step table's parts, in `u32`s. The tokens are always at offset 0.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct TableLayout {
     pub(crate) positions_at: u32,
-    /// These are zeros, unless a graph is to read them.
+    /// The offset of the token IDs. The IDs are left as zeros, unless a graph is to read them.
     pub(crate) ids_at: u32,
     pub(crate) last_tokens_at: u32,
     pub(crate) work: Work,
@@ -79,40 +89,42 @@ pub(crate) struct TableLayout {
 }
 
 impl TableLayout {
-    /// Lays a step out, and gives the table's words.
+    /// Lays a step out, and returns the layout with the contents of its step table.
     pub(crate) fn new(packing: &Packing, target: &Target) -> Result<(Self, Vec<u32>)> {
-        // This allows for the lists of work, and for the vector's growth.
-        let (tokens, words_per_token) = (packing.tokens(), 48 + 12 * packing.groups());
-        if tokens > MANY_TOKENS && !fits_in_memory::<u32>(tokens * words_per_token) {
+        // This estimate allows for the work lists, and for the vector's growth.
+        let entries_per_token = 48 + 12 * packing.groups();
+        let tokens = packing.tokens();
+        if tokens > MANY_TOKENS && !fits_in_memory::<u32>(tokens * entries_per_token) {
             return Err(Error::Msg(format!(
                 "KvCache: the table of a step of {tokens} tokens does not fit in memory"
             )));
         }
-        let mut words = Words::default();
-        words.push_structs(packing.step_tokens());
-        let positions_at = words.push(packing.positions.iter().copied());
-        let ids_at = words.push(std::iter::repeat_n(0, packing.tokens()));
-        let last_tokens_at = words.push(packing.last_tokens());
-        let work = Work::push(&mut words, packing, target);
+        let mut writer = TableWriter::default();
+        writer.push_structs(packing.step_tokens());
+        let positions_at = writer.push(packing.positions.iter().copied());
+        let ids_at = writer.push(std::iter::repeat_n(0, packing.tokens()));
+        let last_tokens_at = writer.push(packing.last_tokens());
+        let work = Work::push(&mut writer, packing, target);
         let mut groups = Vec::new();
         for group in 0..packing.groups() {
             let places = packing.places(group).iter().map(|&at| CachePlace::from(at));
-            let places_at = words.push_structs(places);
-            let origins_at = words.push(std::iter::repeat_n(0, packing.sequences.len()));
+            let places_at = writer.push_structs(places);
+            let origins_at = writer.push(std::iter::repeat_n(0, packing.sequences.len()));
             groups.push(GroupLayout { places_at, origins_at });
         }
+        // The page tables come last, because their sizes depend on the sequences' lengths.
         for (group, layout) in groups.iter().enumerate() {
             for sequence in &packing.sequences {
-                let origin = words.push_pages(packing.pages_of(group, sequence), packing.page_size);
-                words.0[layout.origins_at as usize + sequence.index] = origin;
+                let origin = writer.push_pages(packing.pages_of(group, sequence), packing.page_size);
+                writer.0[layout.origins_at as usize + sequence.index] = origin;
             }
         }
-        if i32::try_from(words.0.len().max(work.partial_room())).is_err() {
+        if i32::try_from(writer.0.len().max(work.partial_room())).is_err() {
             return Err(Error::msg(
                 "KvCache: a step lists more pages or pieces of work than fit 31 bits",
             ));
         }
-        Ok((Self { positions_at, ids_at, last_tokens_at, work, groups }, words.0))
+        Ok((Self { positions_at, ids_at, last_tokens_at, work, groups }, writer.0))
     }
 
     pub(crate) fn group(&self, group: usize) -> GroupLayout {
@@ -120,21 +132,21 @@ impl TableLayout {
     }
 }
 
-/// No user can reach this, so kernels may trust it.
+/// A step table on its GPU. No user can reach the tensor, so kernels may trust its contents.
 #[derive(Debug)]
 pub(crate) struct StepTable {
     pub(crate) target: Target,
     pub(crate) layout: TableLayout,
-    /// U32, from the start of its storage.
+    /// The contents, as a U32 tensor that begins at the start of its storage.
     pub(crate) words: Tensor,
 }
 
 impl StepTable {
-    /// The step has at least one token.
+    /// Builds and uploads the step table of `packing`, which must have at least one token.
     pub(crate) fn upload(packing: &Packing, target: Target, device: &Device) -> Result<Self> {
-        let (layout, words) = TableLayout::new(packing, &target)?;
-        let len = words.len();
-        Ok(Self { target, layout, words: Tensor::from_vec(words, len, device)? })
+        let (layout, entries) = TableLayout::new(packing, &target)?;
+        let len = entries.len();
+        Ok(Self { target, layout, words: Tensor::from_vec(entries, len, device)? })
     }
 }
 

@@ -1,4 +1,7 @@
-//! Causal attention over a cache's pages, in place.
+//! Causal attention that reads the keys and values where they lie, in a cache's pages.
+//!
+//! In all kernels, a *row* is one query head of one token. Scores are in base 2: they include a
+//! factor of `log2(e)`, so the softmax uses `exp2`.
 
 mod cpu;
 mod gpu;
@@ -19,21 +22,23 @@ use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
 use crate::error::Check;
 
-/// A GPU's warp keeps its rows' sums in registers.
+/// The size of a head is limited because a GPU's warp keeps its rows' sums in registers.
 const MAX_HEAD_DIM: usize = 512;
-/// Far more than any model has. It bounds a thread's working memory.
+/// This limit is far above any model's number of query heads. It bounds a thread's working memory.
 const MAX_HEADS: usize = 1 << 16;
 
 /// How a query and a key make a score, and which keys count.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Scoring {
-    /// `1 / sqrt(head_dim)` by default.
+    /// The factor on each dot product, which is `1 / sqrt(head_dim)` by default.
     pub(crate) scale: Option<f32>,
+    /// How many positions a token sees, including its own.
     pub(crate) sliding_window: Option<usize>,
+    /// With a cap, each score becomes `cap * tanh(score / cap)`.
     pub(crate) soft_cap: Option<f32>,
-    /// A score for each query head, which joins the softmax's sum and has no value.
+    /// An extra score for each query head, which joins the softmax's denominator but has no value.
     pub(crate) sinks: Option<Tensor>,
-    /// Keeps a GPU on the plain kernel, whose weights stay in f32.
+    /// Whether a GPU must use the plain kernel, whose softmax weights stay in f32.
     pub(crate) avoids_tensor_cores: bool,
 }
 
@@ -49,9 +54,9 @@ impl Scoring {
         let Self { scale, sliding_window, soft_cap, .. } = *self;
         scale.map_or(Ok(()), |scale| check.non_negative("scale", scale))?;
         check.value(sliding_window != Some(0), "sliding_window", 0, "1 or more")?;
-        if let Some(most) = layer.window {
-            let expected = format_args!("at most the {most} tokens of the layer's window");
-            check.value(self.window() <= most, "sliding_window", sliding_window, expected)?;
+        if let Some(max) = layer.window {
+            let expected = format_args!("at most the {max} tokens of the layer's window");
+            check.value(self.window() <= max, "sliding_window", sliding_window, expected)?;
         }
         if let Some(cap) = soft_cap {
             check.value(
@@ -62,11 +67,11 @@ impl Scoring {
             )?;
         }
         let (_, _, kv_heads, _, head_dim) = layer.tensor.dims5()?;
-        let most = format_args!("at most {MAX_HEAD_DIM}");
-        check.value(head_dim <= MAX_HEAD_DIM, "head_dim", head_dim, most)?;
-        let in_groups =
+        let expected = format_args!("at most {MAX_HEAD_DIM}");
+        check.value(head_dim <= MAX_HEAD_DIM, "head_dim", head_dim, expected)?;
+        let is_valid_head_count =
             |heads: usize| (1..=MAX_HEADS).contains(&heads) && heads.is_multiple_of(kv_heads);
-        if !matches!(*q.dims(), [t, heads, d] if (t, d) == (tokens, head_dim) && in_groups(heads)) {
+        if !matches!(*q.dims(), [t, heads, d] if (t, d) == (tokens, head_dim) && is_valid_head_count(heads)) {
             let expected = format_args!(
                 "[{tokens}, heads, {head_dim}], with heads a multiple of {kv_heads} up to {MAX_HEADS}"
             );
@@ -81,8 +86,13 @@ impl Scoring {
         })
     }
 
-    /// In powers of two, a score is the product of a stored key and a query that was multiplied by the first
-    /// factor. If there is a second, the score is that factor times the product's `tanh`.
+    /// Returns `(query_factor, cap_factor)`, from which kernels compute a score in base 2:
+    ///
+    /// ```text
+    /// product = dot(query * query_factor, stored key)
+    /// score   = product                       without a soft cap
+    /// score   = cap_factor * tanh(product)    with one
+    /// ```
     fn factors(&self, head_dim: usize, key_scale: f32) -> (f32, Option<f32>) {
         let scale = self.scale.map_or(1.0 / (head_dim as f64).sqrt(), f64::from);
         let scale = scale * f64::from(key_scale);
@@ -92,16 +102,20 @@ impl Scoring {
         }
     }
 
+    /// The sliding window, or `usize::MAX` if there is none.
     fn window(&self) -> usize {
         self.sliding_window.unwrap_or(usize::MAX)
     }
 }
 
-/// On a GPU, `uploaded` has the step's table, and the counters that its calls share.
+/// Returns the attention of the step's queries `q` to the keys and values in `layer`.
+///
+/// On a GPU, `uploaded` has the step table, and the arrival counters that the step's calls share.
 ///
 /// # Safety
-/// `q` has passed [`Scoring::check`] for `layer`, which has the pages of `packing`. On a GPU the table is
-/// that of `packing`, and no launch that uses the counters can run beside this call's.
+/// `q` has passed [`Scoring::check`] for `layer`, which has the pages of `packing`. On a GPU, the
+/// step table is that of `packing`, and no other launch that uses the counters can run at the same
+/// time as this call's.
 pub(crate) unsafe fn attend(
     q: &Tensor,
     layer: &PagedLayer,
@@ -112,9 +126,11 @@ pub(crate) unsafe fn attend(
     let operator =
         Attention { packing, scoring, group: layer.group, scales: layer.scales, on_gpu: None };
     let layer = &layer.tensor;
+    // Without sinks, the layer fills their argument, so that the inputs keep their indices.
     let sinks = scoring.sinks.as_ref().unwrap_or(layer);
     let Some((table, arrivals)) = uploaded else {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `q` and the sinks fit the layer, and that the layer
+        // has the pages of `packing`.
         return unsafe { backend::allocate(&operator, [q, layer, sinks]) };
     };
     let (_, _, _, page_size, head_dim) = layer.dims5()?;
@@ -129,37 +145,51 @@ pub(crate) unsafe fn attend(
     let choice = gpu::choose(&table.target, &problem);
     let operator = Attention { on_gpu: Some((choice, table)), ..operator };
     if let Choice::Plain = choice {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `q` and the sinks fit the layer, and that the step
+        // table lists only pages that the layer has.
         return unsafe { backend::allocate(&operator, [q, layer, sinks, &table.words]) };
     }
-    // An odd view is copied. Falling back for it would make the bits depend on the view.
+    // Queries that tensor cores cannot read as they lie are copied. Falling back to the plain
+    // kernel would make the result's bits depend on the view.
     let aligned = match gpu::takes_view(q.layout(), q.dtype()) {
         true => Cow::Borrowed(q),
         false => Cow::Owned(contiguous_copy(q)?),
     };
-    let earlier = arrivals.clone();
+    let earlier_arrivals = arrivals.clone();
     let counters = arrivals.for_rows(q.elem_count() / head_dim, q.device())?;
     let inputs = [&aligned, layer, sinks, &table.words, q];
-    // SAFETY: the caller's promise. The queries are now aligned, and no user can reach the counters.
+    // SAFETY: the caller guarantees that the inputs and the step table fit the layer, and that no
+    // other launch uses the counters meanwhile. The queries are now aligned, and no user can reach
+    // the counters.
     unsafe { backend::allocate_and_write(&operator, &[&counters], &inputs) }
-        // A call that was too large must not leave its counters behind.
-        .inspect_err(|_| *arrivals = earlier)
+        // A call that fails, as one that is too large does, must not leave the counters that it
+        // allocated in the cache.
+        .inspect_err(|_| *arrivals = earlier_arrivals)
 }
 
-/// Inputs: the queries, the layer, the sinks or else the layer again, and on a GPU the step's table. Tensor
-/// cores also write the arrivals, and take the queries as they were given last, only so that a gradient
-/// through a copy is refused too.
+/// The attention operator. Its inputs are, in order:
+///
+/// 1. The queries.
+/// 2. The layer.
+/// 3. The sinks, or the layer again if there are none.
+/// 4. On a GPU, the step table.
+/// 5. On tensor cores, the queries as the caller gave them, since the first input may be a copy.
+///
+/// No kernel reads the last input. It is there so that a gradient through a copy is refused too.
+/// Tensor cores also have the arrival counters as a second output.
 struct Attention<'a> {
     packing: &'a Packing,
     scoring: &'a Scoring,
-    /// The layer's group and scales.
+    /// The index of the layer's group, which selects the page tables.
     group: usize,
     scales: Scales,
+    /// On a GPU, the chosen kernel and the step table.
     on_gpu: Option<(Choice, &'a StepTable)>,
 }
 
-// SAFETY: the kernels follow the step's table, whose pages the layer has and whose tokens the queries have.
-// They write only the result, their scratch and the arrivals of the queries' rows.
+// SAFETY: the kernels follow the step's packing or its step table, which lists only pages that the
+// layer has and tokens that the queries have. They write only the result, their scratch memory and
+// the arrival counters of the queries' rows.
 unsafe impl Operator for Attention<'_> {
     fn name(&self) -> &'static str {
         "attention"

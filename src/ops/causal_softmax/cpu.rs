@@ -1,5 +1,10 @@
-//! Three passes over the visible part of a row: the maximum, the exponentials and their sum, and
-//! the scaling.
+//! Causal softmax on the CPU. One thread takes a whole row, and makes three passes over its visible
+//! part: for the maximum, for the exponentials and their sum, and for the scaling.
+//!
+//! ```text
+//! 0                  kept_start                  visible
+//! [ computed twice   | kept in the f32 chunk     | hidden, set to zero ]
+//! ```
 
 use std::f32::consts::LOG2_E;
 
@@ -10,12 +15,13 @@ use crate::simd::math::exp2;
 use crate::simd::row::{Row, RowMut, fold_spans, for_each_span};
 use crate::simd::{Float, Simd};
 
-/// Exponentials wait in f32 on the stack, so that the result is rounded once. A longer row keeps its
-/// last tile there, and computes the others twice.
+/// The most exponentials that wait on the stack for their sum. They wait in f32, so that the result
+/// is rounded only once. A longer row keeps its last chunk there, and computes the exponentials of
+/// the other chunks twice.
 const CHUNK_COLUMNS: usize = 4096;
 
 #[repr(align(64))]
-struct Tile([f32; CHUNK_COLUMNS]);
+struct Chunk([f32; CHUNK_COLUMNS]);
 
 pub(super) fn run(out: &Output<'_>, x: &Input<'_>) -> Result<()> {
     let kernel = Softmax { rows: x.layout().dim(D::Minus2)? };
@@ -23,24 +29,24 @@ pub(super) fn run(out: &Output<'_>, x: &Input<'_>) -> Result<()> {
 }
 
 struct Softmax {
-    /// In each matrix.
+    /// The number of rows in each matrix of scores.
     rows: usize,
 }
 
 impl<T: Float> RowKernel<T> for Softmax {
-    type Scratch = Tile;
+    type Scratch = Chunk;
     const WORK_PER_ELEMENT: usize = 8;
 
     #[inline(always)]
-    fn scratch() -> Tile {
-        Tile([0.0; CHUNK_COLUMNS])
+    fn scratch() -> Chunk {
+        Chunk([0.0; CHUNK_COLUMNS])
     }
 
     #[inline(always)]
     fn row<S: Simd>(
         &self,
         simd: S,
-        tile: &mut Tile,
+        chunk: &mut Chunk,
         index: usize,
         x: Row<'_, T>,
         out: RowMut<'_, T>,
@@ -49,18 +55,20 @@ impl<T: Float> RowKernel<T> for Softmax {
         let visible = x.len() - hidden;
         let x = x.part(0, visible);
 
-        // Shifting a row of `-inf` by its maximum would make it NaN. Unshifted, it sums to zero.
+        // Subtracting the maximum from a row that is all `-inf` would make it NaN. Such a row is
+        // left unshifted, so its exponentials sum to zero.
         let max = maximum(simd, x);
         let shift = simd.splat(if max == f32::NEG_INFINITY { 0.0 } else { max });
 
-        // Tiles are cut from the end, so that the one that stays is full.
+        // The last chunk is measured from the end of the row, so that the chunk that is kept is as
+        // full as it can be.
         let kept_start = visible.saturating_sub(CHUNK_COLUMNS);
         let mut sum = 0f64;
         let mut start = 0;
         while start < visible {
             let end =
                 if start < kept_start { kept_start.min(start + CHUNK_COLUMNS) } else { visible };
-            sum += f64::from(exponentials(simd, x.part(start, end - start), shift, tile));
+            sum += f64::from(exponentials(simd, x.part(start, end - start), shift, chunk));
             start = end;
         }
         let factor = simd.splat(if sum == 0.0 { 0.0 } else { 1.0 / sum as f32 });
@@ -74,7 +82,7 @@ impl<T: Float> RowKernel<T> for Softmax {
                 early_out.store(simd, span, simd.mul(value, factor));
             },
         );
-        let kept = Row::new(&tile.0[..visible - kept_start]);
+        let kept = Row::new(&chunk.0[..visible - kept_start]);
         let kept_out = out.part(kept_start, kept.len());
         for_each_span::<S>(
             kept.len(),
@@ -85,7 +93,8 @@ impl<T: Float> RowKernel<T> for Softmax {
     }
 }
 
-/// A NaN may be missed here. It reaches the sum anyway, and from there the whole row.
+/// Returns the maximum of `x`. It may miss a NaN, which is harmless: the NaN reaches the sum
+/// anyway, and from there the whole row.
 #[inline(always)]
 fn maximum<S: Simd, T: Float>(simd: S, x: Row<'_, T>) -> f32 {
     simd.max_lanes(fold_spans::<S, _>(
@@ -98,22 +107,22 @@ fn maximum<S: Simd, T: Float>(simd: S, x: Row<'_, T>) -> f32 {
     ))
 }
 
-/// Writes `exp(x - shift)` to the start of `tile`, and returns the sum.
+/// Writes `exp(x - shift)` to the start of `chunk`, and returns the sum.
 #[inline(always)]
 fn exponentials<S: Simd, T: Float>(
     simd: S,
     x: Row<'_, T>,
     shift: S::Vector,
-    tile: &mut Tile,
+    chunk: &mut Chunk,
 ) -> f32 {
-    let tile = RowMut::new(&mut tile.0[..x.len()]);
+    let chunk = RowMut::new(&mut chunk.0[..x.len()]);
     simd.sum_lanes(fold_spans::<S, _>(
         x.len(),
         simd.splat(0.0),
         #[inline(always)]
         |sum, span| {
             let value = shifted_exp(simd, x.load_or(simd, span, T::NEG_INFINITY), shift);
-            tile.store(simd, span, value);
+            chunk.store(simd, span, value);
             simd.add(sum, value)
         },
         #[inline(always)]
@@ -121,7 +130,8 @@ fn exponentials<S: Simd, T: Float>(
     ))
 }
 
-/// Subtracting before scaling keeps the precision of scores that are large but close together.
+/// Returns `exp(x - shift)`. Subtracting before multiplying by `log2(e)` keeps the precision of
+/// scores that are large but close together.
 #[inline(always)]
 fn shifted_exp<S: Simd>(simd: S, x: S::Vector, shift: S::Vector) -> S::Vector {
     exp2(simd, simd.mul(simd.sub(x, shift), simd.splat(LOG2_E)))

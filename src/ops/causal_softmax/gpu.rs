@@ -1,4 +1,4 @@
-//! The launch of `kernels/causal_softmax.h`.
+//! Plans the launch of `kernels/causal_softmax.h`, in which a team of threads takes each row.
 
 use candle_core::{D, DType, Result};
 
@@ -8,7 +8,9 @@ use crate::backend::gpu::interface::{
 use crate::backend::gpu::{Plan, RowSets, View, kernel};
 
 enum Form {
+    /// The rows are evenly spaced, are made of aligned packs, and fit their team's registers.
     Dense(DenseGeometry),
+    /// The fallback, which takes any strides and any length.
     Strided,
 }
 
@@ -20,7 +22,8 @@ fn choose(rows: &RowSets<'_>, dtype: DType) -> Form {
 }
 
 pub(super) fn plan(plan: &mut Plan, out: View<'_>, x: View<'_>) -> Result<()> {
-    // About half of a thread's elements are hidden, so it takes as many as it can hold.
+    // About half of a thread's elements are masked out, so each thread is given as many as its
+    // registers can hold.
     let sets = RowSets::new([out.layout, x.layout, x.layout], HELD);
     let rows_per_matrix = x.layout.dim(D::Minus2)?;
     let format = x.format()?;

@@ -31,7 +31,7 @@ use crate::error::Check;
 /// ```
 pub fn causal_softmax(x: &Tensor) -> Result<Tensor> {
     check(Check("causal_softmax"), x)?;
-    // SAFETY: `check` has passed.
+    // SAFETY: `check` has shown that `x` holds floats, and has no more rows than columns.
     unsafe { backend::allocate(&CausalSoftmax, [x]) }
 }
 
@@ -59,11 +59,12 @@ pub fn causal_softmax_into(out: &Tensor, x: &Tensor) -> Result<()> {
         return Ok(());
     }
     let x = apart_or_same(x, out)?;
-    // SAFETY: the checks have passed, and `x` is apart from `out` or is `out`.
+    // SAFETY: `x` has passed `check` and is not empty, and `out` is writable and like `x`. After
+    // `apart_or_same`, `x` either is `out` or does not overlap it.
     unsafe { backend::write(&CausalSoftmax, &[out], &[&x]) }
 }
 
-/// Returns the number of elements.
+/// Checks the shape and dtype of `x`, and returns its number of elements.
 fn check(check: Check, x: &Tensor) -> Result<usize> {
     if !matches!(x.dims(), [.., rows, columns] if rows <= columns) {
         return Err(check.wrong_shape("x", x, "[.., rows, columns] with rows <= columns"));
@@ -72,10 +73,11 @@ fn check(check: Check, x: &Tensor) -> Result<usize> {
     check.element_count("x", x)
 }
 
-/// Input: the scores, which may be the output.
+/// The softmax operator. Its only input is the scores, which may also be the output.
 struct CausalSoftmax;
 
-// SAFETY: the geometry comes from the two views, and a thread writes only elements that it alone reads.
+// SAFETY: the kernels take all sizes and strides from the two views. A thread writes only elements
+// that it alone reads, so the views may be the same.
 unsafe impl Operator for CausalSoftmax {
     fn name(&self) -> &'static str {
         "causal_softmax"

@@ -1,4 +1,8 @@
-//! The one launch of `kernels/scatter.h` that writes both keys and values.
+//! Plans the one launch of `kernels/scatter.h` that writes both keys and values.
+//!
+//! The first blocks write the keys, and the others the values. Each thread takes one *piece* of a
+//! head's row, for up to `TOKENS_PER_THREAD` tokens of a run. A piece is a unit of up to 16 bytes
+//! if the bits are copied, and a pack if they are converted.
 
 use candle_core::Result;
 
@@ -13,9 +17,9 @@ const THREADS: usize = 256;
 
 #[derive(Clone, Copy)]
 enum Form {
-    /// The new rows have the caches' dtype, and keep their bits.
+    /// The new rows have the caches' dtype, so their bits are copied in units of this size.
     Copying(Unit),
-    /// The caches have this format, and some new rows another.
+    /// The caches have this format, and the new keys or values have another.
     Converting(CacheFormat),
 }
 
@@ -27,6 +31,7 @@ fn choose(caches: &[View<'_>], new: &[View<'_>]) -> Result<Form> {
     Ok(Form::Copying(caches.iter().chain(new).map(widest).fold(Unit::Bytes16, Unit::min)))
 }
 
+/// Describes the keys or the values to the kernel.
 fn half(form: Form, cache: &View<'_>, new: &View<'_>, scale: f32) -> Result<ScatterHalf> {
     let (from, to) = (Heads::new(new.layout), Heads::new(cache.layout));
     let head_dim = from.dims[3];
@@ -48,14 +53,17 @@ fn half(form: Form, cache: &View<'_>, new: &View<'_>, scale: f32) -> Result<Scat
     })
 }
 
-/// There are one or two caches, and as many inputs of new rows. The step's table may follow them.
+/// Plans the launch for one or two `caches`. `inputs` has the new rows of each cache, followed by
+/// the step table if `scatter.places_at` is set.
 pub(super) fn plan(
     plan: &mut Plan,
     scatter: &CopyRuns<'_>,
     caches: &[View<'_>],
     inputs: &[View<'_>],
 ) -> Result<()> {
-    let (new, last) = (&inputs[..caches.len()], caches.len() - 1);
+    let new = &inputs[..caches.len()];
+    // A lone cache also fills the parameters of the values, but the grid has no blocks for them.
+    let last = caches.len() - 1;
     let form = choose(caches, new)?;
     let keys = half(form, &caches[0], &new[0], scatter.scales[0])?;
     let values = half(form, &caches[last], &new[last], scatter.scales[last])?;
@@ -63,6 +71,8 @@ pub(super) fn plan(
     let [runs, heads, tokens, _] = Heads::new(new[0].layout).dims;
     let rows = runs * heads * tokens.div_ceil(TOKENS_PER_THREAD);
     let blocks = [keys, values].map(|half| (rows * half.pieces as usize).div_ceil(THREADS));
+    // Without a step table, the places are uploaded. The upload's offset counts 64-bit words, and
+    // the kernel counts `u32`s.
     let (table, places_at) = match scatter.places_at {
         Some(at) => (inputs[caches.len()].buffer, at.into()),
         None => {

@@ -1,4 +1,5 @@
-//! One pass, with one exponential and one division per element.
+//! Gated activations on the CPU. Each row takes one pass, with one exponential and one division for
+//! each element.
 
 use candle_core::Result;
 
@@ -16,7 +17,7 @@ pub(super) fn run(
 ) -> Result<()> {
     with_float!(gate.dtype(), T => {
         up.expect::<T>()?;
-        // SAFETY: the output is new.
+        // SAFETY: the only output is newly allocated, so it does not overlap `up`.
         let up = unsafe { up.rows::<T>() };
         map_rows(&Activate { gated, up }, out, gate)
     })
@@ -43,7 +44,8 @@ impl<T: Float> RowKernel<T> for Activate<'_, T> {
         out: RowMut<'_, T>,
     ) {
         let (linear, cubic) = (simd.splat(self.gated.linear), simd.splat(self.gated.cubic));
-        // Zero times an infinite square would be NaN.
+        // Without a cubic term the square is skipped, because it may be infinite, and zero times
+        // infinity would be NaN.
         let has_cubic = self.gated.cubic != 0.0;
         out.combine_from(
             simd,

@@ -1,4 +1,7 @@
-//! The launch of `kernels/gated.h`.
+//! Plans the launch of `kernels/gated.h`.
+//!
+//! Each thread takes 16 bytes of dense rows, or one pack of strided rows, so that even a single row
+//! spreads over many blocks.
 
 use candle_core::{DType, Result};
 
@@ -8,7 +11,9 @@ use crate::backend::gpu::{Grid, Plan, RowSets, View, kernel};
 const THREADS: usize = 128;
 
 enum Form {
+    /// The rows of all three views are evenly spaced and made of aligned packs.
     Dense(DenseGeometry),
+    /// The fallback, which takes any strides.
     Strided,
 }
 
@@ -16,6 +21,7 @@ fn choose(rows: &RowSets<'_>, dtype: DType) -> Form {
     rows.dense(dtype).map_or(Form::Strided, Form::Dense)
 }
 
+/// Plans the launch. `views` are the output, the gate and `up`, in that order.
 pub(super) fn plan(plan: &mut Plan, sigmoid: Sigmoid, views: [View<'_>; 3]) -> Result<()> {
     let [_, gate, _] = views;
     let sets = RowSets::new(views.map(|view| view.layout), PACK);

@@ -1,4 +1,7 @@
 //! The activations of gated feed-forward layers.
+//!
+//! SiLU and the tanh form of GELU are both `x` times the sigmoid of a polynomial in `x`, so one
+//! kernel serves both, with different coefficients.
 
 mod cpu;
 mod gpu;
@@ -55,7 +58,8 @@ pub fn gelu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         .apply(gate, up)
 }
 
-/// `x / (1 + 2^(x * (linear + cubic * x²))) * up`. Inputs: the gate `x`, and `up`.
+/// The operator that computes `x / (1 + 2^(x * (linear + cubic * x²))) * up`. Its inputs are the
+/// gate `x`, and `up`.
 #[derive(Clone, Copy)]
 struct Gated {
     name: &'static str,
@@ -72,12 +76,13 @@ impl Gated {
         check.float("gate", gate.dtype())?;
         check.element_count("gate", gate)?;
         check.like("up", up, gate)?;
-        // SAFETY: the checks have passed.
+        // SAFETY: the checks above show that both inputs have rows, and have the same shape, float
+        // dtype and device.
         unsafe { backend::allocate(&self, [gate, up]) }
     }
 }
 
-// SAFETY: the geometry comes from the three views, which have one shape.
+// SAFETY: the kernels take all sizes and strides from the three views, which have the same shape.
 unsafe impl Operator for Gated {
     fn name(&self) -> &'static str {
         self.name

@@ -1,5 +1,12 @@
-//! The launch of `kernels/keep_accepted.h`: one for all layers, if the device lets a kernel follow
-//! bare addresses, and else one per layer.
+//! Plans the launches of `kernels/keep_accepted.h`. If the device lets a kernel follow raw
+//! addresses, one launch serves all layers. Otherwise each layer has its own.
+//!
+//! Each thread owns one unit of up to 16 bytes in the rows of one layer, sequence, half and head,
+//! and makes that sequence's moves there in order.
+//!
+//! ```text
+//! upload table: [ a CacheLayer for each layer | where each sequence's moves end | the moves ]
+//! ```
 
 use candle_core::Result;
 
@@ -11,8 +18,9 @@ use crate::layout::Heads;
 const THREADS: usize = 128;
 
 enum Form<'a> {
-    /// The kernel reaches every layer from the buffer of this one, which has the lowest address.
+    /// One launch reaches every layer from the buffer of this layer, which has the lowest address.
     AllLayersFrom(&'a View<'a>),
+    /// The layers' addresses are not known, so each launch is given one layer's buffer.
     LayerByLayer,
 }
 
@@ -21,7 +29,8 @@ fn choose<'a>(layers: &'a [View<'a>]) -> Form<'a> {
     lowest.filter(|layer| layer.address.is_some()).map_or(Form::LayerByLayer, Form::AllLayersFrom)
 }
 
-/// `offset` is the bytes from the buffer that the kernel is given to the layer's own.
+/// Describes a layer to the kernel. `offset` is the distance in bytes from the buffer that the
+/// kernel is given to the layer's own buffer.
 fn describe(layer: &View<'_>, offset: u64) -> CacheLayer {
     let halves = Heads::halves(layer.layout);
     let [_, heads, _, head_dim] = halves[0].dims;
@@ -45,18 +54,18 @@ pub(super) fn plan(plan: &mut Plan, views: &[View<'_>], moves: &Moves) -> Result
         Form::LayerByLayer => 0,
     };
     let layers: Vec<_> = views.iter().map(|layer| describe(layer, offset_of(layer))).collect();
-    let widest = layers.iter().map(|layer| 2 * layer.heads * layer.units).fold(0, u64::max);
+    let max_units_per_slot = layers.iter().map(|layer| 2 * layer.heads * layer.units).fold(0, u64::max);
 
     plan.upload(layers);
     let params = KeepAcceptedParams {
         first_layer: 0,
         sequences: moves.sequences() as u64,
-        blocks_per_sequence: widest.div_ceil(THREADS as u64),
+        blocks_per_sequence: max_units_per_slot.div_ceil(THREADS as u64),
         ends_at: plan.upload(moves.ends().iter().map(|&end| end as u64)),
-        moves_at: plan.upload(moves.all().iter().map(|step| SlotMove {
-            to: step.to.into(),
-            from: step.from.into(),
-            swap: step.swap.into(),
+        moves_at: plan.upload(moves.all().iter().map(|slot_move| SlotMove {
+            to: slot_move.to.into(),
+            from: slot_move.from.into(),
+            swap: slot_move.swap.into(),
         })),
     };
     let kernel = kernel!("keep_accepted_moves");

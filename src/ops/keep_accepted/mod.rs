@@ -1,4 +1,7 @@
 //! Compaction of a cache after speculative decoding.
+//!
+//! `moves` turns each sequence's accepted indices into copies and swaps of slots. The kernels then
+//! make those moves in every layer.
 
 mod cpu;
 mod gpu;
@@ -16,7 +19,8 @@ use crate::layout::Place;
 
 const CHECK: Check = Check("keep_accepted");
 
-/// More than any model has. The lock of each takes a few stack frames.
+/// The most layers that one GPU call takes, which is more than any model has. There is a limit
+/// because locking each layer takes a few stack frames.
 const LAYERS_PER_LAUNCH: usize = 256;
 
 /// Which of a sequence's drafted tokens stay in the cache.
@@ -82,15 +86,18 @@ pub fn keep_accepted(layers: &[Tensor], drafts: &[Draft<'_>]) -> Result<()> {
         )?;
         moves.push(CHECK, page, draft, |slot| Place { page, slot })?;
     }
-    // SAFETY: the checks have passed, and each draft keeps to its own page.
+    // SAFETY: the checks above cover the layers' shapes, dtypes and device, and show that they are
+    // writable and apart. Each draft's moves stay in its own page and below its length, which fits
+    // every layer.
     unsafe { apply(layers, &moves) }
 }
 
 /// Makes `moves` in every layer.
 ///
 /// # Safety
-/// The layers are `[pages, 2, H, page_size, D]` in dtypes of whole bytes, writable, apart and on one
-/// device. They hold every place, and no sequence writes one that another uses.
+/// The layers are `[pages, 2, H, page_size, D]` in dtypes of whole bytes. They are writable, do not
+/// overlap, and are on one device. Every layer holds every place of the moves, and no sequence
+/// writes a place that another uses.
 pub(crate) unsafe fn apply(layers: &[Tensor], moves: &Moves) -> Result<()> {
     if moves.all().is_empty() {
         return Ok(());
@@ -98,23 +105,26 @@ pub(crate) unsafe fn apply(layers: &[Tensor], moves: &Moves) -> Result<()> {
     let layers: Vec<_> = layers.iter().filter(|layer| !layer.dims().contains(&0)).collect();
     let on_host = layers.first().is_none_or(|layer| backend::runs_on_host(layer.device()));
     let mut calls = layers.chunks(if on_host { 1 } else { LAYERS_PER_LAUNCH });
-    // SAFETY: the caller's promise, and no layer is empty.
+    // SAFETY: the caller guarantees that the layers are writable, apart and hold every place, which
+    // is then true of any subset of them. Empty layers have been filtered out.
     calls.try_for_each(|layers| unsafe { backend::write(&KeepAccepted { moves }, layers, &[]) })
 }
 
-/// The outputs are the layers.
+/// The compaction operator. Its outputs are the layers, and it has no inputs.
 struct KeepAccepted<'a> {
     moves: &'a Moves,
 }
 
-// SAFETY: every layer holds the places of the moves, and a thread keeps to its own unit of each.
+// SAFETY: every layer holds the places of the moves, and a thread touches only its own unit of each
+// place.
 unsafe impl Operator for KeepAccepted<'_> {
     fn name(&self) -> &'static str {
         CHECK.0
     }
 
     unsafe fn cpu(&self, outputs: &[Output<'_>], _: &[Input<'_>]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: only `apply` makes this operator, and its caller guarantees that no sequence
+        // writes a place that another uses.
         outputs.iter().for_each(|layer| unsafe { cpu::run(layer, self.moves) });
         Ok(())
     }

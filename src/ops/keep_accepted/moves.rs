@@ -1,7 +1,13 @@
 //! Turns accepted indices into copies and swaps that need no temporary storage.
 //!
-//! "Slot `i` receives slot `accepted[i]`" links the slots into chains and cycles. A chain is copied
-//! from the slot whose old content nobody wants, and a cycle is turned by swaps.
+//! The rule "slot `i` receives slot `accepted[i]`" links the slots into chains and cycles. A chain
+//! is made of copies, and starts by overwriting the slot whose old content nobody wants. A cycle
+//! has no such slot, so it is rotated by swaps.
+//!
+//! ```text
+//! accepted = [1, 2]     a chain:  copy 0 <- 1, then 1 <- 2
+//! accepted = [1, 2, 0]  a cycle:  swap 0 <-> 1, then 1 <-> 2
+//! ```
 
 use candle_core::Result;
 
@@ -9,26 +15,29 @@ use super::Draft;
 use crate::error::Check;
 use crate::layout::Place;
 
-/// `to` and `from` are different places.
+/// A copy or a swap of one token's keys and values. `to` and `from` are different places.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Move {
     pub(crate) to: Place,
     pub(crate) from: Place,
-    /// `from` also receives what `to` held.
+    /// Whether `from` also receives what `to` held.
     pub(crate) swap: bool,
 }
 
-/// The moves of several sequences. Those of one sequence must be made in order, and none writes a place
-/// that another sequence reads or writes.
+/// The moves of several sequences. The moves of one sequence must be made in order. No sequence
+/// writes a place that another reads or writes, so sequences can be processed in parallel.
 #[derive(Debug, Default)]
 pub(crate) struct Moves {
+    /// The moves of all sequences, end to end.
     moves: Vec<Move>,
-    /// Where the moves of each sequence that has any end.
+    /// The index in `moves` at which each sequence's moves end. A sequence without moves has no
+    /// entry.
     ends: Vec<usize>,
 }
 
 impl Moves {
-    /// Checks `drafts[index]`, and adds its moves. `place` finds a position of its sequence.
+    /// Checks `draft`, which errors call `drafts[index]`, and adds its moves. `place` maps a slot
+    /// of the draft's sequence to its place in the cache.
     pub(crate) fn push(
         &mut self,
         check: Check,
@@ -62,13 +71,16 @@ impl Moves {
         let base = length - drafted;
         let moves_before = self.moves.len();
         let mut filled = vec![false; accepted.len()];
+        // A chain starts at each destination that is not itself accepted. Once all chains have been
+        // followed, any destination that is still unfilled lies on a cycle.
         let chain_starts = (0..accepted.len()).filter(|slot| sorted.binary_search(slot).is_err());
         let starts = chain_starts.map(|slot| (slot, false));
         for (start, swap) in starts.chain((0..accepted.len()).map(|slot| (slot, true))) {
             let mut slot = start;
             while filled.get(slot) == Some(&false) {
                 filled[slot] = true;
-                // The swaps so far have carried the start's content to the last slot of a cycle.
+                // The last slot of a cycle needs no move, because the swaps so far have carried the
+                // start's content there.
                 if accepted[slot] != start {
                     let (to, from) = (place(base + slot), place(base + accepted[slot]));
                     self.moves.push(Move { to, from, swap });
@@ -82,7 +94,8 @@ impl Moves {
         Ok(())
     }
 
-    /// Adds a copy of the first `slots` slots of a page, in pieces that can run side by side.
+    /// Adds a copy of the first `slots` slots of page `from` to page `to`. The copy is cut into
+    /// pieces that each count as a sequence, so that they can run in parallel.
     pub(crate) fn push_copy(&mut self, to: usize, from: usize, slots: usize) {
         const SLOTS_PER_PIECE: usize = 32;
         for first in (0..slots).step_by(SLOTS_PER_PIECE) {
@@ -108,6 +121,7 @@ impl Moves {
         self.ends.len()
     }
 
+    /// The moves of one sequence. `index` counts only the sequences that have moves.
     pub(crate) fn of_sequence(&self, index: usize) -> &[Move] {
         let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
         &self.moves[start..self.ends[index]]

@@ -1,4 +1,7 @@
-//! Two passes over a row: the sum of squares, then the scaling, which finds the row in cache.
+//! RMSNorm on the CPU. One thread takes a whole row, and makes two passes over it: one for the sum
+//! of squares, and one for the scaling, which finds the row still in the CPU's cache.
+//!
+//! With a residual, an earlier pass stores the sum of the two inputs, and that sum is normalised.
 
 use candle_core::{Result, WithDType};
 
@@ -9,11 +12,13 @@ use crate::simd::{Float, Simd};
 /// Squares are summed in blocks of this many vectors, so that rounding errors do not pile up in
 /// a long row.
 const VECTORS_PER_BLOCK: usize = 256;
-/// The length from which aligned stores repay a partial vector at each end of a row.
-const ALIGNED_FROM: usize = 1024;
+/// The shortest row for which aligned stores repay the cost of a partial vector at each end.
+const MIN_LEN_TO_ALIGN: usize = 1024;
 
+/// Normalises each row of `x` into `out`.
+///
 /// # Safety
-/// The weight is apart from the output.
+/// The weight does not overlap the output.
 pub(super) unsafe fn run(
     out: &Output<'_>,
     x: &Input<'_>,
@@ -21,28 +26,33 @@ pub(super) unsafe fn run(
     eps: f32,
 ) -> Result<()> {
     with_float!(x.dtype(), T => with_float!(weight.dtype(), W => {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the weight does not overlap the output.
         let weight = unsafe { weight.rows::<W>() };
         map_rows::<T, _>(&Normalize { weight, eps }, out, x)
     }))
 }
 
-/// `out` has twice as many rows as `x`.
+/// Adds the residual to `x`, and normalises the sum. `inputs` are `x`, the residual and the weight.
+///
+/// ```text
+/// out: [ normalised rows | rows of x + residual ]
+/// ```
 pub(super) fn add_and_run(out: &NewOutput<'_>, inputs: &[Input<'_>], eps: f32) -> Result<()> {
     let (x, residual, weight) = (&inputs[0], &inputs[1], &inputs[2]);
     let to_sum = x.layout().shape().elem_count();
     with_float!(x.dtype(), T => with_float!(weight.dtype(), W => {
         residual.expect::<T>()?;
-        // SAFETY: the output is new.
+        // SAFETY: the only output is newly allocated, so it overlaps no input.
         let (residual, weight) = unsafe { (residual.rows::<T>(), weight.rows::<W>()) };
         map_rows(&AddFirst { residual, out, to_sum, normalize: Normalize { weight, eps } }, out, x)
     }))
 }
 
+/// Stores a row's sum with the residual, and then normalises that sum.
 struct AddFirst<'a, T, W> {
     residual: InputRows<'a, T>,
     out: &'a NewOutput<'a>,
-    /// From a row of the output to its sum.
+    /// The distance in elements from a normalised row of the output to the row that holds its sum.
     to_sum: usize,
     normalize: Normalize<'a, W>,
 }
@@ -55,7 +65,8 @@ impl<T: Float + WithDType, W: Float> RowKernel<T> for AddFirst<'_, T, W> {
 
     #[inline(always)]
     fn row<S: Simd>(&self, simd: S, _: &mut (), index: usize, x: Row<'_, T>, out: RowMut<'_, T>) {
-        // SAFETY: the output is new, and only this row's thread touches its sum.
+        // SAFETY: the output is newly allocated, so no input is in its storage. Only the thread
+        // that has this row touches the row's sum.
         let sum = unsafe { self.out.elements(self.to_sum + index * x.len(), x.len()) };
         sum.combine_from(
             simd,
@@ -63,7 +74,7 @@ impl<T: Float + WithDType, W: Float> RowKernel<T> for AddFirst<'_, T, W> {
             #[inline(always)]
             |x, residual| simd.add(x, residual),
         );
-        // SAFETY: all of it has just been stored.
+        // SAFETY: `combine_from` has just stored every element of `sum`.
         let sum = unsafe { sum.written() };
         self.normalize.row(simd, &mut (), index, sum, out);
     }
@@ -86,7 +97,8 @@ impl<T: Float, W: Float> RowKernel<T> for Normalize<'_, W> {
     }
 }
 
-/// Out of line, so that each pair of dtypes is compiled twice in all: with strides, and without.
+/// Normalises one row. This function is kept out of line, so that each pair of dtypes is compiled
+/// only twice in all: for strided rows, and for contiguous ones.
 #[inline(never)]
 fn normalize<S: Simd, T: Float, W: Float>(
     simd: S,
@@ -100,8 +112,9 @@ fn normalize<S: Simd, T: Float, W: Float>(
         move || match (x.dense(), weight.dense(), out.dense()) {
             (Some(x), Some(weight), Some(out)) => {
                 let factor = factor(simd, x, eps);
-                // A store that straddles two cache lines costs twice, so a long row is cut where one starts.
-                let cut = if x.len() >= ALIGNED_FROM { out.before_cache_line() } else { 0 };
+                // A store that straddles two cache lines costs twice as much, so a long row is cut
+                // where a cache line starts, which aligns the stores after the cut.
+                let cut = if x.len() >= MIN_LEN_TO_ALIGN { out.before_cache_line() } else { 0 };
                 for (start, len) in [(0, cut), (cut, x.len() - cut)] {
                     scale(
                         simd,
@@ -117,6 +130,7 @@ fn normalize<S: Simd, T: Float, W: Float>(
     );
 }
 
+/// Returns `1 / sqrt(mean(x²) + eps)`.
 #[inline(always)]
 fn factor<S: Simd, T: Float>(simd: S, x: Row<'_, T>, eps: f32) -> f32 {
     1.0 / (sum_of_squares(simd, x) / x.len() as f32 + eps).sqrt()
@@ -144,7 +158,7 @@ fn sum_of_squares<S: Simd, T: Float>(simd: S, x: Row<'_, T>) -> f32 {
     total as f32
 }
 
-/// The three rows have one length.
+/// Stores `x * factor * weight` in `out`. The three rows have the same length.
 #[inline(always)]
 fn scale<S: Simd, T: Float, W: Float>(
     simd: S,
@@ -155,6 +169,8 @@ fn scale<S: Simd, T: Float, W: Float>(
 ) {
     let factor = simd.splat(factor);
     let mut done = 0;
+    // Where all three rows allow it, each lane takes a pair of bf16 elements. The loop after this
+    // one handles whatever is left.
     if let (Some(x), Some(weight), Some(out)) =
         (x.bf16_pairs(), weight.bf16_pairs(), out.bf16_pairs())
     {

@@ -1,4 +1,4 @@
-//! The launch of `kernels/rms_norm.h`.
+//! Plans the launch of `kernels/rms_norm.h`, in which a team of threads takes each row.
 
 use candle_core::Result;
 
@@ -6,11 +6,12 @@ use crate::backend::gpu::interface::{DenseGeometry, DenseRmsNormParams, HELD, Rm
 use crate::backend::gpu::{Plan, RowSets, View, is_dense_row, kernel};
 use crate::layout::Rows;
 
-/// Few enough for a lone row to keep many loads in flight, and half of what a thread can hold.
+/// The number of elements that each thread should get. It is small enough for even a lone row to
+/// keep many loads in flight, and is half of what a thread's registers can hold.
 const ELEMENTS_PER_THREAD: usize = 16;
 
 pub(super) struct Call<'a> {
-    /// With a residual, the sums follow these rows in their buffer.
+    /// The normalised rows. With a residual, the sums follow these rows in the same buffer.
     pub(super) out: View<'a>,
     pub(super) x: View<'a>,
     pub(super) residual: Option<View<'a>>,
@@ -19,10 +20,13 @@ pub(super) struct Call<'a> {
 }
 
 enum Form {
-    /// A thread holds up to [`ELEMENTS_PER_THREAD`].
+    /// The rows are evenly spaced and made of aligned packs, and each thread holds up to
+    /// [`ELEMENTS_PER_THREAD`] elements.
     Dense(DenseGeometry),
-    /// A thread holds up to [`HELD`], which takes more registers.
+    /// The rows are as for `Dense`, but each thread holds up to [`HELD`] elements, which takes more
+    /// registers.
     DenseAndLong(DenseGeometry),
+    /// The fallback, which takes any strides and any length.
     Strided,
 }
 
@@ -37,9 +41,10 @@ fn choose(rows: &RowSets<'_>, call: &Call<'_>) -> Form {
 
 pub(super) fn plan(plan: &mut Plan, call: &Call<'_>) -> Result<()> {
     let &Call { out, x, residual, weight, eps } = call;
-    let other = residual.unwrap_or(x);
-    let sets = RowSets::new([out.layout, x.layout, other.layout], ELEMENTS_PER_THREAD);
-    let buffers = [out, x, other, weight].map(|view| view.buffer);
+    // Without a residual, `x` fills the kernel's argument for it.
+    let residual_or_x = residual.unwrap_or(x);
+    let sets = RowSets::new([out.layout, x.layout, residual_or_x.layout], ELEMENTS_PER_THREAD);
+    let buffers = [out, x, residual_or_x, weight].map(|view| view.buffer);
     let (format, weight_format) = (x.format()?, weight.format()?);
     let weight_start = weight.layout.start_offset() as u64;
     let to_sum = out.layout.shape().elem_count() as u64;

@@ -1,4 +1,4 @@
-//! Root-mean-square normalisation.
+//! Root-mean-square normalisation (RMSNorm), alone or fused with the addition of a residual.
 
 mod cpu;
 mod gpu;
@@ -30,7 +30,8 @@ use crate::error::Check;
 /// ```
 pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
     check(Check("rms_norm"), x, weight, eps)?;
-    // SAFETY: `check` has passed.
+    // SAFETY: `check` has shown that both inputs are floats on one device, and that the weight is
+    // as long as a row.
     unsafe { backend::allocate(&RmsNorm { eps }, [x, weight]) }
 }
 
@@ -59,7 +60,8 @@ pub fn rms_norm_into(out: &Tensor, x: &Tensor, weight: &Tensor, eps: f32) -> Res
     }
     let x = apart_or_same(x, out)?;
     let weight = apart_from(weight, &[out])?;
-    // SAFETY: the checks have passed, and the inputs are apart from `out` or are `out`.
+    // SAFETY: the inputs have passed `check` and are not empty, and `out` is writable and like `x`.
+    // The weight does not overlap `out`, and `x` either is `out` or does not overlap it.
     unsafe { backend::write(&RmsNorm { eps }, &[out], &[&x, &weight]) }
 }
 
@@ -91,13 +93,15 @@ pub fn add_rms_norm(
     const CHECK: Check = Check("add_rms_norm");
     check(CHECK, x, weight, eps)?;
     CHECK.like("residual", residual, x)?;
-    // SAFETY: the checks have passed.
+    // SAFETY: `x` and the weight have passed `check`, and the residual has the shape, dtype and
+    // device of `x`.
     let both = unsafe { backend::allocate(&AddRmsNorm { eps }, [x, residual, weight]) }?;
+    // The operator puts the normalised rows first, but this function returns the sums first.
     let half = |index| both.narrow(0, index, 1)?.squeeze(0);
     Ok((half(1)?, half(0)?))
 }
 
-/// Returns the number of elements.
+/// Checks the arguments that all three functions take, and returns the number of elements of `x`.
 fn check(check: Check, x: &Tensor, weight: &Tensor, eps: f32) -> Result<usize> {
     let Some(&columns) = x.dims().last() else {
         return Err(check.wrong_shape("x", x, "at least one dimension"));
@@ -110,24 +114,28 @@ fn check(check: Check, x: &Tensor, weight: &Tensor, eps: f32) -> Result<usize> {
     check.element_count("x", x)
 }
 
-/// Inputs: `x`, which may be the output, and the weight, which is apart from it.
+/// The plain operator. Its inputs are `x`, which may also be the output, and the weight, which must
+/// not overlap the output.
 struct RmsNorm {
     eps: f32,
 }
 
-// SAFETY: the geometry comes from the views, which have one shape, and the weight has a row's length.
+// SAFETY: the kernels take all sizes and strides from the views. The weight is as long as a row,
+// and the other inputs have the shape of the normalised rows.
 unsafe impl Operator for RmsNorm {
     fn name(&self) -> &'static str {
         "rms_norm"
     }
 
     unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the weight does not overlap the output. Either the output is new, or
+        // `rms_norm_into` has passed the weight through `apart_from`.
         unsafe { cpu::run(&outputs[0], &inputs[0], &inputs[1], self.eps) }
     }
 
     fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        let (out, x, weight) = (outputs[0], inputs[0], inputs[1]);
+        let out = outputs[0];
+        let (x, weight) = (inputs[0], inputs[1]);
         gpu::plan(plan, &gpu::Call { out, x, residual: None, weight, eps: self.eps })
     }
 }
@@ -135,12 +143,14 @@ unsafe impl Operator for RmsNorm {
 // SAFETY: the kernel stores every column of every row, and loads only from its inputs.
 unsafe impl Allocating for RmsNorm {}
 
-/// Inputs: `x`, the residual and the weight. The output holds the normalised rows, and then the sums.
+/// The fused operator. Its inputs are `x`, the residual and the weight. Its output is `[2, ..]`:
+/// first the normalised rows, and then the sums.
 struct AddRmsNorm {
     eps: f32,
 }
 
-// SAFETY: the geometry comes from the views, which have one shape, and the weight has a row's length.
+// SAFETY: the kernels take all sizes and strides from the views. The weight is as long as a row,
+// and the other inputs have the shape of the normalised rows.
 unsafe impl Operator for AddRmsNorm {
     fn name(&self) -> &'static str {
         "add_rms_norm"
@@ -151,7 +161,9 @@ unsafe impl Operator for AddRmsNorm {
     }
 
     fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        let (x, residual, weight) = (inputs[0], Some(inputs[1]), inputs[2]);
+        let x = inputs[0];
+        let residual = Some(inputs[1]);
+        let weight = inputs[2];
         let out = View { layout: &Layout::contiguous(x.layout.shape()), ..outputs[0] };
         gpu::plan(plan, &gpu::Call { out, x, residual, weight, eps: self.eps })
     }

@@ -1,4 +1,12 @@
-//! One pass over each head's row, with its token's rows of the tables.
+//! RoPE on the CPU. Each row is one head of one token, and is rotated in one pass, by the cosines
+//! and sines of that token's position.
+//!
+//! ```text
+//! halves:       [ a0 a1 a2 .. | b0 b1 b2 .. | rest ]
+//! interleaved:  [ a0 b0  a1 b1  a2 b2 ..    | rest ]
+//! ```
+//!
+//! Each pair `(a, b)` is rotated by its own angle, and the rest of the row is copied.
 
 use candle_core::Result;
 
@@ -9,23 +17,24 @@ use crate::simd::{Float, Simd};
 
 pub(super) fn run(rotate: &Rotate<'_>, out: &NewOutput<'_>, inputs: &[Input<'_>]) -> Result<()> {
     inputs[1..3].iter().try_for_each(Input::expect::<f32>)?;
-    // SAFETY: the output is new.
+    // SAFETY: the only output is newly allocated, so it is not in a RoPE table's storage.
     let table =
         |input: usize| unsafe { &inputs[input].storage()[inputs[input].layout().start_offset()..] };
-    let (x, pairs) = (&inputs[0], inputs[1].layout().dims()[1]);
-    let kernel = Turn { rotate, heads: x.layout().dims()[1], pairs, tables: [table(1), table(2)] };
+    let x = &inputs[0];
+    let pairs = inputs[1].layout().dims()[1];
+    let kernel = RotateRows { rotate, heads: x.layout().dims()[1], pairs, tables: [table(1), table(2)] };
     with_float!(x.dtype(), T => map_rows::<T, _>(&kernel, out, x))
 }
 
-struct Turn<'a> {
+struct RotateRows<'a> {
     rotate: &'a Rotate<'a>,
     heads: usize,
     pairs: usize,
-    /// The cosines and the sines.
+    /// The RoPE tables of the cosines and of the sines, each `[positions, pairs]`.
     tables: [&'a [f32]; 2],
 }
 
-impl<T: Float> RowKernel<T> for Turn<'_> {
+impl<T: Float> RowKernel<T> for RotateRows<'_> {
     type Scratch = ();
     const WORK_PER_ELEMENT: usize = 4;
 
@@ -43,9 +52,10 @@ impl<T: Float> RowKernel<T> for Turn<'_> {
                 pairs,
                 #[inline(always)]
                 |span| {
+                    // A vector's worth of pairs fills two adjacent vectors of the row.
                     let [early, late] = span.of_pairs::<S>();
                     let pair = simd.unzip(x.load(simd, early), x.load(simd, late));
-                    let [even, odd] = turn(simd, pair, angles, span);
+                    let [even, odd] = rotate_pairs(simd, pair, angles, span);
                     let [first, second] = simd.zip(even, odd);
                     out.store(simd, early, first);
                     out.store(simd, late, second);
@@ -59,7 +69,7 @@ impl<T: Float> RowKernel<T> for Turn<'_> {
                 #[inline(always)]
                 |span| {
                     let [first, second] =
-                        turn(simd, [low.load(simd, span), high.load(simd, span)], angles, span);
+                        rotate_pairs(simd, [low.load(simd, span), high.load(simd, span)], angles, span);
                     low_out.store(simd, span, first);
                     high_out.store(simd, span, second);
                 },
@@ -72,8 +82,9 @@ impl<T: Float> RowKernel<T> for Turn<'_> {
     }
 }
 
+/// Returns `[a cos - b sin, b cos + a sin]`, with the angles of the pairs in `span`.
 #[inline(always)]
-fn turn<S: Simd>(
+fn rotate_pairs<S: Simd>(
     simd: S,
     [a, b]: [S::Vector; 2],
     [cos, sin]: [Row<'_, f32>; 2],

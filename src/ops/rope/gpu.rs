@@ -1,4 +1,7 @@
-//! The launch of `kernels/rope.h`.
+//! Plans the launch of `kernels/rope.h`.
+//!
+//! Each thread takes one *piece* of a head's row: a pack of pairs that it rotates, or a pack of the
+//! remaining elements, which it copies.
 
 use candle_core::Result;
 
@@ -8,7 +11,8 @@ use crate::backend::gpu::{Buffer, Grid, Plan, RowSets, View, kernel};
 
 const THREADS: usize = 128;
 
-/// `positions_at` counts 32-bit words of the table that holds the positions.
+/// Describes a rotation to a kernel. `positions_at` is the offset of the positions, in `u32`s, in
+/// the step table or upload table that holds them.
 pub(in crate::ops) fn rotation(
     [cos, sin]: [View<'_>; 2],
     interleaved: bool,
@@ -35,13 +39,15 @@ pub(super) fn plan(
 ) -> Result<()> {
     let (x, cos, sin) = (inputs[0], inputs[1], inputs[2]);
     let (_, heads, head_dim) = x.layout.shape().dims3()?;
+    // Without a step table, the positions are uploaded. The upload's offset counts 64-bit words,
+    // and the kernel counts `u32`s.
     let (table, positions_at) = match rotate.positions_at {
         Some(at) => (inputs[3].buffer, at.into()),
         None => (Buffer::Table, 2 * plan.upload_pairs(rotate.positions)),
     };
     let rotation = rotation([cos, sin], rotate.interleaved, head_dim, positions_at);
     let kernel = kernel!("rope_" {x.format()?});
-    // Two leading dimensions always make one launch.
+    // `x` has only two dimensions before its rows, so this is always a single launch.
     RowSets::new([out.layout, x.layout, x.layout], PACK).strided().try_for_each(|rows| {
         let grid = Grid::covering((rows.count * rotation.pieces) as usize, THREADS);
         let params = RopeParams { rows, rotation, heads: heads as u64 };

@@ -1,4 +1,6 @@
-//! Rotary position embeddings, at each token's own position.
+//! Rotary position embeddings (RoPE), which rotate each token by the angles of its own position.
+//!
+//! `Rope` holds the RoPE tables and checks the arguments. `tables` computes them from frequencies.
 
 mod cpu;
 pub(super) mod gpu;
@@ -110,7 +112,7 @@ impl Rope {
         check.like("sin", sin, cos)?;
         let [cos, sin] = [cos, sin].map(|table| {
             backend::check_host_storage(table)?;
-            // A broadcast table can be of any size.
+            // A broadcast view can stand for more elements than memory holds.
             if !table.is_contiguous() && !fits_in_memory::<f32>(table.elem_count()) {
                 return Err(check.wrong_shape("cos", table, "tables that fit in memory"));
             }
@@ -139,15 +141,16 @@ impl Rope {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn apply(&self, x: &Tensor, positions: &[u32]) -> Result<Tensor> {
-        // SAFETY: there is no table.
+        // SAFETY: `rotate` has a condition only for a step table, and none is passed.
         unsafe { self.rotate(Check("Rope::apply"), ("x", x), positions, None) }
     }
 
-    /// The rows of the tables.
+    /// The number of positions that the RoPE tables cover.
     pub(crate) fn positions(&self) -> usize {
         self.cos.dims()[0]
     }
 
+    /// The cosines and the sines, each a contiguous F32 tensor `[positions, pairs]`.
     pub(super) fn tables(&self) -> [&Tensor; 2] {
         [&self.cos, &self.sin]
     }
@@ -156,14 +159,15 @@ impl Rope {
         self.interleaved
     }
 
-    /// Checks that `x` can be turned by these positions.
+    /// Checks that `x` can be rotated by these positions. Errors call it `name`.
     pub(crate) fn check(
         &self,
         check: Check,
         (name, x): (&str, &Tensor),
         positions: &[u32],
     ) -> Result<()> {
-        let ((rows, pairs), tokens) = (self.cos.dims2()?, positions.len());
+        let (rows, pairs) = self.cos.dims2()?;
+        let tokens = positions.len();
         if !matches!(*x.dims(), [found, _, head_dim] if found == tokens && head_dim / 2 >= pairs) {
             let expected =
                 format_args!("[{tokens}, heads, head_dim], with the {pairs} pairs that turn");
@@ -173,17 +177,19 @@ impl Rope {
         check.element_count(name, x)?;
         check.same_device(name, x, &self.cos)?;
         if let Some(token) = positions.iter().position(|&position| position as usize >= rows) {
-            let (argument, position) = (format_args!("positions[{token}]"), positions[token]);
+            let argument = format_args!("positions[{token}]");
+            let position = positions[token];
             let expected = format_args!("less than the {rows} positions of the RoPE tables");
             return Err(check.refusal(argument, format_args!("is {position}"), expected));
         }
         Ok(())
     }
 
-    /// With a step's table, a GPU reads the positions there, and uploads nothing.
+    /// Checks and rotates `x`. Given a step table, a GPU reads the positions from it, so the call
+    /// uploads nothing.
     ///
     /// # Safety
-    /// The table, if there is one, holds exactly these positions.
+    /// The step table, if there is one, holds exactly these positions.
     pub(crate) unsafe fn rotate(
         &self,
         check: Check,
@@ -195,25 +201,30 @@ impl Rope {
         let positions_at = table.map(|table| table.layout.positions_at);
         let operator = Rotate { interleaved: self.interleaved, positions, positions_at };
         match table {
-            // SAFETY: `check` has passed.
+            // SAFETY: `check` has shown that `x` fits the RoPE tables, and that they have a row for
+            // every position.
             None => unsafe { backend::allocate(&operator, [x, &self.cos, &self.sin]) },
             Some(StepTable { words, .. }) => {
                 check.same_device(name, x, words)?;
-                // SAFETY: `check` has passed for the positions that the table holds.
+                // SAFETY: `check` has shown that `x` and `positions` fit the RoPE tables, and the
+                // caller guarantees that the step table holds those same positions.
                 unsafe { backend::allocate(&operator, [x, &self.cos, &self.sin, words]) }
             }
         }
     }
 }
 
-/// Inputs: `x`, the two tables, and with `positions_at` the table that holds the positions.
+/// The RoPE operator. Its inputs are `x`, the cosines, the sines and, if `positions_at` is set, the
+/// step table.
 struct Rotate<'a> {
     interleaved: bool,
     positions: &'a [u32],
+    /// The offset of the positions in the step table, in `u32`s.
     positions_at: Option<u32>,
 }
 
-// SAFETY: the geometry comes from the views, and the tables have a row for every position.
+// SAFETY: the kernels take all sizes and strides from the views, and the RoPE tables have a row for
+// every position.
 unsafe impl Operator for Rotate<'_> {
     fn name(&self) -> &'static str {
         "rope"
@@ -228,5 +239,6 @@ unsafe impl Operator for Rotate<'_> {
     }
 }
 
-// SAFETY: the kernel stores the pairs and the rest of every row, and loads only from its inputs.
+// SAFETY: the kernels store both the rotated pairs and the remaining elements of every row, and
+// load only from their inputs.
 unsafe impl Allocating for Rotate<'_> {}

@@ -1,11 +1,12 @@
-//! The cosines and sines of every position, from a model's frequencies.
+//! Computes the RoPE tables, which hold the cosines and sines of every position, from a model's
+//! frequencies.
 
 use candle_core::{Device, Result, Tensor};
 
 use crate::backend::cpu::zeroed;
 use crate::error::Check;
 
-/// The F32 tables `[positions, pairs]` of the cosines and of the sines.
+/// Returns the cosines and the sines, each as an F32 tensor `[positions, pairs]`.
 pub(super) fn from_frequencies(
     check: Check,
     frequencies: &[f32],

@@ -1,4 +1,7 @@
-//! The launch of `kernels/rotate_and_append.h`.
+//! Plans the launch of `kernels/rotate_and_append.h`.
+//!
+//! Each token has its query heads, then its key heads, then its value heads. As in RoPE, each
+//! thread takes one piece of one head's row.
 
 use candle_core::Result;
 
@@ -10,19 +13,25 @@ use crate::ops::rope::gpu::rotation;
 
 const THREADS: usize = 128;
 
+/// The operands of one launch.
 pub(super) struct Call<'a> {
+    /// The output for the rotated queries.
     pub(super) rotated: View<'a>,
     pub(super) layer: View<'a>,
     /// The queries, keys and values.
     pub(super) heads: [View<'a>; 3],
     /// The cosines and sines.
     pub(super) angles: [View<'a>; 2],
+    /// The step table, which holds each token's position and place.
     pub(super) table: View<'a>,
 }
 
+/// The variants of the kernel, each with the cache's format.
 enum Form {
-    /// There is one dtype, and every part of every row is made of aligned packs.
+    /// The queries, keys, values and cache have one dtype, and every part of every row is made of
+    /// aligned packs.
     Dense(Format),
+    /// The fallback, which takes any strides and converts between dtypes.
     Strided(CacheFormat),
 }
 

@@ -1,4 +1,5 @@
-//! On a GPU, one launch for all that comes between a layer's projections and its attention.
+//! Fuses all that comes between a layer's projections and its attention into one GPU launch: RoPE
+//! on the queries and keys, and the append of the keys and values. There is no CPU kernel.
 
 mod gpu;
 
@@ -14,13 +15,14 @@ use crate::backend::{self, Allocating, Operator};
 
 /// Returns the rotated queries, and writes the rotated keys and the values to the step's places.
 ///
-/// The results have the bits of two rotations and a scatter.
+/// The results are bit for bit those of two separate rotations and a scatter.
 ///
 /// # Safety
-/// `table` describes a step over the layer's pages.
-/// `q` and `k` have passed [`Rope::check`] for that step's positions. All three are floats
-/// with the step's tokens and the layer's `head_dim`, and `k` and `v` with the layer's heads. `q` has at
-/// most 2¹⁶ heads. Everything is on one GPU.
+/// - `table` describes a step over the layer's pages.
+/// - `q` and `k` have passed [`Rope::check`] for that step's positions.
+/// - `q`, `k` and `v` are floats with the step's number of tokens and the layer's `head_dim`.
+/// - `k` and `v` have the layer's number of heads, and `q` has at most 2¹⁶ heads.
+/// - All tensors are on one GPU.
 pub(crate) unsafe fn rotate_and_append(
     rope: &Rope,
     [q, k, v]: [&Tensor; 3],
@@ -31,14 +33,16 @@ pub(crate) unsafe fn rotate_and_append(
     let (k, v) = (k.detach(), v.detach());
     let apart = |input| apart_from(input, &[&layer.tensor]);
     let [cos, sin] = rope.tables();
-    let (q, k, v, cos, sin) = (apart(q)?, apart(&k)?, apart(&v)?, apart(cos)?, apart(sin)?);
+    let (q, k, v) = (apart(q)?, apart(&k)?, apart(&v)?);
+    let (cos, sin) = (apart(cos)?, apart(sin)?);
     let operator = RotateAndAppend {
         interleaved: rope.is_interleaved(),
         layout: &table.layout,
         group: layer.group,
         scales: layer.scales,
     };
-    // SAFETY: the caller's promise, and the inputs are now apart from the layer.
+    // SAFETY: the caller guarantees that the inputs fit the step and the layer, and `apart_from`
+    // has copied any input that overlapped the layer.
     unsafe {
         backend::allocate_and_write(
             &operator,
@@ -48,17 +52,19 @@ pub(crate) unsafe fn rotate_and_append(
     }
 }
 
-/// Outputs: the rotated queries, and the layer. Inputs: the queries, keys and values, the two RoPE tables,
-/// and the step's table.
+/// The fused operator. Its outputs are the rotated queries and the layer. Its inputs are the
+/// queries, keys and values, the two RoPE tables, and the step table.
 struct RotateAndAppend<'a> {
     interleaved: bool,
     layout: &'a TableLayout,
+    /// The index of the layer's group, which selects the places in the step table.
     group: usize,
     scales: Scales,
 }
 
-// SAFETY: a thread reads one row of the inputs and of the tables, whose position has been checked. It writes
-// that row of the queries, or a place of the step, which no other token has.
+// SAFETY: a thread reads from one row of the inputs, and from the RoPE tables at a position that
+// has been checked. It writes either to that row of the rotated queries, or to its token's place in
+// the layer, which no other token has.
 unsafe impl Operator for RotateAndAppend<'_> {
     fn name(&self) -> &'static str {
         "rope"
@@ -80,5 +86,6 @@ unsafe impl Operator for RotateAndAppend<'_> {
     }
 }
 
-// SAFETY: the kernel stores the pairs and the rest of every query, and loads only from its inputs.
+// SAFETY: the kernel stores both the rotated pairs and the remaining elements of every query, and
+// loads only from its inputs.
 unsafe impl Allocating for RotateAndAppend<'_> {}

@@ -1,6 +1,13 @@
-//! A block is a few tokens of one sequence with the query heads of one key head, and is one thread's
-//! task. Every block cuts its keys into splits at the same slots and merges them in order, so when a
-//! long one is spread over several threads, its bits stay the same.
+//! Attention on the CPU.
+//!
+//! A *block* is a few tokens of one sequence, with the query heads of one key head. It has a row
+//! for each of those tokens and heads, and is normally one thread's task. `keys` walks a block's
+//! keys and values a tile at a time, and `softmax` keeps its running sums.
+//!
+//! A block that would hold up the other threads is *spread* (see `spreading`): each of its splits
+//! becomes a task that leaves *partial* sums, and a later task merges them. Every block, spread or
+//! not, cuts its keys into splits at the same slots and merges them in order, so spreading does not
+//! change the result's bits.
 
 mod keys;
 mod operands;
@@ -25,7 +32,8 @@ use crate::simd::row::RowMut;
 use crate::simd::{Float, Simd};
 
 const KEYS_PER_SPLIT: usize = 8 * TILE_KEYS;
-/// Enough to repay fetching a tile of keys, and few enough for the queries and sums to stay in cache.
+/// The number of rows that a block aims for. It is enough to repay loading a tile of keys, and few
+/// enough for the queries and sums to stay in the CPU's cache.
 const ROWS_PER_BLOCK: usize = 48;
 
 pub(super) fn run(
@@ -36,8 +44,10 @@ pub(super) fn run(
     sinks: Option<&Input<'_>>,
 ) -> Result<()> {
     let halves = Heads::halves(layer.layout());
-    let ([_, kv_heads, _, head_dim], heads) = (halves[0].dims, q.layout().dims()[1]);
+    let [_, kv_heads, _, head_dim] = halves[0].dims;
+    let heads = q.layout().dims()[1];
     assert_eq!(halves[0].strides[2..], [head_dim, 1]);
+    // Widening an FP8 element gives its value divided by `UNIT`, which the scales make up for.
     let unit = if layer.dtype() == DType::F8E4M3 { E4m3::UNIT } else { 1.0 };
     let [key_scale, value_scale] = attention.scales.both().map(|scale| scale * unit);
     let (query_factor, cap_factor) = attention.scoring.factors(head_dim, key_scale);
@@ -49,7 +59,7 @@ pub(super) fn run(
         sinks,
         halves,
         heads,
-        group: heads / kv_heads,
+        heads_per_kv_head: heads / kv_heads,
         head_dim,
         query_factor,
         cap_factor,
@@ -64,24 +74,27 @@ pub(super) fn run(
     let costs: Vec<_> = blocks.iter().map(cost).collect();
     let work = costs.iter().map(|cost| cost.work).fold(0, usize::saturating_add);
     let waves = spreading::waves(&costs, threads_for(work));
-    let most_partials = waves.iter().map(|wave| wave.partials).max().unwrap_or(0);
-    let mut partials = Scratch::new("attention", most_partials)?;
+    let max_partials = waves.iter().map(|wave| wave.partials).max().unwrap_or(0);
+    let mut partials = Scratch::new("attention", max_partials)?;
     waves.iter().try_for_each(|wave| job.run_wave(&blocks, wave, &mut partials, work))
 }
 
+/// A few tokens of one sequence, with the query heads of one key head.
 struct Block<'a> {
     sequence: &'a PackedSequence,
     tokens: Range<usize>,
     kv_head: usize,
-    /// From the first that any of the tokens sees to the last.
+    /// The slots from the first that any of the tokens sees to the last.
     slots: Range<usize>,
 }
 
 impl Block<'_> {
+    /// The indices of the splits that the block's slots touch.
     fn splits(&self) -> Range<usize> {
         self.slots.start / KEYS_PER_SPLIT..self.slots.end.div_ceil(KEYS_PER_SPLIT)
     }
 
+    /// The block's slots that lie in `split`.
     fn slots_of(&self, split: usize) -> Range<usize> {
         self.slots.start.max(split * KEYS_PER_SPLIT)
             ..self.slots.end.min((split + 1) * KEYS_PER_SPLIT)
@@ -89,37 +102,46 @@ impl Block<'_> {
 }
 
 enum Task<'a> {
+    /// Attends to all of a block's splits, and stores its results.
     Whole(&'a Block<'a>),
+    /// Attends to the split with this index, and leaves its partial sums in the slice.
     Split(&'a Block<'a>, usize, &'a mut [f32]),
+    /// Merges the partial sums of all of a block's splits, and stores its results.
     Merge(&'a Block<'a>, &'a mut [f32]),
 }
 
+/// What all tasks of one call have in common.
 struct Job<'a> {
     attention: &'a Attention<'a>,
     out: &'a NewOutput<'a>,
     q: &'a Input<'a>,
     layer: &'a Input<'a>,
     sinks: Option<&'a Input<'a>>,
+    /// The layouts of the layer's keys and of its values.
     halves: [Heads; 2],
+    /// The number of query heads.
     heads: usize,
-    group: usize,
+    /// The number of query heads that attend to each key head.
+    heads_per_kv_head: usize,
     head_dim: usize,
-    /// See `Scoring::factors`.
+    /// The factors that turn a dot product into a score. `Scoring::factors` defines them.
     query_factor: f32,
     cap_factor: Option<f32>,
-    /// What a value is multiplied by, once it has been widened.
+    /// The factor by which a stored value is multiplied, once it has been widened.
     value_scale: f32,
 }
 
 impl<'a> Job<'a> {
-    /// Those of one key head adjoin, which keeps its keys in cache, and the costly late ones come first.
+    /// Cuts the step into blocks. The blocks of one key head are adjacent, which keeps its keys in
+    /// the CPU's cache. Among them, those of later tokens come first, because they cost the most.
     fn blocks(&self) -> Vec<Block<'a>> {
         let Attention { packing, scoring, .. } = self.attention;
-        let (mut blocks, most_tokens) = (Vec::new(), (ROWS_PER_BLOCK / self.group).max(1));
+        let mut blocks = Vec::new();
+        let max_tokens = (ROWS_PER_BLOCK / self.heads_per_kv_head).max(1);
         for sequence in &packing.sequences {
-            for kv_head in 0..self.heads / self.group {
-                for first in sequence.tokens.clone().step_by(most_tokens).rev() {
-                    let tokens = first..sequence.tokens.end.min(first + most_tokens);
+            for kv_head in 0..self.heads / self.heads_per_kv_head {
+                for first in sequence.tokens.clone().step_by(max_tokens).rev() {
+                    let tokens = first..sequence.tokens.end.min(first + max_tokens);
                     let starts =
                         tokens.clone().map(|token| packing.window_start(token, scoring.window()));
                     let slots = starts.fold(usize::MAX, usize::min)..sequence.slot(tokens.end);
@@ -131,16 +153,17 @@ impl<'a> Job<'a> {
     }
 
     fn rows(&self, block: &Block<'_>) -> usize {
-        block.tokens.len() * self.group
+        block.tokens.len() * self.heads_per_kv_head
     }
 
-    /// A row's products with a key and a value take about as long as copying 2 bytes per element.
+    /// Estimates the cost of a block, as a number of bytes to copy. Beside reading a key and a
+    /// value, each row's products with them take about as long as copying 2 bytes per element.
     fn work(&self, block: &Block<'_>) -> usize {
         let per_element = 2 * (self.layer.dtype().size_in_bytes() + self.rows(block));
         block.slots.len().saturating_mul(self.head_dim * per_element)
     }
 
-    /// The floats that hold the sums of one of a block's splits.
+    /// The number of floats that hold the partial sums of one of a block's splits.
     fn partial_len(&self, block: &Block<'_>) -> usize {
         self.rows(block) * Sums::stride(self.head_dim)
     }
@@ -149,7 +172,8 @@ impl<'a> Job<'a> {
         block.splits().len() * self.partial_len(block)
     }
 
-    /// `work` is that of the whole call.
+    /// Runs a wave's whole blocks and splits in parallel, and then the merges of its spread blocks.
+    /// `work` is the cost of the whole call, not only of this wave.
     fn run_wave(
         &self,
         blocks: &[Block<'_>],
@@ -189,17 +213,18 @@ impl<'a> Job<'a> {
     /// The index of each of a block's rows, among those of the queries and of the output.
     fn row_indices(&self, block: &Block<'_>) -> impl Iterator<Item = usize> {
         let firsts =
-            block.tokens.clone().map(|token| token * self.heads + block.kv_head * self.group);
-        firsts.flat_map(|first| first..first + self.group)
+            block.tokens.clone().map(|token| token * self.heads + block.kv_head * self.heads_per_kv_head);
+        firsts.flat_map(|first| first..first + self.heads_per_kv_head)
     }
 
+    /// Writes the block's queries to `to` as contiguous f32 rows, multiplied by `query_factor`.
     fn load_queries<S: Simd, Q: Float + WithDType>(
         &self,
         simd: S,
         block: &Block<'_>,
         to: &mut [f32],
     ) {
-        // SAFETY: the output is new.
+        // SAFETY: the only output is newly allocated, so it overlaps no input.
         let queries = unsafe { self.q.rows::<Q>() };
         for (index, to) in self.row_indices(block).zip(to.chunks_mut(self.head_dim)) {
             simd.vectorize(
@@ -216,18 +241,24 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Runs `then` on the block's keys, with its queries loaded.
+    /// Loads the block's queries into scratch memory, and calls `then` with the `Keys` that uses
+    /// it.
+    ///
+    /// ```text
+    /// scratch: [ one FP8 run as f16 | scores: rows x TILE_KEYS | queries: rows x head_dim ]
+    /// ```
     fn with_keys<S: Simd>(
         &self,
         simd: S,
         block: &Block<'_>,
         then: impl FnOnce(&mut Keys<'_>) -> Result<()>,
     ) -> Result<()> {
-        let run =
+        // The length counts floats, each of which holds two f16 elements.
+        let widened_len =
             if self.layer.dtype() == DType::F8E4M3 { KEYS_PER_RUN / 2 * self.head_dim } else { 0 };
         let mut scratch =
-            Scratch::new("attention", run + self.rows(block) * (TILE_KEYS + self.head_dim))?;
-        let (widened, scratch) = scratch.split_at_mut(run);
+            Scratch::new("attention", widened_len + self.rows(block) * (TILE_KEYS + self.head_dim))?;
+        let (widened, scratch) = scratch.split_at_mut(widened_len);
         let widened = bytemuck::cast_slice_mut(widened);
         let (scores, queries) = scratch.split_at_mut(self.rows(block) * TILE_KEYS);
         with_float!(self.q.dtype(), Q => {
@@ -237,17 +268,20 @@ impl<'a> Job<'a> {
         then(&mut Keys { job: self, block, queries, scores, widened })
     }
 
-    /// A head's sink in powers of two. Without one, that is a score that weighs nothing.
+    /// Returns a head's sink as a score in base 2. Without sinks it is `-inf`, which weighs
+    /// nothing.
     fn sink(&self, head: usize) -> Result<f32> {
         let Some(sinks) = self.sinks else { return Ok(f32::NEG_INFINITY) };
-        // SAFETY: the output is new.
+        // SAFETY: the only output is newly allocated, so it overlaps no input.
         with_float!(sinks.dtype(), T => Ok(unsafe { sinks.row::<T>(0) }.get(head) * LOG2_E))
     }
 
+    /// Turns the block's finished sums into its rows of the output.
     fn store_results<S: Simd>(&self, simd: S, block: &Block<'_>, sums: &Sums<'_>) -> Result<()> {
         with_float!(self.out.dtype(), Q => {
             for (row, index) in self.row_indices(block).enumerate() {
-                // SAFETY: the output is new. Blocks share no row, and one task stores each block.
+                // SAFETY: the output is newly allocated, so no input is in its storage. Blocks have
+                // no row in common, and only one task stores each block.
                 let out = unsafe { self.out.elements::<Q>(index * self.head_dim, self.head_dim) };
                 sums.store_average(simd, row, self.sink(index % self.heads)?, self.value_scale, out);
             }
@@ -255,6 +289,8 @@ impl<'a> Job<'a> {
         })
     }
 
+    /// Computes a block on one thread. It still sums each split apart and merges them in order, so
+    /// that its bits are those of a spread block.
     fn whole_block<S: Simd>(&self, simd: S, block: &Block<'_>) -> Result<()> {
         let len = self.partial_len(block);
         let mut scratch = Scratch::new("attention", 2 * len)?;

@@ -1,4 +1,7 @@
-//! Softmax that meets a row's scores a tile at a time, in powers of two.
+//! Online softmax, which takes a row's scores a tile at a time.
+//!
+//! Scores are in base 2, and a key's weight is `exp2(score - max)`, where `max` is the row's
+//! maximum score so far. Whenever that maximum rises, the row's sums are rescaled to it.
 
 use std::ops::Range;
 
@@ -6,26 +9,36 @@ use crate::simd::math::{exp2, tanh};
 use crate::simd::row::{Row, RowMut, fold_spans, for_each_span, for_each_span_rolled, in_place};
 use crate::simd::{Float, MAX_LANES, Simd};
 
-/// One bit of a mask for each.
+/// The number of keys in a tile. Each has one bit of a `u64` visibility mask.
 pub(super) const TILE_KEYS: usize = u64::BITS as usize;
 
-/// For each row, the sums of its weighted values and of its weights, which are relative to its highest
-/// score so far. A row holds the former padded to whole vectors, a vector of the latter, and that score.
+/// The running sums of some rows, which are relative to each row's maximum score so far.
+///
+/// Each row is laid out as follows. The weights are summed lane by lane, and the lanes are added up
+/// only when the result is stored.
+///
+/// ```text
+/// [ sums of weighted values, padded | sums of weights | max score, padded ]
+///   head_dim, rounded up to a         MAX_LANES         MAX_LANES
+///   multiple of MAX_LANES
+/// ```
 pub(super) struct Sums<'a> {
     floats: &'a mut [f32],
     head_dim: usize,
 }
 
 impl<'a> Sums<'a> {
+    /// The number of floats in one row.
     pub(super) fn stride(head_dim: usize) -> usize {
         head_dim.next_multiple_of(MAX_LANES) + 2 * MAX_LANES
     }
 
+    /// Wraps `floats`, which already hold sums.
     pub(super) fn new(floats: &'a mut [f32], head_dim: usize) -> Self {
         Self { floats, head_dim }
     }
 
-    /// The sums over no keys.
+    /// Resets `floats` to the sums over no keys.
     pub(super) fn empty(floats: &'a mut [f32], head_dim: usize) -> Self {
         floats.fill(0.0);
         let mut sums = Self::new(floats, head_dim);
@@ -38,12 +51,12 @@ impl<'a> Sums<'a> {
         Sums::new(&mut self.floats[rows.start * stride..rows.end * stride], self.head_dim)
     }
 
-    /// The weighted values, and the stride of their rows.
+    /// Returns the sums of the weighted values as a matrix: its floats, and the stride of its rows.
     pub(super) fn values(&mut self) -> (&mut [f32], usize) {
         (self.floats, Self::stride(self.head_dim))
     }
 
-    /// Both kinds of sum, and the highest score.
+    /// Yields each row's sums, of values and of weights together, and its maximum score.
     #[inline(always)]
     fn each_row(&mut self) -> impl Iterator<Item = (&mut [f32], &mut f32)> {
         self.floats.chunks_exact_mut(Self::stride(self.head_dim)).map(
@@ -55,10 +68,11 @@ impl<'a> Sums<'a> {
         )
     }
 
-    /// Turns each row's tile of scores into weights, and counts those. Hidden scores may hold anything.
+    /// Turns each row's tile of scores into weights in place, and adds them to the row's sum of
+    /// weights. A score whose bit in `visible` is clear may hold anything, and gets a weight of 0.
     pub(super) fn weigh<S: Simd>(&mut self, simd: S, scores: &mut [f32], visible: u64) {
         let (tiles, _) = scores.as_chunks_mut::<TILE_KEYS>();
-        for hidden in runs_of_ones(!visible) {
+        for hidden in ranges_of_ones(!visible) {
             tiles.iter_mut().for_each(|tile| tile[hidden.clone()].fill(f32::NEG_INFINITY));
         }
         simd.vectorize(
@@ -71,14 +85,16 @@ impl<'a> Sums<'a> {
         );
     }
 
-    /// Adds the sums of the same rows over other keys.
+    /// Adds `other`, which holds the sums of the same rows over other keys. Both are first rescaled
+    /// to the larger of their maximum scores.
     pub(super) fn merge<S: Simd>(&mut self, simd: S, other: &Sums<'_>) {
         let others = other.floats.chunks_exact(Self::stride(other.head_dim));
         simd.vectorize(
             #[inline(always)]
             || {
                 for ((sums, max), other) in self.each_row().zip(others) {
-                    let (other_max, other) = (other[sums.len()], Row::new(&other[..sums.len()]));
+                    let other_max = other[sums.len()];
+                    let other = Row::new(&other[..sums.len()]);
                     let old_max = std::mem::replace(max, max.max(other_max));
                     let factor = exp2(simd, simd.splat(old_max - shift(*max)));
                     let other_factor = exp2(simd, simd.splat(other_max - shift(*max)));
@@ -94,8 +110,8 @@ impl<'a> Sums<'a> {
         );
     }
 
-    /// Stores a row's result times `scale`, which is zeros if all its scores were `-inf`. The sink is one more
-    /// score, without a value.
+    /// Stores a row's weighted average of the values, times `scale`. The result is zeros if all of
+    /// the row's scores were `-inf`. `sink` is one more score, which has a weight but no value.
     pub(super) fn store_average<S: Simd, T: Float>(
         &self,
         simd: S,
@@ -125,13 +141,17 @@ impl<'a> Sums<'a> {
     }
 }
 
-/// Shifting scores of `-inf` by their maximum would make them NaN. Unshifted, they weigh nothing.
+/// Returns what to subtract from scores whose maximum is `max`. If all are `-inf`, subtracting
+/// their maximum would make them NaN. Left unshifted, they weigh nothing.
 #[inline(always)]
 fn shift(max: f32) -> f32 {
     if max == f32::NEG_INFINITY { 0.0 } else { max }
 }
 
-/// The maximum may miss a NaN, which reaches the sums anyway.
+/// Turns one row's tile of scores into weights, and updates the row's `max` and its sums of
+/// weights. If `max` rises, all of `sums` is rescaled first.
+///
+/// The maximum may miss a NaN, which is harmless, because the NaN reaches the sums anyway.
 #[inline(always)]
 fn weigh_row<S: Simd>(simd: S, tile: &mut [f32; TILE_KEYS], sums: &mut [f32], max: &mut f32) {
     let (scores, weights) = in_place(tile);
@@ -153,7 +173,8 @@ fn weigh_row<S: Simd>(simd: S, tile: &mut [f32; TILE_KEYS], sums: &mut [f32], ma
             |sum| simd.mul(sum, factor),
         );
     }
-    let (shift, mut total) = (simd.splat(shift(*max)), simd.splat(0.0));
+    let shift = simd.splat(shift(*max));
+    let mut total = simd.splat(0.0);
     for_each_span::<S>(
         TILE_KEYS,
         #[inline(always)]
@@ -163,8 +184,8 @@ fn weigh_row<S: Simd>(simd: S, tile: &mut [f32; TILE_KEYS], sums: &mut [f32], ma
             total = simd.add(total, weight);
         },
     );
-    let at = sums.len() - MAX_LANES;
-    let (earlier, all) = in_place(&mut sums[at..][..S::LANES]);
+    let weight_sums_at = sums.len() - MAX_LANES;
+    let (earlier, all) = in_place(&mut sums[weight_sums_at..][..S::LANES]);
     all.map_from(
         simd,
         earlier,
@@ -194,9 +215,9 @@ pub(super) fn cap<S: Simd>(simd: S, scores: &mut [f32], factor: f32) {
     );
 }
 
-/// The stretches of set bits, lowest first.
+/// Yields the ranges of consecutive set bits, lowest first.
 #[inline(always)]
-pub(super) fn runs_of_ones(mut bits: u64) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn ranges_of_ones(mut bits: u64) -> impl Iterator<Item = Range<usize>> {
     std::iter::from_fn(move || {
         let start = (bits != 0).then(|| bits.trailing_zeros())?;
         let end = start + (bits >> start).trailing_ones();

@@ -1,42 +1,55 @@
-//! Which blocks are spread over threads, split by split, and how many of them at once.
+//! Decides which blocks are spread over threads, with a task for each split.
+//!
+//! The partial sums of a spread block wait in memory until they are merged. To bound that memory,
+//! spread blocks are put into *waves*, which run one after another and reuse it.
 
-/// A block is spread if it is more than this share of one thread's work.
-const SHARES_PER_THREAD: usize = 8;
-/// The room for the sums of splits that wait to be merged, in floats.
+/// A block is spread if its work is more than one thread's work divided by this number.
+const SPREAD_DIVISOR: usize = 8;
+/// The room that each thread adds for partial sums that wait to be merged, in floats.
 const PARTIALS_PER_THREAD: usize = 1 << 18;
+/// The least room for partial sums, in floats, however few threads there are.
 const MIN_PARTIALS: usize = 1 << 21;
 
+/// What one block costs in time and in memory.
 #[derive(Clone, Copy)]
 pub(super) struct Cost {
     pub(super) work: usize,
-    /// The floats that the block needs if it is spread, or `None` if it has only one split.
+    /// The floats of partial sums that the block needs if it is spread, or `None` if it has only
+    /// one split.
     pub(super) partials: Option<usize>,
 }
 
-/// Blocks that run side by side, by their indices.
+/// The indices of the blocks that run in parallel.
 #[derive(Default)]
 pub(super) struct Wave {
+    /// The blocks that are one task each.
     pub(super) whole: Vec<usize>,
+    /// The blocks that have a task for each split.
     pub(super) spread: Vec<usize>,
-    /// All that the spread blocks need. It passes the room only if one of them does alone.
+    /// The floats of partial sums that the spread blocks need together. This exceeds the room only
+    /// if a single block does.
     pub(super) partials: usize,
 }
 
-/// Puts each block into one wave.
+/// Puts each block into exactly one wave. All blocks that are not spread go into the first.
 pub(super) fn waves(costs: &[Cost], threads: usize) -> Vec<Wave> {
     let room = MIN_PARTIALS.max(threads * PARTIALS_PER_THREAD);
     let work_per_thread =
         costs.iter().map(|cost| cost.work).fold(0, usize::saturating_add) / threads;
-    let if_spread = |cost: &Cost, shares: usize| {
-        cost.partials.filter(|_| threads > 1 && cost.work > work_per_thread / shares)
+    let partials_if_spread = |cost: &Cost, divisor: usize| {
+        cost.partials.filter(|_| threads > 1 && cost.work > work_per_thread / divisor)
     };
-    let wanted = costs.iter().filter_map(|cost| if_spread(cost, SHARES_PER_THREAD));
-    // Each further wave makes the threads wait for a merge, which only the longest blocks repay.
-    let shares = if wanted.fold(0, usize::saturating_add) <= room { SHARES_PER_THREAD } else { 2 };
+    let wanted = costs.iter().filter_map(|cost| partials_if_spread(cost, SPREAD_DIVISOR));
+    // Each further wave makes the threads wait for a merge, which only the longest blocks repay. So
+    // if one wave cannot hold all candidates, a block must exceed half a thread's work to be
+    // spread.
+    let divisor = if wanted.fold(0, usize::saturating_add) <= room { SPREAD_DIVISOR } else { 2 };
 
-    let (mut waves, mut wave, mut whole) = (Vec::new(), Wave::default(), Vec::new());
+    let mut waves = Vec::new();
+    let mut wave = Wave::default();
+    let mut whole = Vec::new();
     for (index, cost) in costs.iter().enumerate() {
-        let Some(partials) = if_spread(cost, shares) else {
+        let Some(partials) = partials_if_spread(cost, divisor) else {
             whole.push(index);
             continue;
         };
@@ -68,7 +81,8 @@ mod tests {
 
     #[test]
     fn blocks_are_spread_as_far_as_there_is_room() {
-        // Eight key heads of 128 with four query heads each, after 131,072 tokens.
+        // The sizes are those of eight key heads of 128 elements, with four query heads each, after
+        // 131,072 tokens.
         let partials = |tokens: usize| 257 * 4 * tokens * 144;
         assert_eq!(plan(8, partials(1), 1), [[8, 0]]);
         assert_eq!(plan(8, partials(1), 32), [[0, 8]]);

@@ -1,4 +1,5 @@
-//! Attention on a GPU: which kernel serves a layer, and the lists of work that a step's table holds for each.
+//! Attention on a GPU. This file chooses between the `plain` kernel and those for `tensor_cores`,
+//! and gathers the work lists that a step table holds for each.
 
 mod plain;
 mod tensor_cores;
@@ -12,18 +13,18 @@ use crate::backend::gpu::interface::Finish;
 use crate::backend::gpu::{Plan, Target, View};
 use crate::ops::packing::Packing;
 use crate::ops::paged_layer::Scales;
-use crate::ops::step_table::{GroupLayout, TableLayout, Words};
+use crate::ops::step_table::{GroupLayout, TableLayout, TableWriter};
 
-/// A sequence with more new tokens is a prefill. This limit has not been tuned.
+/// A sequence with more new tokens than this counts as a prefill. This limit has not been tuned.
 const MAX_DECODE_TOKENS: usize = 8;
 
-/// All that decides a layer's kernel beside the target. The step plays no part, so a request's bits do
-/// not depend on its batch.
+/// Everything but the target that decides which kernel serves a layer. The step plays no part, so a
+/// request's bits do not depend on its batch.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Problem {
     pub(super) query_dtype: DType,
     pub(super) cache_dtype: DType,
-    /// From the start of one page to that of the next.
+    /// The distance in bytes from the start of one page to the start of the next.
     pub(super) page_bytes: usize,
     pub(super) page_size: usize,
     pub(super) head_dim: usize,
@@ -34,9 +35,11 @@ pub(super) struct Problem {
 pub(super) enum Choice {
     /// `kernels/attention.h`, which serves every target, dtype and shape.
     Plain,
+    /// The kernels of `cuda/sm80/attention/` for the layer's dtypes and size of head.
     TensorCores(&'static tensor_cores::Kernels),
 }
 
+/// Picks tensor cores if they support the problem and are allowed, and otherwise the plain kernel.
 pub(super) fn choose(target: &Target, problem: &Problem) -> Choice {
     match tensor_cores::supporting(target, problem) {
         Some(kernels) if problem.allows_tensor_cores => Choice::TensorCores(kernels),
@@ -44,50 +47,53 @@ pub(super) fn choose(target: &Target, problem: &Problem) -> Choice {
     }
 }
 
-/// Where a step's table has the lists of work. They serve every layer, so the table has them for each
-/// kernel that the target can run.
+/// The offsets and sizes of the work lists in a step table. One step table serves every layer, and
+/// layers may choose different kernels, so it has lists for each kernel that the target can run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Work {
     plain: plain::Work,
-    /// These are empty on a target without tensor cores.
+    /// The tensor-core kernels' lists, which are empty on a target without tensor cores.
     tensor_cores: tensor_cores::Work,
 }
 
 impl Work {
-    pub(in crate::ops) fn push(words: &mut Words, packing: &Packing, target: &Target) -> Self {
-        let plain = plain::Work::push(words, packing);
+    /// Appends the work lists for `packing` to the step table.
+    pub(in crate::ops) fn push(writer: &mut TableWriter, packing: &Packing, target: &Target) -> Self {
+        let plain = plain::Work::push(writer, packing);
         let tensor_cores = match target.runs_sm80() {
-            true => tensor_cores::Work::push(words, packing),
+            true => tensor_cores::Work::push(writer, packing),
             false => tensor_cores::Work::default(),
         };
         Self { plain, tensor_cores }
     }
 
-    /// Sizes a decode step's scratch for any lengths. That is megabytes for each sequence, so a step that
-    /// runs only once takes just what its own splits need.
+    /// Sizes a decode step's scratch memory for sequences of any length, so that a graph can replay
+    /// its launches. That takes megabytes for each sequence, so a step that runs only once skips
+    /// this, and takes just what its own splits need.
     pub(crate) fn make_room_for_replays(&mut self) {
         self.plain.make_room_for_replays();
         self.tensor_cores.make_room_for_replays();
     }
 
-    /// The most partial results that either kernel numbers.
+    /// The number of partial results that there is room for, in the kernel that has more.
     pub(in crate::ops) fn partial_room(&self) -> usize {
         self.plain.partial_room.max(self.tensor_cores.partial_room)
     }
 }
 
-/// What both kernels are given.
+/// The operands and settings of a call, which are the same for either choice of kernel.
 pub(super) struct Call<'a> {
     pub(super) scoring: &'a Scoring,
     pub(super) scales: Scales,
     pub(super) layout: &'a TableLayout,
-    /// Where the table has the layer's pages.
+    /// The offsets at which the step table describes the pages of the layer's group.
     pub(super) pages: GroupLayout,
     pub(super) out: View<'a>,
     pub(super) q: View<'a>,
     pub(super) layer: View<'a>,
-    /// Any view, unless the scoring has sinks.
+    /// The sinks. If the scoring has none, this is a placeholder that kernels do not read.
     pub(super) sinks: View<'a>,
+    /// The step table.
     pub(super) table: View<'a>,
 }
 
@@ -96,6 +102,8 @@ impl Call<'_> {
         self.scoring.window().try_into().unwrap_or(u32::MAX)
     }
 
+    /// Describes how the kernels turn a row's sums into its result: the values' scale, and the
+    /// sinks.
     fn finish(&self) -> Result<Finish> {
         let without_sinks = Finish { value_scale: self.scales.values, ..Finish::default() };
         if self.scoring.sinks.is_none() {
@@ -111,7 +119,8 @@ impl Call<'_> {
     }
 }
 
-/// Tensor cores take [`Arrivals`] as the only one of `other_outputs`.
+/// Plans the launches of the chosen kernel. For tensor cores, `other_outputs` holds just the
+/// counters of [`Arrivals`]. The plain kernel has no other outputs.
 pub(super) fn plan(
     plan: &mut Plan,
     choice: Choice,
@@ -141,7 +150,8 @@ mod tests {
         allows_tensor_cores: true,
     };
 
-    /// The plan for sequences of these pasts and new tokens, with four query heads to a key head.
+    /// Plans a step of sequences, each given as `(past, new tokens)`, with four query heads for
+    /// each key head.
     fn planned(target: Target, problem: Problem, sequences: &[(usize, usize)]) -> Plan {
         let Problem { page_size, head_dim, .. } = problem;
         let kv_heads = 8;

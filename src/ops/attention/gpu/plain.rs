@@ -1,4 +1,15 @@
-//! The work and the launches of `kernels/attention.h`: one to attend, and one to merge splits.
+//! Builds the work lists and plans the launches of `kernels/attention.h`, the plain kernel.
+//!
+//! An *item* is one token over one split of its keys. A *piece* is an item for one key head and as
+//! many of its query heads as a warp can take. In the first launch, each block is one warp that
+//! takes one or more pieces. A *split token* has several splits, which leave partial results in
+//! scratch memory. The second launch merges those, with a thread for each element of the result.
+//!
+//! The step table holds these lists:
+//!
+//! ```text
+//! [ WorkCounts | a TokenWork for each token | each item's token | the split tokens ]
+//! ```
 
 use candle_core::Result;
 
@@ -9,16 +20,17 @@ use crate::backend::gpu::interface::{
 use crate::backend::gpu::{Buffer, CacheFormat, Grid, Plan, check_blocks, kernel};
 use crate::layout::Heads;
 use crate::ops::packing::{PackedSequence, Packing};
-use crate::ops::step_table::Words;
+use crate::ops::step_table::TableWriter;
 
 const MIN_SPLIT_KEYS: usize = 128;
-/// A decode step has room for this many splits of every sequence.
+/// The most splits of one sequence. A decode step has room for this many for every sequence.
 const MAX_SPLITS: usize = 64;
-/// Four times the blocks whose registers fit a multiprocessor.
+/// The limit on a decode step's grid: four times the blocks whose registers fit a multiprocessor.
 const DECODE_BLOCKS_PER_MULTIPROCESSOR: usize = 4 * 16;
 const MERGE_THREADS: usize = 64;
 
-/// The keys of each of a sequence's splits, and their number. Neither depends on another sequence.
+/// Returns the number of keys in each of a sequence's splits, and the number of splits. Neither
+/// depends on another sequence, so the result's bits do not depend on the batch.
 fn splits_of(sequence: &PackedSequence) -> (usize, usize) {
     let length = sequence.length();
     let keys = match sequence.tokens.len() {
@@ -29,24 +41,32 @@ fn splits_of(sequence: &PackedSequence) -> (usize, usize) {
     (keys, length.div_ceil(keys))
 }
 
+/// The offsets and sizes of the plain kernel's lists in a step table.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Work {
     lists: PlainLists,
-    /// These two are exact, except in a decode step, where they are the most that any could need.
+    /// The length of the list of items. It is exact, except in a decode step, where it is the most
+    /// that any step with as many sequences could need.
     item_room: usize,
+    /// The length of the list of split tokens, which a decode step pads in the same way.
     split_token_room: usize,
+    /// The number of partial results per head that the scratch memory holds.
     pub(super) partial_room: usize,
     is_decode: bool,
 }
 
 impl Work {
+    /// Gives every possible item of a decode step room for a partial result.
     pub(super) fn make_room_for_replays(&mut self) {
         self.partial_room = self.item_room;
     }
 
-    pub(super) fn push(words: &mut Words, packing: &Packing) -> Self {
+    /// Appends the lists for `packing` to the step table.
+    pub(super) fn push(writer: &mut TableWriter, packing: &Packing) -> Self {
         let mut token_work = vec![TokenWork::default(); packing.tokens()];
-        let (mut items, mut split_tokens, mut partials) = (Vec::new(), Vec::new(), 0);
+        let mut items = Vec::new();
+        let mut split_tokens = Vec::new();
+        let mut partials = 0;
         // Split tokens come first, so that an item's number is also that of its partial result.
         for wants_split in [true, false] {
             for sequence in &packing.sequences {
@@ -74,16 +94,18 @@ impl Work {
         let counts =
             WorkCounts { items: items.len() as u32, split_tokens: split_tokens.len() as u32 };
         let is_decode = packing.is_decode();
+        // Padding makes a decode step's layout depend only on its number of sequences. The kernels
+        // read the true lengths from `counts`.
         if is_decode {
             items.resize(MAX_SPLITS * packing.tokens(), 0);
             split_tokens.resize(packing.tokens(), 0);
         }
         let (item_room, split_token_room) = (items.len(), split_tokens.len());
         let lists = PlainLists {
-            counts_at: words.push_structs([counts]),
-            token_work_at: words.push_structs(token_work),
-            items_at: words.push(items),
-            split_tokens_at: words.push(split_tokens),
+            counts_at: writer.push_structs([counts]),
+            token_work_at: writer.push_structs(token_work),
+            items_at: writer.push(items),
+            split_tokens_at: writer.push(split_tokens),
         };
         Self { lists, item_room, split_token_room, partial_room: partials, is_decode }
     }
@@ -106,7 +128,8 @@ pub(super) fn plan(plan: &mut Plan, call: &Call<'_>) -> Result<()> {
 
     let pieces = work.item_room * kv_heads * group.div_ceil(rows);
     check_blocks("attention", pieces)?;
-    // Most of a decode step's room is empty, so its blocks each take several pieces.
+    // Most of a decode step's list of items is padding, so its grid is limited, and each block
+    // takes several pieces.
     let blocks = match work.is_decode {
         true => pieces.min(DECODE_BLOCKS_PER_MULTIPROCESSOR * plan.target.multiprocessors),
         false => pieces,
@@ -133,7 +156,7 @@ pub(super) fn plan(plan: &mut Plan, call: &Call<'_>) -> Result<()> {
         unused: 0,
     };
 
-    // A partial result is a row of sums, their weight, and the highest score.
+    // Each partial result is `[ head_dim sums of weighted values | sum of weights | max score ]`.
     plan.reserve_scratch(work.partial_room * heads * (head_dim + 2) * size_of::<f32>());
     let [out, q, layer, table] = [call.out, call.q, call.layer, call.table].map(|view| view.buffer);
     let buffers = [out, q, layer, call.sinks.buffer, table, Buffer::Scratch];

@@ -1,5 +1,12 @@
-//! The work and the launches of `cuda/sm80/attention/`: a wide kernel for the sequences that prefill, and a
-//! narrow one for those that decode. The numbers here were tuned on an H200.
+//! Builds the work lists and plans the launches of `cuda/sm80/attention/`.
+//!
+//! A *wide* kernel serves the sequences that prefill, and a *narrow* one those that decode. Each
+//! has a list of *items*: consecutive new tokens of one sequence, over one split of its keys. A
+//! *piece* is an item for one key head and as many rows as a block can take. Each block takes one
+//! or more pieces. The last block to finish a split of some rows merges their partial results, so
+//! the merge needs no launch of its own.
+//!
+//! The numbers here were tuned on an H200.
 
 use std::cmp::Reverse;
 
@@ -14,20 +21,23 @@ use crate::backend::gpu::interface::{
 use crate::backend::gpu::{Buffer, Grid, Kernel, Plan, Target, Unit, View, check_blocks};
 use crate::layout::Heads;
 use crate::ops::packing::{PackedSequence, Packing};
-use crate::ops::step_table::Words;
+use crate::ops::step_table::TableWriter;
 
 const MIN_DECODE_SPLIT_KEYS: usize = 512;
-/// A decode step has room for this many splits of every sequence.
+/// The most splits of a sequence that decodes. A decode step has room for this many for every
+/// sequence.
 const MAX_DECODE_SPLITS: usize = 16;
-/// From this past on, a short prefill is split, since its few rows would leave most of a card idle.
+/// A short prefill is split if it has at least this many past tokens, since its few rows would
+/// otherwise leave most of the GPU idle.
 const LONG_PAST: usize = 2048;
 const TOKENS_PER_ITEM: usize = 128;
-/// The narrow grid has this many times the blocks that fit the card at once.
+/// The narrow kernel's grid has at most this many times the blocks that fit the GPU at once.
 const NARROW_WAVES: usize = 4;
-/// The kernel multiplies `-inf` by its factor, so this stands in for 0.
+/// The kernel multiplies scores of `-inf` by the query factor, which would give NaN for a factor of
+/// 0. This tiny value stands in for 0.
 const MIN_QUERY_FACTOR: f32 = 1e-37;
 
-/// The kernels for one dtype and size of head.
+/// The narrow and the wide kernel for one pair of dtypes and one size of head.
 #[derive(Debug)]
 pub(in crate::ops::attention) struct Kernels {
     tilings: HeadTilings,
@@ -35,6 +45,8 @@ pub(in crate::ops::attention) struct Kernels {
     wide: Kernel<TensorAttentionParams>,
 }
 
+/// Lists the `Kernels` for one pair of dtypes. Each entry gives an index into the tilings and the
+/// `head_dim` there, which the kernels' names need as a literal.
 macro_rules! kernels_in {
     ($dtypes:literal, $tilings:ident: $($index:literal $head_dim:literal),*) => {
         &[$({
@@ -79,7 +91,8 @@ pub(in crate::ops::attention) fn takes_view(q: &Layout, dtype: DType) -> bool {
     Unit::widest(&Heads::new(q), dtype) == Unit::Bytes16
 }
 
-/// The keys of each of a sequence's splits. They depend on no other sequence.
+/// Returns the number of keys in each of a sequence's splits. It depends on no other sequence, so
+/// the result's bits do not depend on the batch.
 fn split_keys(sequence: &PackedSequence) -> usize {
     let length = sequence.length();
     let in_splits = |splits: usize| length.div_ceil(splits).next_multiple_of(SPLIT_MULTIPLE);
@@ -89,19 +102,26 @@ fn split_keys(sequence: &PackedSequence) -> usize {
         }
         ..=64 if sequence.past >= LONG_PAST => in_splits(4),
         ..=512 if sequence.past >= LONG_PAST => in_splits(2),
+        // Any other prefill is not split.
         _ => 1 << 31,
     }
 }
 
+/// One kernel's list of items in the step table.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct ItemList {
+    /// The offset of the list, in `u32`s.
     at: u32,
+    /// The length of the list, including any padding.
     room: usize,
+    /// The largest number of tokens in an item.
     max_tokens: usize,
 }
 
 impl ItemList {
-    fn push(words: &mut Words, mut items: Vec<WorkItem>, room: Option<usize>) -> Self {
+    /// Appends `items` to the step table. With `room`, the list is padded to that length with empty
+    /// items, the first of which ends it for the kernel.
+    fn push(writer: &mut TableWriter, mut items: Vec<WorkItem>, room: Option<usize>) -> Self {
         // Items with more keys start first, so that the last to finish are short.
         items.sort_by_key(|item| {
             let end = item.first_slot + item.tokens;
@@ -110,24 +130,29 @@ impl ItemList {
         let max_tokens = items.iter().map(|item| item.tokens as usize).fold(0, usize::max);
         let room = room.unwrap_or(items.len());
         items.resize(room, WorkItem::default());
-        Self { at: words.push_structs(items), room, max_tokens }
+        Self { at: writer.push_structs(items), room, max_tokens }
     }
 }
 
+/// The offsets and sizes of both kernels' lists in a step table.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Work {
     narrow: ItemList,
     wide: ItemList,
+    /// The number of partial results per head that the scratch memory holds.
     pub(super) partial_room: usize,
 }
 
 impl Work {
+    /// Gives every possible item of a decode step room for a partial result.
     pub(super) fn make_room_for_replays(&mut self) {
         self.partial_room = self.narrow.room;
     }
 
-    pub(super) fn push(words: &mut Words, packing: &Packing) -> Self {
-        let (mut narrow, mut wide, mut partials) = (Vec::new(), Vec::new(), 0);
+    /// Appends the lists for `packing` to the step table.
+    pub(super) fn push(writer: &mut TableWriter, packing: &Packing) -> Self {
+        let (mut narrow, mut wide) = (Vec::new(), Vec::new());
+        let mut partials = 0;
         for sequence in &packing.sequences {
             let is_narrow = sequence.tokens.len() <= MAX_DECODE_TOKENS;
             let list = if is_narrow { &mut narrow } else { &mut wide };
@@ -153,25 +178,28 @@ impl Work {
         }
         let decode_room = packing.is_decode().then_some(MAX_DECODE_SPLITS * packing.tokens());
         Self {
-            narrow: ItemList::push(words, narrow, decode_room),
-            wide: ItemList::push(words, wide, None),
+            narrow: ItemList::push(writer, narrow, decode_room),
+            wide: ItemList::push(writer, wide, None),
             partial_room: partials,
         }
     }
 }
 
-/// The counters by which blocks learn that they are the last to finish some rows.
+/// The counters by which a block learns that it is the last to finish a split of some rows, and so
+/// has to merge them.
 ///
-/// A launch needs them at zero and leaves them so. Keeping them from call to call therefore spares a
-/// launch, as long as those calls run in order.
+/// A launch needs the counters at zero, and leaves them at zero. Keeping them from call to call
+/// therefore spares the launch that would clear them, as long as those calls run in order.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Arrivals {
     counters: Option<Tensor>,
-    /// While this is set, a call that needs more counters fails.
+    /// While this is set, a call that needs more counters fails. It is set during a graph's
+    /// capture, where newly allocated memory would belong to the graph.
     pub(crate) is_frozen: bool,
 }
 
 impl Arrivals {
+    /// Returns at least `rows` counters, and allocates new ones only if there are too few.
     pub(in crate::ops::attention) fn for_rows(
         &mut self,
         rows: usize,
@@ -190,8 +218,10 @@ impl Arrivals {
     }
 }
 
-/// The queries pass [`takes_view`], each page of the layer is contiguous, and `arrivals` has a counter for
-/// every query.
+/// Plans a launch for each kernel that has work: first the wide one, then the narrow one.
+///
+/// The queries must pass [`takes_view`], each page of the layer must be contiguous, and `arrivals`
+/// must have a counter for every row of the queries.
 pub(super) fn plan(
     plan: &mut Plan,
     kernels: &'static Kernels,
