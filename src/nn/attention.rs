@@ -1,4 +1,5 @@
-//! The attention layer.
+//! The attention layer. It holds only the settings of one layer, and hands them to the cache's
+//! `Step`, which checks them and runs the kernels.
 
 use candle_core::{Result, Tensor};
 
@@ -54,7 +55,7 @@ impl Attention {
         Self { layer, rope: None, scoring: Scoring::default() }
     }
 
-    /// Turns queries and keys by their positions first.
+    /// Rotates queries and keys by their positions before attending.
     ///
     /// ```
     /// # let angles = candle_core::Tensor::new(&[[0f32], [1.]], &candle_core::Device::Cpu)?;
@@ -82,7 +83,7 @@ impl Attention {
     /// Lets a token see only this many positions, its own included. `None` is all of them.
     ///
     /// Earlier keys are not read. They keep their pages, unless the cache's layer has a
-    /// [window](crate::kv_cache::LayerShape::window) too, which this must not exceed.
+    /// [window](crate::kv_cache::LayerShape::window) too. `tokens` must not exceed that window.
     ///
     /// ```
     /// let layer = 3;
@@ -125,10 +126,10 @@ impl Attention {
 
     /// Whether CUDA may use its tensor cores, as it does by default. Other devices ignore this.
     ///
-    /// They serve cards from sm_80 on, if the queries and the cache are both BF16 or both F16, heads have 64,
-    /// 80, 96, 128 or 256 elements, and a page holds a multiple of 16 tokens. Those queries may also meet an
-    /// FP8 cache with heads of 64, 128 or 256. They are several times as fast as the plain kernel, and differ
-    /// from it in three ways:
+    /// Tensor cores are used from sm_80 on, if the queries and the cache are both BF16 or both F16,
+    /// heads have 64, 80, 96, 128 or 256 elements, and a page holds a multiple of 16 tokens. With
+    /// such queries, the cache may also be FP8 if heads have 64, 128 or 256 elements. The
+    /// tensor-core kernels are several times as fast as the plain one, and differ in three ways:
     ///
     /// - Softmax weights are rounded to the queries' dtype before they multiply the values. Sums stay in f32.
     /// - Scaled scores past about 10⁸ in size can overflow, which spoils their row.
@@ -147,8 +148,8 @@ impl Attention {
     /// Rotates `q` and `k` if the layer has RoPE, appends `k` and `v`, and attends.
     ///
     /// Each is any view of `[tokens, heads, head_dim]` in F32, F16 or BF16, whatever the cache's dtype.
-    /// The heads of `q` are a multiple of the cache's, and adjacent ones share a key head. The result
-    /// has the shape and dtype of `q`. See [`Attention`] for an example.
+    /// The number of heads in `q` is a multiple of the cache's, and adjacent ones share a key head.
+    /// The result has the shape and dtype of `q`. See [`Attention`] for an example.
     ///
     /// # Errors
     /// If a setting is out of range, the layer does not exist or has a shorter window, a shape, dtype or device
@@ -187,6 +188,7 @@ impl Attention {
     pub fn attend(&self, q: &Tensor, step: &Step<'_>) -> Result<Tensor> {
         const CHECK: Check = Check("Attention::attend");
         let rotated = self.rope.as_ref().map(|rope| step.rotate_as(CHECK, rope, ("q", q)));
-        step.attend(CHECK, self.layer, rotated.transpose()?.as_ref().unwrap_or(q), &self.scoring)
+        let rotated = rotated.transpose()?;
+        step.attend(CHECK, self.layer, rotated.as_ref().unwrap_or(q), &self.scoring)
     }
 }

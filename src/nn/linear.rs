@@ -1,4 +1,5 @@
-//! The linear layer.
+//! The linear layer. It runs the kernel of `ops/linear` on the CPU, and candle's matrix product on
+//! a GPU and for F64.
 
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
@@ -15,14 +16,15 @@ use crate::ops::linear as operator;
 /// result has the same bits in any batch, prefill included, apart from which NaN a NaN is. Any views work;
 /// a weight whose rows are contiguous is fastest, and then one whose columns are.
 ///
-/// BF16 inputs meet a BF16 weight with contiguous rows in the processor's own dot product, if it has
-/// AVX-512 BF16 and is not one of Intel's with AMX, where that is slow. Subnormal numbers then count as zero.
+/// BF16 inputs and a BF16 weight with contiguous rows are multiplied with the dot product of
+/// AVX-512 BF16, if the processor has it. Intel's processors with AMX are the exception, because
+/// the instruction is slow there. With that instruction, subnormal numbers count as zero.
 ///
 /// On a GPU, and for F64, this is candle's matrix product in the weight's dtype, which keeps fewer of
-/// [the crate's promises](crate#what-every-operator-promises). The input is rounded to that dtype, and the
-/// product before the bias is added. A row's last bits may depend on its batch. A weight that is stored
-/// neither by rows nor by columns is copied at each call, by candle's copy, whose offsets have 32 bits.
-/// Gradients flow as through candle-nn's layer.
+/// [the crate's promises](crate#what-every-operator-promises). The input is rounded to that dtype,
+/// and so is the product, before the bias is added. A row's last bits may depend on its batch. A
+/// weight that is stored neither by rows nor by columns is copied at each call, by candle's copy,
+/// whose offsets have 32 bits. Gradients flow as through candle-nn's layer.
 #[derive(Clone, Debug)]
 pub struct Linear {
     layer: candle_nn::Linear,
@@ -104,19 +106,23 @@ impl Linear {
         self.layer.forward(x)
     }
 
+    /// Computes the layer with candle's matrix product in the weight's dtype, after the checks.
     fn with_candles_matmul(&self, x: &Tensor) -> Result<Tensor> {
-        let (weight, leading) = (self.weight(), &x.dims()[..x.rank() - 1]);
+        let weight = self.weight();
+        let leading = &x.dims()[..x.rank() - 1];
         let (outputs, inputs) = weight.dims2()?;
         let rows = leading.iter().product::<usize>();
         let shape = [leading, &[outputs]].concat();
-        // A GPU takes neither an empty product nor an empty launch.
+        // A GPU accepts neither an empty matrix product nor an empty launch, so an empty result is
+        // made directly.
         if rows * outputs == 0 {
             return empty(&shape, x.dtype(), x.device());
         }
         let y = if inputs == 0 {
             Tensor::zeros(shape, x.dtype(), x.device())?
         } else {
-            // The vendors' products take a matrix that is stored by rows or by columns, and no other view.
+            // The GPU vendors' matrix products take a matrix that is stored by rows or by columns,
+            // so any other view is copied.
             let transposed = match weight.t()? {
                 transposed if transposed.is_contiguous() => transposed,
                 _ => weight.contiguous()?.t()?,
@@ -128,7 +134,8 @@ impl Linear {
     }
 }
 
-/// A tensor without elements. Metal has no empty buffers, so it is a view of one element.
+/// Makes a tensor without elements. Metal has no empty buffers, so the tensor is an empty view of a
+/// buffer with one element.
 pub(super) fn empty(shape: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
     Tensor::zeros(1, dtype, device)?.narrow(0, 0, 0)?.reshape(shape)
 }

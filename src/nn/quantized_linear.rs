@@ -1,4 +1,7 @@
 //! The linear layer for quantized weights.
+//!
+//! A layer is a list of parts, which has several only after `fuse`. Each part runs on the CPU
+//! kernel of `ops/quantized_linear`, as a plain `Linear`, or on candle's quantized GPU kernels.
 
 use std::fmt;
 use std::sync::Arc;
@@ -43,18 +46,23 @@ use crate::ops::quantized_linear::{self as operator, Weights};
 /// where this has run.
 #[derive(Clone)]
 pub struct QuantizedLinear {
-    /// Their outputs lie side by side. There is at least one.
+    /// The parts, whose outputs lie side by side in the result. There is at least one.
     parts: Vec<Part>,
     outputs: usize,
     inputs: usize,
     device: Device,
 }
 
+/// Consecutive outputs of a layer that one call computes.
 #[derive(Clone)]
 enum Part {
-    /// One or more weights on the CPU, which share the quantized input.
+    /// One or more quantized weights in the CPU kernel's layout. The input is quantized once for
+    /// all of them.
     Packed(Vec<Arc<Weights>>),
+    /// A weight of floats. It was stored that way, is empty, or has a format that a GPU cannot
+    /// multiply and was dequantized.
     Float(Linear),
+    /// A quantized weight for candle's GPU kernels.
     OnGpu {
         weight: Arc<QTensor>,
         bias: Option<Tensor>,
@@ -158,10 +166,11 @@ impl QuantizedLinear {
         Ok(fused)
     }
 
-    /// The weight's rows with the numbers in `ids`, dequantized to F32, as `[ids.., inputs]`. So one layer
-    /// serves as an embedding and as the head that is tied to it. The bias is not added.
+    /// Returns the weight's rows with the numbers in `ids`, dequantized to F32, as
+    /// `[ids.., inputs]`. So one layer serves as an embedding and as the head that is tied to it.
+    /// The bias is not added.
     ///
-    /// The numbers are checked, which on a GPU waits for them.
+    /// The numbers are checked on the host, so on a GPU the call waits until they are ready.
     ///
     /// # Errors
     /// If `ids` is not U32 on the layer's device, if it holds a number past the last row, or if the layer is
@@ -194,7 +203,8 @@ impl QuantizedLinear {
         if numbers.len() * self.inputs == 0 {
             return empty(&shape, DType::F32, &self.device);
         }
-        // A GPU gets the numbers that were checked, which no other thread can have changed since.
+        // The lookup uses a copy of the numbers that were checked, because another thread could
+        // have changed `ids` since.
         let checked = || Tensor::new(&numbers[..], &self.device);
         match &self.parts[0] {
             Part::Packed(weights) => {
@@ -209,7 +219,8 @@ impl QuantizedLinear {
     }
 }
 
-/// A `QTensor` of floats as a plain layer. candle's `dequantize` would widen halves to F32.
+/// Turns a `QTensor` of floats, or an empty one, into a plain layer of `dtype`. It copies the raw
+/// bytes, because candle's `dequantize` would widen F16 and BF16 to F32.
 fn as_floats(weight: &QTensor, dtype: DType, bias: Option<Tensor>) -> Result<Linear> {
     let dims = weight.shape().dims();
     let device = weight.device();
@@ -233,7 +244,7 @@ impl Part {
     }
 }
 
-/// The weight is not empty.
+/// Multiplies `x` by a weight on a GPU with candle's `QMatMul`. The weight must not be empty.
 fn with_candles_kernels(
     x: &Tensor,
     weight: &Arc<QTensor>,
@@ -244,8 +255,8 @@ fn with_candles_kernels(
     if x.elem_count() == 0 {
         return empty(&shape, x.dtype(), x.device());
     }
-    // On Metal, the kernels read only F32, ignore the offset of a view, and read the weight once for each
-    // element of a third dimension.
+    // On Metal, candle's kernels read only F32, ignore the offset of a view, and read the weight
+    // once for each element of a third dimension. So the input becomes an F32 matrix at offset 0.
     let mut rows = x.to_dtype(DType::F32)?.reshape(((), inputs))?;
     if rows.layout().start_offset() > 0 {
         rows = rows.force_contiguous()?;

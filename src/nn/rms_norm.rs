@@ -1,4 +1,5 @@
-//! The RMSNorm layer.
+//! The RMSNorm layer. It wraps candle-nn's, and replaces its forward pass with this crate's
+//! operator.
 
 use candle_core::{Module, Result, Tensor};
 use candle_nn::{LayerNorm, VarBuilder};

@@ -1,4 +1,5 @@
-//! Why a row of logits gave no token.
+//! Why a row of logits gave no token. This file turns a device's failure code into an error, and
+//! finds the cause in such an error again.
 
 use candle_core::Error;
 
@@ -34,13 +35,14 @@ impl RowFailure {
     /// The cause of an error, as a [`Sampler`](super::Sampler) returned it. This is `None` for any other
     /// error, such as that of a mask which is too short.
     pub fn of(error: &Error) -> Option<Self> {
-        // Every refusal of this crate is an `Error::Msg`, and candle's error has no variant that carries a
-        // type of ours. So the expectation that ends the message stands for the cause.
+        // Every refusal of this crate is an `Error::Msg`, and candle's error has no variant that
+        // carries a type of ours. So the cause is recognised by the text with which the message
+        // ends.
         let Error::Msg(message) = error else { return None };
         Self::ALL.into_iter().find(|failure| message.ends_with(failure.expected()))
     }
 
-    /// The failure that a device reported in place of a token, if it did.
+    /// Returns the failure that `token` encodes, or `None` if it is a real token.
     pub(super) fn of_token(token: u32) -> Option<Self> {
         match token {
             NAN_IN_ROW => Some(Self::NotANumber),
@@ -50,6 +52,7 @@ impl RowFailure {
         }
     }
 
+    /// Makes the error for this failure in `row` of the logits.
     pub(super) fn refusal(self, check: Check, row: usize) -> Error {
         let (argument, found) = match self {
             Self::NotANumber => ("logits", "holds a NaN in"),
@@ -63,6 +66,7 @@ impl RowFailure {
         check.refusal(argument, format_args!("{found} row {row}"), self.expected())
     }
 
+    /// Returns the end of this failure's error message, by which [`RowFailure::of`] recognises it.
     fn expected(self) -> &'static str {
         match self {
             Self::NotANumber => "a number for every token",

@@ -1,4 +1,8 @@
 //! A request's output, and the few tokens whose logits its settings change.
+//!
+//! Each such token has a `TokenEdit` with its bias and the counts that the penalties need. The
+//! counts are updated as tokens enter and leave the penalty window, so a step never rereads the
+//! text.
 
 use std::collections::HashMap;
 
@@ -8,10 +12,12 @@ use crate::ops::next_tokens::{EditChange, Node, TokenEdit};
 #[derive(Clone, Debug)]
 pub(super) struct History {
     output: Vec<u32>,
-    /// One per token that is biased, banned or penalised, in ascending order. Kernels read this as it
-    /// is, so a step costs no more than the distinct tokens.
+    /// One edit for each token that is biased, banned or penalised, in ascending order of tokens.
+    /// Kernels read this list as it is, so a step's cost grows only with the distinct tokens.
     edits: Vec<TokenEdit>,
+    /// Whether the prompt's tokens are counted. Only the repetition penalty looks at them.
     counts_prompt: bool,
+    /// Whether the output's tokens are counted, as each of the three penalties needs.
     counts_output: bool,
     /// How many of the latest tokens the penalties see, if not all.
     window: Option<usize>,
@@ -43,6 +49,7 @@ impl Occurrence {
     }
 }
 
+/// Makes an edit that leaves the token's logit as it is.
 fn blank(token: u32) -> TokenEdit {
     TokenEdit { token, ..TokenEdit::default() }
 }
@@ -87,7 +94,8 @@ impl History {
         if let Some(window) = self.window {
             self.prompt_tail.extend(last(prompt, window));
             self.prompt_tail.drain(..self.prompt_tail.len().saturating_sub(window));
-            // The new tokens may have pushed earlier ones out of the window, so all are counted again.
+            // The new tokens may have pushed earlier ones out of the window, so the prompt's tokens
+            // are all counted again.
             self.edits.iter_mut().for_each(|edit| edit.in_prompt = 0);
             self.edits.retain(has_effect);
             seen = last(&self.prompt_tail, window.saturating_sub(self.output.len()));
@@ -110,6 +118,7 @@ impl History {
         self.output.push(token);
     }
 
+    /// Removes the last token of the output, if there is one, and undoes its effects on the counts.
     pub(super) fn pop(&mut self) {
         let Some(token) = self.output.pop() else { return };
         for (occurrence, change) in self.effects_of(token, &[]) {
@@ -117,15 +126,21 @@ impl History {
         }
     }
 
-    /// Numbers the nodes of a tree in the order of a depth-first walk, and returns how the edits change along
-    /// that walk. There are at most four changes for each draft, however deep the tree is.
+    /// Numbers the nodes of a tree in the order of a depth-first walk, and returns how the edits
+    /// change along that walk.
+    ///
+    /// There are at most four changes for each draft, however deep the tree is: its token enters
+    /// the penalty window and another leaves it, and both are undone when the walk returns.
     pub(super) fn walk_drafts(&self, nodes: &mut [Node<'_>]) -> Vec<EditChange> {
         let mut changes = Vec::new();
         if !self.counts_output || nodes.len() == 1 {
             return changes;
         }
+        // This map holds the current edit of each token that the walk has changed.
         let mut current = HashMap::new();
-        // The walk stands at the last of `ancestors`, each of which has the number of its visited children.
+        // `ancestors` leads from the root to the node at which the walk stands. Each entry is a
+        // node and the number of its children visited so far. `path` has the drafts' tokens on that
+        // way.
         let mut ancestors = vec![(0, 0)];
         let mut path = Vec::new();
         let mut visit = 1;
@@ -157,7 +172,8 @@ impl History {
         changes
     }
 
-    /// What the penalties begin and cease to see when `token` follows the output and then `drafts`.
+    /// Returns the changes to the counts when `token` follows the output and then `drafts`: +1 for
+    /// the token itself, and -1 for the occurrence that it pushes out of the window, if any.
     fn effects_of(
         &self,
         token: u32,
@@ -168,10 +184,11 @@ impl History {
         entering.into_iter().chain(leaving.map(|occurrence| (occurrence, -1)))
     }
 
-    /// The first token of a full window that ends with the output and then `drafts`.
+    /// Returns the first occurrence in the window that ends with the output and then `drafts`, or
+    /// `None` if there is no window or it is not full.
     fn oldest_in_window(&self, drafts: &[u32]) -> Option<Occurrence> {
-        let text = self.prompt_tail.len() + self.output.len() + drafts.len();
-        let at = text.checked_sub(self.window?)?;
+        let text_len = self.prompt_tail.len() + self.output.len() + drafts.len();
+        let at = text_len.checked_sub(self.window?)?;
         let Some(at) = at.checked_sub(self.prompt_tail.len()) else {
             return Some(Occurrence::InPrompt(self.prompt_tail[at]));
         };
@@ -179,6 +196,8 @@ impl History {
         token.copied().map(Occurrence::InOutput)
     }
 
+    /// Returns the index of the token's edit, or as an error the index at which it would be
+    /// inserted.
     fn search(&self, token: u32) -> Result<usize, usize> {
         self.edits.binary_search_by_key(&token, |edit| edit.token)
     }
@@ -187,6 +206,8 @@ impl History {
         self.search(token).map_or(blank(token), |at| self.edits[at])
     }
 
+    /// Adds `change` to the occurrence's count, and keeps the token's edit only while it has an
+    /// effect.
     fn count(&mut self, occurrence: Occurrence, change: i32) {
         let at = self.search(occurrence.token()).unwrap_or_else(|at| {
             self.edits.insert(at, blank(occurrence.token()));

@@ -51,11 +51,12 @@ pub struct Sampler {
     params: SamplingParams,
     seed: u64,
     history: History,
-    /// The device memory of the last call on CUDA, which all samplers of that call share.
+    /// The device memory of the last call on CUDA, kept for the next call. All samplers of that
+    /// call share it.
     spare: Option<Arc<Spare>>,
 }
 
-/// Shows the request's state, of which the device memory is no part.
+/// Shows the request's state, and leaves out the device memory, which is no part of it.
 impl fmt::Debug for Sampler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { params, seed, history, spare: _ } = self;
@@ -152,13 +153,14 @@ impl Sampler {
     /// ```
     pub fn push(&mut self, tokens: &[u32]) -> Result<()> {
         const CHECK: Check = Check("Sampler::push");
-        CHECK.tokens("tokens", tokens, self.params.vocabulary_within(CHECK, MAX_VOCABULARY)?)?;
+        let vocabulary = self.params.vocabulary_within(CHECK, MAX_VOCABULARY)?;
+        CHECK.tokens("tokens", tokens, vocabulary)?;
         tokens.iter().for_each(|&token| self.history.push(token));
         Ok(())
     }
 
-    /// Takes back the last `tokens` tokens of the output: the counts and the random stream are as they
-    /// were before those.
+    /// Takes back the last `tokens` tokens of the output: the penalties' counts and the random
+    /// stream return to what they were before those tokens.
     ///
     /// # Errors
     /// If the output is shorter. Nothing changes then.
@@ -221,8 +223,11 @@ impl Sampler {
     pub fn probabilities(&self, logits: &Tensor) -> Result<Tensor> {
         const CHECK: Check = Check("Sampler::probabilities");
         let width = check_logits(CHECK, logits, 1, "sampler")?;
-        let request = request::last_kept(self, self.params.vocabulary_within(CHECK, width)?);
-        // SAFETY: the logits are one row, which holds the request's vocabulary.
+        let vocabulary = self.params.vocabulary_within(CHECK, width)?;
+        let request = request::last_kept(self, vocabulary);
+        // SAFETY: `check_logits` has shown that the logits are one row of floats, and
+        // `vocabulary_within` that the row holds the request's vocabulary. `last_kept` makes one
+        // node with a random number of 1, and asks for no log-probabilities.
         let (probabilities, token) = unsafe { distribution(&request, logits) }?;
         match RowFailure::of_token(token) {
             Some(failure) => Err(failure.refusal(CHECK, 0)),
@@ -260,9 +265,9 @@ impl Sampler {
 
     /// [`Sampler::sample_batch`], with a mask of the allowed tokens for any of the requests.
     ///
-    /// Token `t` is allowed if bit `t % 32` of word `t / 32` is set, as llguidance and XGrammar have
-    /// it. Bits past the vocabulary are ignored. A request fails alone if its mask is shorter than its
-    /// vocabulary, or allows nothing.
+    /// Token `t` is allowed if bit `t % 32` of `mask[t / 32]` is set, as in llguidance and
+    /// XGrammar. Bits past the vocabulary are ignored. A request fails alone if its mask is shorter
+    /// than its vocabulary, or allows nothing.
     ///
     /// # Errors
     /// The whole call fails, and no stream advances, if the shape or dtype does not fit.
@@ -317,8 +322,8 @@ impl Sampler {
     /// Verifies each request's draft, in one call. Each gets what [`Sampler::verify`] would give it
     /// alone, verdict or error.
     ///
-    /// `logits` holds each request's `1 + drafts` rows in turn, without padding. A request with an
-    /// empty tree is simply sampled.
+    /// `logits` holds the `1 + drafts` rows of each request, end to end and without padding. A
+    /// request with an empty tree is simply sampled.
     ///
     /// # Errors
     /// The whole call fails, and no request changes, if the shape or dtype of `logits` does not fit.

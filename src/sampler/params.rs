@@ -1,4 +1,5 @@
-//! A request's sampling settings.
+//! A request's sampling settings, the checks of their ranges, and their conversion to the form that
+//! the operators take.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +9,7 @@ use crate::error::Check;
 use crate::ops::next_tokens::Penalties;
 use crate::ops::random_sample::{Fraction, MAX_VOCABULARY, Method, Rule, Selection};
 
-/// A GPU finds the alternatives one after another.
+/// The limit on a request's alternatives. There is one because a GPU finds them one after another.
 const MAX_ALTERNATIVES: usize = 256;
 
 /// How a request's tokens are drawn. The default samples from the model's own distribution.
@@ -88,8 +89,8 @@ impl SamplingParams {
         self
     }
 
-    /// Keeps the fewest best tokens that hold this much probability, and at least one. From 0 to
-    /// the default, 1.
+    /// Keeps the fewest best tokens that hold this much probability, and at least one. The value
+    /// lies from 0 to 1, and the default, 1, keeps all.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -105,8 +106,8 @@ impl SamplingParams {
         self
     }
 
-    /// Keeps the tokens that are at least this likely, relative to the best. From the default, 0,
-    /// to 1.
+    /// Keeps the tokens that are at least this likely, relative to the best. The value lies
+    /// from 0 to 1, and the default, 0, keeps all.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -123,7 +124,8 @@ impl SamplingParams {
     }
 
     /// Divides the positive logits of the tokens in the [prompt](super::Sampler::with_prompt) or the
-    /// output by this, and multiplies the negative ones. Finite and above 0; the default, 1, is off.
+    /// output by this, and multiplies the negative ones. The value is finite and above 0, and the
+    /// default, 1, is off.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -139,8 +141,8 @@ impl SamplingParams {
         self
     }
 
-    /// Takes this off a token's logit for each time that it is in the output. From -2 to 2; the
-    /// default is 0.
+    /// Subtracts this from a token's logit for each time that the token is in the output. The value
+    /// lies from -2 to 2, and the default is 0.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -159,7 +161,8 @@ impl SamplingParams {
         self
     }
 
-    /// Takes this off the logit of each token in the output, once. From -2 to 2; the default is 0.
+    /// Subtracts this once from the logit of each token in the output. The value lies from -2 to 2,
+    /// and the default is 0.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -195,8 +198,8 @@ impl SamplingParams {
         self
     }
 
-    /// Adds a value from -100 to 100 to each of these tokens' logits. Of two for one token, the later
-    /// counts. It replaces any earlier list.
+    /// Adds a value from -100 to 100 to each of these tokens' logits. If a token is listed twice,
+    /// the later value counts. The call replaces any earlier list.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -212,7 +215,7 @@ impl SamplingParams {
         self
     }
 
-    /// These tokens are never drawn, whatever their bias. It replaces any earlier list.
+    /// These tokens are never drawn, whatever their bias. The call replaces any earlier list.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -247,8 +250,8 @@ impl SamplingParams {
         self
     }
 
-    /// The number of real tokens. Logits from there on are padding, which is never drawn or read. By
-    /// default there is none.
+    /// The number of real tokens. Logits from there on are padding, which is never drawn or read.
+    /// By default there is no padding.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -287,7 +290,8 @@ impl SamplingParams {
         self.vocabulary_within(check, MAX_VOCABULARY).map(drop)
     }
 
-    /// The number of real tokens among `width` logits, if the settings name no others.
+    /// Returns the number of real tokens in a row of `width` logits. It is an error if the
+    /// vocabulary does not fit the row, or if a bias or a ban names a token outside the vocabulary.
     pub(crate) fn vocabulary_within(&self, check: Check, width: usize) -> Result<usize> {
         let vocabulary = self.vocabulary.unwrap_or(width);
         let expected = format_args!("1 to {width} tokens");

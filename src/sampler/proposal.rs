@@ -1,4 +1,5 @@
-//! A request's draft, and its checks.
+//! A request's drafted tokens, with their probabilities and masks, and the checks that they fit
+//! their tree and the logits.
 
 use candle_core::{Result, Tensor};
 
@@ -10,17 +11,21 @@ const MASK_BITS: usize = u32::BITS as usize;
 /// Drafted tokens for [`Sampler::verify`](super::Sampler::verify), which checks them.
 #[derive(Clone, Copy, Debug)]
 pub struct Proposal<'a> {
+    /// The parent of each draft, or `None` for a draft that follows the root.
     parents: &'a [Option<usize>],
-    /// How many of the first drafts have rows of logits. Only a scheduler feeds fewer than all.
+    /// How many of the first drafts are fed to the model, and so have rows of logits. Only a
+    /// scheduler feeds fewer than all.
     fed: usize,
     pub(crate) tokens: &'a [u32],
     pub(super) probabilities: Option<&'a Tensor>,
+    /// The row of `probabilities` for each draft. Without this list, draft `i` has row `i`.
     probability_rows: Option<&'a [usize]>,
+    /// The masks of the root and of every draft, fed or not, end to end.
     masks: Option<&'a [u32]>,
 }
 
 impl<'a> Proposal<'a> {
-    /// One token for each draft of `tree`, chosen in any way.
+    /// Proposes one token for each draft of `tree`. The tokens may have been chosen in any way.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -58,15 +63,16 @@ impl<'a> Proposal<'a> {
     /// ```
     #[must_use]
     pub fn probabilities(mut self, probabilities: &'a Tensor) -> Self {
-        (self.probabilities, self.probability_rows) = (Some(probabilities), None);
+        self.probabilities = Some(probabilities);
+        self.probability_rows = None;
         self
     }
 
     /// [`Proposal::probabilities`] from a tensor of any number of rows: draft `i` was drawn from row
     /// `rows[i]`.
     ///
-    /// Siblings can share a row, and the requests of a batch one tensor. That is the fast way, since
-    /// different tensors in one call are first copied into one.
+    /// Siblings can share a row, and the requests of a batch can share one tensor. That is the fast
+    /// way, since different tensors in one call are first copied into one.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -81,7 +87,8 @@ impl<'a> Proposal<'a> {
     /// ```
     #[must_use]
     pub fn probabilities_in(mut self, probabilities: &'a Tensor, rows: &'a [usize]) -> Self {
-        (self.probabilities, self.probability_rows) = (Some(probabilities), Some(rows));
+        self.probabilities = Some(probabilities);
+        self.probability_rows = Some(rows);
         self
     }
 
@@ -104,7 +111,7 @@ impl<'a> Proposal<'a> {
         self
     }
 
-    /// Plain sampling.
+    /// Makes a proposal without drafts, whose verification is plain sampling.
     pub(crate) fn undrafted(mask: Option<&'a [u32]>) -> Self {
         Self {
             parents: &[],
@@ -116,7 +123,8 @@ impl<'a> Proposal<'a> {
         }
     }
 
-    /// Feeds no more than the first `drafts`. The masks and probabilities still cover all.
+    /// Limits the fed drafts to the first `drafts`. The masks and probabilities still cover all
+    /// drafts.
     pub(crate) fn feed_at_most(&mut self, drafts: usize) {
         self.fed = self.fed.min(drafts);
     }
@@ -126,15 +134,16 @@ impl<'a> Proposal<'a> {
         &self.parents[..self.fed]
     }
 
-    /// The root and the drafts that are fed, each of which has a row of logits.
+    /// Counts the root and the drafts that are fed, each of which has a row of logits.
     pub(crate) fn nodes(&self) -> usize {
         1 + self.fed
     }
 
+    /// Returns the part of a node's mask that covers the vocabulary, if the proposal has masks.
     pub(super) fn mask(&self, node: usize, vocabulary: usize) -> Option<&'a [u32]> {
         self.masks.map(|masks| {
-            &masks[masks.len() / (1 + self.parents.len()) * node..]
-                [..vocabulary.div_ceil(MASK_BITS)]
+            let mask_len = masks.len() / (1 + self.parents.len());
+            &masks[mask_len * node..][..vocabulary.div_ceil(MASK_BITS)]
         })
     }
 
@@ -142,7 +151,8 @@ impl<'a> Proposal<'a> {
         self.probability_rows.map_or(draft, |rows| rows[draft])
     }
 
-    /// `logits` is `width` wide, of which the request uses `vocabulary`.
+    /// Checks that the tokens, masks and probabilities fit the tree and the logits. A row of
+    /// `logits` has `width` elements, of which the request uses the first `vocabulary`.
     pub(super) fn check(
         &self,
         check: Check,
@@ -151,14 +161,15 @@ impl<'a> Proposal<'a> {
         vocabulary: usize,
     ) -> Result<()> {
         self.check_tokens(check, width)?;
-        let (nodes, words) = (1 + self.parents.len(), vocabulary.div_ceil(MASK_BITS));
+        let nodes = 1 + self.parents.len();
+        let min_len = vocabulary.div_ceil(MASK_BITS);
         if let Some(len) = self.masks.map(<[u32]>::len)
-            && (len / nodes < words || len % nodes != 0)
+            && (len / nodes < min_len || len % nodes != 0)
         {
-            let (name, found) =
-                (if nodes == 1 { "mask" } else { "masks" }, format_args!("has {len} words"));
+            let name = if nodes == 1 { "mask" } else { "masks" };
+            let found = format_args!("has {len} words");
             let expected = format_args!(
-                "{nodes} × at least {words}: a bit for each of {vocabulary} tokens in each row"
+                "{nodes} × at least {min_len}: a bit for each of {vocabulary} tokens in each row"
             );
             return Err(check.refusal(name, found, expected));
         }
@@ -184,6 +195,7 @@ impl<'a> Proposal<'a> {
         self.check_per_draft(check, "tokens", self.tokens.iter().map(|&token| token as usize), end)
     }
 
+    /// Checks that the argument `name` has one index for each draft, and that each is below `end`.
     fn check_per_draft(
         &self,
         check: Check,
@@ -191,7 +203,8 @@ impl<'a> Proposal<'a> {
         indices: impl ExactSizeIterator<Item = usize>,
         end: usize,
     ) -> Result<()> {
-        let (found, drafts) = (indices.len(), self.parents.len());
+        let found = indices.len();
+        let drafts = self.parents.len();
         if found != drafts {
             return Err(check.refusal(
                 name,

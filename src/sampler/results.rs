@@ -1,4 +1,4 @@
-//! What a request gets back.
+//! What a request gets back: a `Sample` for each drawn token, and a `Verdict` for a proposal.
 
 use crate::ops::next_tokens::Report;
 

@@ -1,7 +1,7 @@
 //! The probabilities that a request's next token would be drawn with.
 //!
-//! A token's probability is its weight over the mass of the tokens that the filters keep. Both are integers,
-//! and each is rounded to f32 before the division, so all back ends agree.
+//! A token's probability is its weight over the mass of the tokens that the filters keep. Both are
+//! integers, and each is rounded to f32 before the division, so all back ends agree.
 
 use std::cell::Cell;
 
@@ -13,34 +13,40 @@ use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
 use crate::ops::random_sample::NO_TOKEN;
 
-/// Returns the probabilities, in the shape of `logits`, and the last token that the filters keep. If that is
-/// no token, the row has failed, as in [`next_tokens`](super::next_tokens).
+/// Returns the probabilities, in the shape of `logits`, and the last token that the filters keep.
+/// If the row fails, a failure code takes that token's place, as in
+/// [`next_tokens`](super::next_tokens).
 ///
 /// # Safety
-/// `logits` is one row of floats, and the request keeps within it as [`Request`] says. The request has one
-/// node, whose random number is the highest, and wants no log-probabilities.
+/// `logits` is one row of floats, and the request stays within it as the fields of [`Request`]
+/// require. The request has one node, whose random number is 1, and wants no log-probabilities.
 pub(crate) unsafe fn distribution(request: &Request<'_>, logits: &Tensor) -> Result<(Tensor, u32)> {
     let call = NextTokens::new(std::slice::from_ref(request));
     let operator = Distribution { call, token: Cell::new(NO_TOKEN) };
     if backend::runs_on_host(logits.device()) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the only input is one row of floats that holds the request's vocabulary, as this
+        // function requires of its caller.
         let probabilities = unsafe { backend::allocate(&operator, [logits]) }?;
         return Ok((probabilities, operator.token.get()));
     }
     let token = Tensor::zeros(1, DType::U32, logits.device())?;
-    // SAFETY: the caller's promise, and nobody else can reach `token`.
+    // SAFETY: the caller guarantees one row of floats that holds the request's vocabulary, so the
+    // result is not empty. The device is a GPU, and `token` was just made on it, so it overlaps
+    // nothing and no other code can reach it.
     let probabilities = unsafe { backend::allocate_and_write(&operator, &[&token], &[logits]) }?;
     Ok((probabilities, backend::read_back(&token)?[0]))
 }
 
-/// Input: the logits. Outputs: the probabilities, and on a GPU one word for the token.
+/// A checked call. Its input is the logits. Its outputs are the probabilities and, on a GPU, one
+/// `u32` for the token.
 struct Distribution<'a> {
     call: NextTokens<'a>,
-    /// Where the CPU leaves the token.
+    /// The token that the CPU kernel found. A GPU writes it to the second output instead.
     token: Cell<u32>,
 }
 
-// SAFETY: the request keeps within the row, and the result is as wide as the row.
+// SAFETY: the request's vocabulary and mask fit the row of logits, and the result is as wide as
+// that row, so the kernels stay inside both.
 unsafe impl Operator for Distribution<'_> {
     fn name(&self) -> &'static str {
         "Sampler::probabilities"
@@ -57,7 +63,8 @@ unsafe impl Operator for Distribution<'_> {
     }
 }
 
-// SAFETY: the CPU zeroes the result first, and a GPU stores every element, even for a row that fails.
+// SAFETY: the CPU kernel zeroes the result first, and a GPU stores every element, even for a row
+// that fails.
 unsafe impl Allocating for Distribution<'_> {
     fn result(&self, shape: &Shape, _: DType) -> (Shape, DType) {
         (shape.clone(), DType::F32)

@@ -1,4 +1,18 @@
-//! The launches: at most five, whatever the batch and its trees. Every node is worked on at once.
+//! Plans the launches of `next_tokens`. There are at most five, whatever the batch and its trees,
+//! and each works on the rows of all nodes at once:
+//!
+//! 1. `process`: a warp per tile applies the edits and the mask, and finds the tile's maximum.
+//! 2. `random_sample`'s `masses`, if any row needs them.
+//! 3. `random_sample`'s `draw`, from the processed rows.
+//! 4. `reject`, if drafts have probabilities: a block per row does rejection sampling.
+//! 5. `report`, if log-probabilities are wanted: a warp per row writes the row's report.
+//!
+//! ```text
+//! upload table  [ RowSelections | each request's edits, changes, masks, trials | NodeSettings ]
+//! scratch       [ TileSummaries | RawTiles | processed rows in f32, padded to whole tiles ]
+//! ```
+//!
+//! A call that needs nothing but draws from the unchanged logits takes `random_sample`'s own plan.
 
 use candle_core::Result;
 
@@ -15,7 +29,7 @@ use crate::backend::gpu::interface::{
 use crate::backend::gpu::{Format, Grid, Plan, View, kernel};
 use crate::layout::Rows;
 use crate::ops::random_sample::Selection;
-use crate::ops::random_sample::gpu::{self as engine, Draws, by_tile, row_params};
+use crate::ops::random_sample::gpu::{self as random_sample, Draws, by_tile, row_params};
 
 // The host reads a GPU's results as it reads the CPU's, so the kernels must use the same values.
 const _: () = {
@@ -24,6 +38,7 @@ const _: () = {
     assert!(REPORT_HEADER == interface::REPORT_HEADER);
 };
 
+/// Plans a call. `probabilities` holds the distributions of the drafts, if any node has trials.
 pub(super) fn plan(
     plan: &mut Plan,
     call: &NextTokens<'_>,
@@ -32,15 +47,15 @@ pub(super) fn plan(
     probabilities: Option<View<'_>>,
 ) -> Result<()> {
     let nodes = call.requests.iter().flat_map(|request| &request.nodes);
-    let selections: Vec<_> = nodes.map(Node::engine_selection).collect();
+    let selections: Vec<_> = nodes.map(Node::draw_selection).collect();
     let vocabulary = call.requests[0].vocabulary;
-    let reports = call.words > selections.len();
+    let has_reports = call.result_len > selections.len();
     let only_draws = |request: &Request<'_>| {
         request.vocabulary == vocabulary
             && !request.nodes.iter().any(|node| request.processes(node))
     };
-    if !reports && probabilities.is_none() && call.requests.iter().all(only_draws) {
-        return engine::plan(plan, result, logits, vocabulary, &selections, NAN_IN_ROW);
+    if !has_reports && probabilities.is_none() && call.requests.iter().all(only_draws) {
+        return random_sample::plan(plan, result, logits, vocabulary, &selections, NAN_IN_ROW);
     }
 
     let params = process_and_draw(plan, call, &selections, result, logits)?;
@@ -52,14 +67,15 @@ pub(super) fn plan(
         let grid = Grid { blocks: rows, threads: MAX_THREADS };
         plan.launch(kernel, grid, NextTokensParams { input, ..params }, buffers(probabilities))?;
     }
-    if reports {
+    if has_reports {
         let kernel = kernel!("next_tokens_report_" {logits.format()?});
         plan.launch(kernel, Grid { blocks: rows, threads: WARP }, params, buffers(logits))?;
     }
     Ok(())
 }
 
-/// The call has one node. `token` gets the last token that its filters keep.
+/// Plans the launches that write the probabilities of a call's only node. `token` receives the last
+/// token that the node's filters keep.
 pub(super) fn plan_distribution(
     plan: &mut Plan,
     call: &NextTokens<'_>,
@@ -74,7 +90,8 @@ pub(super) fn plan_distribution(
     plan.launch(kernel!("next_tokens_distribution"), grid, params, buffers)
 }
 
-/// Leaves the processed rows in the scratch, and a token for each at the start of `result`.
+/// Plans the launches that leave the processed rows in the scratch, and a token for each row at the
+/// start of `result`. Returns the parameters with which later launches find those rows.
 fn process_and_draw(
     plan: &mut Plan,
     call: &NextTokens<'_>,
@@ -105,6 +122,7 @@ fn process_and_draw(
     Ok(params)
 }
 
+/// Converts `items` to the kernels' structs, and appends them to the upload table.
 fn upload<T: Copy, S: Shared>(plan: &mut Plan, items: &[T], convert: fn(T) -> S) -> TableRange {
     TableRange { start: plan.upload(items.iter().copied().map(convert)), count: items.len() as u64 }
 }
@@ -127,7 +145,8 @@ fn upload_mask(plan: &mut Plan, mask: &[u32]) -> TableRange {
     TableRange { start: plan.upload_pairs(mask), count: mask.len() as u64 }
 }
 
-/// Returns the word at which the rows' settings start.
+/// Uploads each node's settings and the lists that they point to. Returns the word of the upload
+/// table at which the settings start.
 fn upload_nodes(call: &NextTokens<'_>, plan: &mut Plan) -> u64 {
     let mut settings = Vec::new();
     for (request, start) in call.requests.iter().zip(&call.starts) {
@@ -137,7 +156,7 @@ fn upload_nodes(call: &NextTokens<'_>, plan: &mut Plan) -> u64 {
         for (index, node) in request.nodes.iter().enumerate() {
             let rejection = node.rejection.as_ref();
             let trials = rejection.map_or(&[][..], |rejection| &rejection.trials);
-            let report = start.report + index * request.report_words();
+            let report = start.report + index * request.report_len();
             settings.push(NodeSettings {
                 penalties: interface::Penalties { repetition, frequency, presence, unused: 0 },
                 edits,

@@ -1,9 +1,15 @@
-//! What a `Sampler` asks of a device: the token that follows each node of each request's tree.
+//! The operator behind every call of a `Sampler`: it finds the token that follows each node of each
+//! request's tree.
 //!
-//! A node is one row of logits. The row is processed, and `random_sample`'s engine draws from it.
-//! Where the drafts come with probabilities, rejection sampling then replaces that token. Either way
-//! a draft is accepted exactly if it equals its parent's token, so tokens are all that a device
-//! returns, beside what log-probabilities are made from.
+//! A node is one row of logits. The row is *processed*, which applies its biases, penalties and
+//! mask, and `random_sample`'s kernels draw from it. Where the drafts come with probabilities,
+//! rejection sampling then replaces that token. Either way, a draft is accepted exactly if it
+//! equals its parent's token. So a device returns only tokens, and the reports from which the host
+//! computes log-probabilities. The result is one vector of `u32`:
+//!
+//! ```text
+//! [ a token for each row | a report for each row whose request wants log-probabilities ]
+//! ```
 
 mod cpu;
 mod distribution;
@@ -24,11 +30,12 @@ use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator, Spare};
 
-/// Runs `requests`, whose nodes are the rows of `logits` in order.
+/// Runs `requests`, whose nodes are the rows of `logits` in order. `spare` lends the device memory
+/// of an earlier call, and receives this call's.
 ///
 /// # Safety
-/// Both tensors are matrices of floats on one device, and each request keeps within them as [`Request`]
-/// says. There is at least one request.
+/// Both tensors are matrices of floats on one device, and each request stays within them as the
+/// fields of [`Request`] require. There is at least one request.
 pub(crate) unsafe fn next_tokens<'a>(
     requests: &'a [Request<'a>],
     logits: &Tensor,
@@ -36,74 +43,86 @@ pub(crate) unsafe fn next_tokens<'a>(
     spare: Option<&Spare>,
 ) -> Result<Outcome<'a>> {
     let operator = NextTokens::new(requests);
-    // The call has the memory to itself, and gives it back only once the read-back has waited for it.
+    // The call takes the spare memory for itself, and gives it back only after the read-back has
+    // waited for the launches that use it.
     spare.inspect(|spare| spare.move_to(&operator.spare));
-    // SAFETY: the caller's promise.
-    let words = unsafe {
+    // SAFETY: the caller guarantees what `NextTokens` needs: the inputs are floats on one device,
+    // and hold every row and token that the requests name.
+    let result = unsafe {
         match probabilities {
             Some(probabilities) => backend::allocate(&operator, [logits, probabilities]),
             None => backend::allocate(&operator, [logits]),
         }
     };
-    let words = backend::read_back(&words?)?;
+    let result = backend::read_back(&result?)?;
     spare.inspect(|spare| operator.spare.move_to(spare));
-    Ok(Outcome { words, operator })
+    Ok(Outcome { result, operator })
 }
 
-/// The result on the host. It is sure to cover only the nodes on each request's accepted path.
+/// A call's result on the host. Only the nodes on each request's accepted path are sure to have
+/// been computed, because the CPU skips the others.
 pub(crate) struct Outcome<'a> {
     operator: NextTokens<'a>,
-    words: Vec<u32>,
+    result: Vec<u32>,
 }
 
 impl Outcome<'_> {
+    /// Returns the row of the logits that belongs to a request's node.
     pub(crate) fn row(&self, request: usize, node: usize) -> usize {
         self.operator.starts[request].row + node
     }
 
-    /// A token, `NO_TOKEN`, [`NAN_IN_ROW`] or [`BAD_PROBABILITIES`].
+    /// Returns a node's token, or the failure code in its place: `NO_TOKEN`, [`NAN_IN_ROW`] or
+    /// [`BAD_PROBABILITIES`].
     pub(crate) fn token(&self, request: usize, node: usize) -> u32 {
-        self.words[self.row(request, node)]
+        self.result[self.row(request, node)]
     }
 
-    /// For a node that has a token, if its request wants log-probabilities.
+    /// Returns a node's report, if its request wants log-probabilities. The report has a meaning
+    /// only if the node has a token.
     pub(crate) fn report(&self, request: usize, node: usize) -> Option<Report<'_>> {
-        let words = self.operator.requests[request].report_words();
-        let start = self.operator.starts[request].report + node * words;
-        (words > 0).then(|| Report::new(&self.words[start..][..words]))
+        let len = self.operator.requests[request].report_len();
+        let start = self.operator.starts[request].report + node * len;
+        (len > 0).then(|| Report::new(&self.result[start..][..len]))
     }
 }
 
 /// Where a request's part of the result starts.
 #[derive(Clone, Copy)]
 struct Start {
+    /// The request's first row of logits, which is also the index of its first token.
     row: usize,
+    /// The index of the first element of the request's first report.
     report: usize,
 }
 
-/// Inputs: the logits, and the draft's probabilities if any node has a [`Rejection`]. The result is
-/// a token per row, then a [`Report`] for each row that wants one.
+/// A checked call. Its inputs are the logits, and the drafts' probabilities if any node has a
+/// [`Rejection`]. The result is a token for each row, then a [`Report`] for each row that wants
+/// one.
 struct NextTokens<'a> {
     requests: &'a [Request<'a>],
     starts: Vec<Start>,
-    words: usize,
+    /// The number of `u32`s in the result.
+    result_len: usize,
     spare: Spare,
 }
 
 impl<'a> NextTokens<'a> {
     fn new(requests: &'a [Request<'a>]) -> Self {
         let rows = requests.iter().map(|request| request.nodes.len()).sum();
-        let (mut next, mut starts) = (Start { row: 0, report: rows }, Vec::new());
+        let mut next = Start { row: 0, report: rows };
+        let mut starts = Vec::new();
         for request in requests {
             starts.push(next);
             next.row += request.nodes.len();
-            next.report += request.nodes.len() * request.report_words();
+            next.report += request.nodes.len() * request.report_len();
         }
-        Self { requests, starts, words: next.report, spare: Spare::default() }
+        Self { requests, starts, result_len: next.report, spare: Spare::default() }
     }
 }
 
-// SAFETY: each request keeps within the inputs' rows, and the result has the words that `new` counted.
+// SAFETY: each request names only rows and tokens that the inputs have, and the result has room for
+// all the tokens and reports that `new` counted.
 unsafe impl Operator for NextTokens<'_> {
     fn name(&self) -> &'static str {
         "Sampler"
@@ -122,10 +141,10 @@ unsafe impl Operator for NextTokens<'_> {
     }
 }
 
-// SAFETY: the CPU zeroes the result first. A GPU stores every row's token before it loads any, and
-// then every word of each report.
+// SAFETY: the CPU kernel zeroes the result first. A GPU stores every row's token before it loads
+// any, and then stores every element of each report.
 unsafe impl Allocating for NextTokens<'_> {
     fn result(&self, _: &Shape, _: DType) -> (Shape, DType) {
-        (self.words.into(), DType::U32)
+        (self.result_len.into(), DType::U32)
     }
 }

@@ -1,8 +1,9 @@
 //! The small records of a request. `gpu.rs` converts them to the structs that the kernels read.
 
-/// The result in place of a token, if the draft's probabilities are no distribution.
+/// The failure code that replaces a token if a row of the drafts' probabilities is no distribution:
+/// it has a value outside 0 to 1, or no mass.
 pub(crate) const BAD_PROBABILITIES: u32 = u32::MAX - 1;
-/// The result in place of a token, if the row holds a NaN.
+/// The failure code that replaces a token if the row of logits holds a NaN.
 pub(crate) const NAN_IN_ROW: u32 = u32::MAX - 2;
 
 /// A request's bias for one token, and how often the token has occurred.
@@ -21,7 +22,7 @@ pub(crate) struct TokenEdit {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct EditChange {
     pub(crate) edit: TokenEdit,
-    /// The node's place in the walk.
+    /// The first node that has this edit, by its number in the walk.
     pub(crate) visit: u64,
 }
 

@@ -5,14 +5,17 @@ use super::{EditChange, Penalties, TokenEdit, Trial};
 use crate::ops::random_sample::selection::Method;
 use crate::ops::random_sample::{Fraction, Selection};
 
+/// A tree of nodes with the settings that they have in common. Plain sampling is a tree of one
+/// node.
 pub(crate) struct Request<'a> {
-    /// From 1 to the width of the logits.
+    /// The number of real tokens, from 1 to the width of the logits.
     pub(crate) vocabulary: usize,
     pub(crate) penalties: Penalties,
-    /// In ascending order of their tokens. Those outside the vocabulary have no effect.
+    /// The edits at the root, in ascending order of their tokens. Those outside the vocabulary have
+    /// no effect.
     pub(crate) edits: &'a [TokenEdit],
-    /// What the drafts make of those edits, sorted by token and then by visit. At a node, a token's last change up
-    /// to the node's visit replaces its edit.
+    /// How the drafts change those edits, sorted by token and then by visit. At a node, a token's
+    /// edit is replaced by its last change whose visit is not after the node's.
     pub(crate) changes: Vec<EditChange>,
     /// How many alternatives to report, if log-probabilities are wanted.
     pub(crate) logprobs: Option<usize>,
@@ -21,34 +24,39 @@ pub(crate) struct Request<'a> {
 }
 
 impl Request<'_> {
-    /// Of each node's report.
-    pub(super) fn report_words(&self) -> usize {
+    /// Returns the number of `u32`s in each node's report, or 0 if the request wants none.
+    pub(super) fn report_len(&self) -> usize {
         self.logprobs.map_or(0, |alternatives| REPORT_HEADER + 2 * alternatives)
     }
 
-    /// Whether any logit of `node` changes before the draw.
+    /// Returns whether an edit or a mask can change a logit of `node` before the draw.
     pub(super) fn processes(&self, node: &Node<'_>) -> bool {
         !self.edits.is_empty() || node.visit > 0 || node.mask.is_some()
     }
 
-    /// Sets `edits` to those that replace the request's own at `node`, in ascending order of their tokens.
+    /// Sets `edits` to those that replace the request's own at `node`, in ascending order of their
+    /// tokens.
     pub(super) fn changed_edits(&self, node: &Node<'_>, edits: &mut Vec<TokenEdit>) {
         edits.clear();
         let mut rest = &self.changes[..];
         while let Some(first) = rest.first() {
+            // The first `count` changes belong to one token. By this node, the walk has made
+            // `applied` of them.
             let count = rest.partition_point(|change| change.edit.token == first.edit.token);
-            let made = rest[..count].partition_point(|change| change.visit <= node.visit as u64);
-            edits.extend(rest[..made].last().map(|change| change.edit));
+            let applied = rest[..count].partition_point(|change| change.visit <= node.visit as u64);
+            edits.extend(rest[..applied].last().map(|change| change.edit));
             rest = &rest[count..];
         }
     }
 }
 
+/// The root or a draft, with the settings for its row of logits.
 pub(crate) struct Node<'a> {
     pub(crate) selection: Selection,
-    /// Has a bit for every token of the vocabulary.
+    /// The allowed tokens, if not all are. The mask has a bit for every token of the vocabulary.
     pub(crate) mask: Option<&'a [u32]>,
-    /// The node's number in the walk that the request's changes follow. It is 0 where none applies.
+    /// The node's number in the depth-first walk that the request's changes follow. It is 0 if no
+    /// change applies to the node.
     pub(crate) visit: usize,
     /// The token and node of each draft that follows this node.
     pub(crate) children: Vec<(u32, usize)>,
@@ -56,19 +64,19 @@ pub(crate) struct Node<'a> {
 }
 
 impl Node<'_> {
-    /// A leaf whose logits nothing of its own changes.
+    /// Makes a node without children, mask, changed edits or rejection sampling.
     pub(crate) fn new(selection: Selection) -> Self {
         Self { selection, mask: None, visit: 0, children: Vec::new(), rejection: None }
     }
 
-    /// The node of the first child that guessed `token`.
+    /// Returns the node of the first child that guessed `token`.
     pub(crate) fn child(&self, token: u32) -> Option<usize> {
         self.children.iter().find(|child| child.0 == token).map(|child| child.1)
     }
 
-    /// What the engine is to draw. Rejection sampling needs the last token that top-k and top-p keep,
-    /// and that is the one drawn by the highest random number.
-    pub(super) fn engine_selection(&self) -> Selection {
+    /// Returns the selection that `random_sample`'s kernels draw with. Rejection sampling needs to
+    /// know the last token that top-k and top-p keep, and a random number of 1 draws exactly that.
+    pub(super) fn draw_selection(&self) -> Selection {
         let mut selection = self.selection;
         if self.rejection.is_some() && matches!(selection.method(), Method::ByRank(_)) {
             selection.uniform = Fraction::ONE;
@@ -80,25 +88,28 @@ impl Node<'_> {
 /// Rejection sampling at a node that is not greedy.
 ///
 /// The *residual* starts as the odds of the tokens that the filters keep. Each trial scales its
-/// draft's probabilities to the residual's mass, and is accepted with the chance `residual / scaled`
-/// at its token. Otherwise the scaled probabilities are taken off the residual, down to 0. If all
-/// fail, the token is drawn from what is left, in index order. Only rounding can leave nothing, and
-/// the engine's token then stands.
+/// draft's probabilities to the residual's mass, and is accepted with the chance
+/// `residual / scaled` at its token. Otherwise the scaled probabilities are subtracted from the
+/// residual, down to 0. If all trials fail, the token is drawn from what is left, in index order.
+/// Only rounding can leave nothing, and the token that `random_sample`'s kernels drew then stands.
 ///
 /// Each token's arithmetic is IEEE f32 and masses are integers, so all back ends agree.
 pub(crate) struct Rejection {
-    /// At least one. Their tokens and rows lie inside the draft's probabilities, which are as wide as
-    /// the logits.
+    /// The drafts to try, in order. There is at least one. Their tokens and rows lie inside the
+    /// drafts' probabilities, which are as wide as the logits.
     pub(crate) trials: Vec<Trial>,
+    /// The random number for the draw from the residual, if all trials fail.
     pub(crate) residual_uniform: Fraction,
 }
 
 impl TokenEdit {
-    /// The processed logit. `kernels/processing.h` has the same operations in the same order.
+    /// Returns `logit` after the bias and the penalties. `kernels/processing.h` has the same
+    /// operations in the same order, so that a GPU gets the same bits.
     #[inline(always)]
     pub(super) fn apply(&self, logit: f32, penalties: &Penalties) -> f32 {
         let biased = logit + self.bias;
-        let repetition = if self.count | self.in_prompt != 0 { penalties.repetition } else { 1.0 };
+        let has_occurred = self.count | self.in_prompt != 0;
+        let repetition = if has_occurred { penalties.repetition } else { 1.0 };
         // The sign is unpredictable, so both results are computed.
         let (divided, multiplied) = (biased / repetition, biased * repetition);
         let repeated = std::hint::select_unpredictable(biased > 0.0, divided, multiplied);

@@ -1,4 +1,13 @@
-//! The launches of `kernels/random_sample.h`: at most three, whatever the batch.
+//! Plans the launches of `kernels/random_sample.h`. There are at most three, whatever the batch:
+//!
+//! 1. `maxima`: a warp per tile finds the tile's maximum.
+//! 2. `masses`: a warp per tile sums the tile's weights. It is left out if no row needs the sums.
+//! 3. `draw`: a block per row draws the token from those summaries, and rereads only a few tiles.
+//!
+//! ```text
+//! upload table  [ a RowSelection for each row ]
+//! scratch       [ a TileSummary for each tile of row 0 | of row 1 | ... ]
+//! ```
 
 use candle_core::Result;
 
@@ -14,7 +23,7 @@ use crate::simd::math::{BIASED_ROUNDER, EXP2_COEFFICIENTS};
 
 const TILES_PER_BLOCK: usize = 8;
 
-// The same seed gives the CPU's token only while these agree.
+// A GPU draws the CPU's token from the same seed only if both compute with the same constants.
 const _: () = {
     let [c5, c4, c3, c2, c1] = EXP2_COEFFICIENTS;
     assert!(c5 == interface::EXP2_C5 && c4 == interface::EXP2_C4 && c3 == interface::EXP2_C3);
@@ -22,6 +31,8 @@ const _: () = {
     assert!(BIASED_ROUNDER == interface::BIASED_ROUNDER && LOWEST_LEVEL == interface::LOWEST_LEVEL);
 };
 
+/// Converts a selection to the struct that the kernels read. A `top_k` or `top_p` of 0 is off
+/// there.
 fn row_selection(selection: &Selection, nan_token: u32) -> RowSelection {
     let &Selection { prescale, scale, top_k, top_p, min_level, .. } = selection;
     let (method, needs_masses) = match selection.method() {
@@ -48,7 +59,7 @@ fn row_selection(selection: &Selection, nan_token: u32) -> RowSelection {
     }
 }
 
-/// Draws from the first `vocabulary` logits of each row. A row with a NaN gets `nan_token`.
+/// Plans a draw from the first `vocabulary` logits of each row. A row with a NaN gets `nan_token`.
 pub(crate) fn plan(
     plan: &mut Plan,
     tokens: Buffer,
@@ -65,6 +76,7 @@ pub(crate) fn plan(
     draws.finish(plan, logits.buffer, format, params)
 }
 
+/// Tells the kernels where to find the first `vocabulary` elements of each row of `logits`.
 pub(crate) fn row_params(logits: View<'_>, vocabulary: usize) -> RandomSampleParams {
     let rows = Rows::new(logits.layout);
     RandomSampleParams {
@@ -82,15 +94,18 @@ pub(crate) fn by_tile(params: RandomSampleParams) -> Grid {
     Grid::covering((params.rows * params.tiles) as usize * WARP, TILES_PER_BLOCK * WARP)
 }
 
-/// The launches that follow the one which finds the maxima.
+/// The launches that follow the search for the tiles' maxima. They are planned apart from it,
+/// because `next_tokens` finds the maxima with a kernel of its own.
 pub(crate) struct Draws {
     /// The output, which starts with the tokens.
     tokens: Buffer,
+    /// Whether any row needs the masses of its tiles.
     needs_masses: bool,
 }
 
 impl Draws {
-    /// Starts an empty plan's table with the selections, and its scratch with the tiles' summaries.
+    /// Uploads the selections and reserves scratch for the tiles' summaries. `plan` must be empty,
+    /// because the kernels expect these at the start of the upload table and of the scratch.
     pub(crate) fn new(
         plan: &mut Plan,
         tokens: Buffer,
@@ -106,6 +121,7 @@ impl Draws {
         Self { tokens, needs_masses }
     }
 
+    /// Adds the launch for the masses, if any row needs them, and the one that draws the tokens.
     pub(crate) fn finish(
         self,
         plan: &mut Plan,

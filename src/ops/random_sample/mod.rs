@@ -1,4 +1,7 @@
 //! Draws one token from each row of logits.
+//!
+//! This file checks the arguments and turns each row's settings into a `Selection`. `selection.rs`
+//! defines the arithmetic that all back ends follow. `next_tokens` draws with the same kernels.
 
 pub(super) mod cpu;
 pub(super) mod gpu;
@@ -17,7 +20,7 @@ use crate::layout::Rows;
 /// What [`random_sample`] gives a row that holds a NaN, or nothing above `-inf`.
 pub const NO_TOKEN: u32 = u32::MAX;
 
-/// Weights have 40 bits, and this many of them add up within 64.
+/// The largest vocabulary whose mass fits in a `u64`, given that a weight is at most 2⁴⁰.
 pub(crate) const MAX_VOCABULARY: usize = (1 << 24) - 1;
 
 /// How [`random_sample`] draws from one row.
@@ -68,7 +71,8 @@ pub fn random_sample(logits: &Tensor, draws: &[Draw]) -> Result<Tensor> {
             .top_p(draw.top_p))
     });
     let operator = RandomSample { selections: selections.collect::<Result<_>>()? };
-    // SAFETY: `check_logits` has passed, and there is a selection for each row.
+    // SAFETY: `check_logits` has shown that the logits are floats with one row for each selection,
+    // and that no row is empty.
     unsafe { backend::allocate(&operator, [logits]) }
 }
 
@@ -95,12 +99,13 @@ pub(crate) fn check_logits(
     Ok(vocabulary)
 }
 
-/// Input: the logits.
+/// A checked call, with one selection for each row. Its only input is the logits.
 struct RandomSample {
     selections: Vec<Selection>,
 }
 
-// SAFETY: the rows come from the view, and there is a selection and a token for each.
+// SAFETY: the kernels take their rows from the layout of the logits' view. Each row has one
+// selection to read, and one token to write in the output.
 unsafe impl Operator for RandomSample {
     fn name(&self) -> &'static str {
         "random_sample"

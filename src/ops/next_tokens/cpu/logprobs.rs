@@ -1,4 +1,5 @@
-//! The normaliser and the best tokens of an unprocessed row, as `report.rs` defines them.
+//! Writes a row's report on the CPU: the normaliser and the best tokens of the unprocessed logits,
+//! as `report.rs` defines them.
 
 use std::f32::consts::LOG2_E;
 
@@ -12,22 +13,29 @@ use crate::simd::math::{BIASED_ROUNDER, EXP2_COEFFICIENTS};
 use crate::simd::row::{Row, fold_spans};
 use crate::simd::{Float, Simd};
 
+/// The maximum and mass of each tile of an unprocessed row, and buffers for finding its best
+/// tokens.
 #[derive(Default)]
 pub(super) struct RawTiles {
     pub(super) maxima: Vec<f32>,
-    /// From [`tile_mass`].
+    /// Each tile's [`tile_mass`], if the request wants log-probabilities.
     pub(super) masses: Vec<u32>,
+    /// The [`rank_key`]s of the tiles with the highest maxima. A tile's index stands for the token.
     best_tiles: Vec<u64>,
+    /// The [`rank_key`]s of the alternatives, best first.
     best_tokens: Vec<u64>,
 }
 
-/// `1 + e^gap` for a gap of 0 or less. From 1 to 2, bit patterns count in steps of 2⁻²³.
+/// Returns `1 + e^gap` for a gap of 0 or less. The floats from 1 to 2 are 2⁻²³ apart, so the
+/// result's bits, less those of 1, are `e^gap` as an integer in that unit.
 ///
-/// This is `exp2_in_range` with the products before and after it fused in, since it bounds the speed
-/// of a row with log-probabilities.
+/// This is `exp2_in_range` with the multiplications before and after it fused in, because this
+/// function limits the speed of a row with log-probabilities.
 #[inline(always)]
 fn one_plus_exp<S: Simd>(simd: S, gap: S::Vector) -> S::Vector {
-    let (log2_e, rounder, one) = (simd.splat(LOG2_E), simd.splat(BIASED_ROUNDER), simd.splat(1.0));
+    let log2_e = simd.splat(LOG2_E);
+    let rounder = simd.splat(BIASED_ROUNDER);
+    let one = simd.splat(1.0);
     let gap = simd.max(simd.splat(LOWEST_LEVEL), gap);
     let rounded = simd.mul_add(gap, log2_e, rounder);
     let r = simd.mul_add(gap, log2_e, simd.sub(rounder, rounded));
@@ -39,7 +47,8 @@ fn one_plus_exp<S: Simd>(simd: S, gap: S::Vector) -> S::Vector {
     simd.mul_add(simd.mul_add(p, r, one), simd.bits_to_exponent(rounded), one)
 }
 
-/// The sum of the tile's odds against its maximum, in steps of 2⁻²³, or 0 if that is infinite.
+/// Sums the tile's odds relative to its maximum `max`, in units of 2⁻²³. Returns 0 if `max` is
+/// infinite.
 #[inline(always)]
 pub(super) fn tile_mass<S: Simd, T: Float>(simd: S, tile: Row<'_, T>, max: f32) -> u32 {
     if !max.is_finite() {
@@ -56,11 +65,12 @@ pub(super) fn tile_mass<S: Simd, T: Float>(simd: S, tile: Row<'_, T>, max: f32) 
         #[inline(always)]
         |a, b| simd.add_bits(a, b),
     );
+    // Every lane of every vector has added the bits of 1, even the lanes past the tile's end.
     let ones = 1f32.to_bits().wrapping_mul(tile.len().next_multiple_of(S::LANES) as u32);
     simd.sum_lane_bits(sums).wrapping_sub(ones)
 }
 
-/// Leaves the `count` lowest keys, in order.
+/// Keeps only the `count` lowest keys, which rank best, and sorts them.
 fn keep_best(keys: &mut Vec<u64>, count: usize) {
     if count < keys.len() {
         keys.select_nth_unstable(count);
@@ -86,6 +96,8 @@ impl RawTiles {
                 for (&tile_max, &tile_mass) in self.maxima.iter().zip(&self.masses) {
                     if tile_mass > 0 {
                         let weight = weight_of_level((tile_max - max) * LOG2_E);
+                        // Odds of 1 are 2²³ in a tile's mass and 2⁴⁰ as a weight. A fraction
+                        // divides their product by 2³², so the factor of 2 makes it 2³².
                         mass += Fraction::from_units(2 * u64::from(tile_mass)).of(weight);
                     }
                 }
@@ -109,7 +121,8 @@ impl RawTiles {
         }
     }
 
-    /// The `count` best tokens lie in the `count` best tiles, and reach the lowest of their maxima.
+    /// Sets `best_tokens` to the `count` best tokens above `-inf`. They lie in the `count` best
+    /// tiles. If the row has that many tiles, they also reach the lowest of those tiles' maxima.
     fn find_best_tokens<T: Float>(&mut self, row: Row<'_, T>, count: usize) {
         self.best_tokens.clear();
         if count == 0 {
@@ -118,12 +131,13 @@ impl RawTiles {
         self.best_tiles.clear();
         self.best_tiles.extend((0..).zip(&self.maxima).map(|(tile, &max)| rank_key(tile, max)));
         keep_best(&mut self.best_tiles, count);
-        let last = self.best_tiles.get(count - 1);
-        let least = last.map_or(f32::MIN, |&key| self.maxima[key as u32 as usize].max(f32::MIN));
+        let last_tile = self.best_tiles.get(count - 1);
+        let min_logit =
+            last_tile.map_or(f32::MIN, |&key| self.maxima[key as u32 as usize].max(f32::MIN));
         for &key in &self.best_tiles {
             let first = key as u32 as usize * TILE_LOGITS;
             for token in first..row.len().min(first + TILE_LOGITS) {
-                if row.get(token) >= least {
+                if row.get(token) >= min_logit {
                     self.best_tokens.push(rank_key(token as u32, row.get(token)));
                 }
             }

@@ -1,5 +1,5 @@
-//! The one pass that reads a row from memory. Each tile is scanned, weighed, edited and masked while
-//! it is in the nearest cache.
+//! The first pass over a row that is processed or reported on, and the only one that has to read
+//! the whole row from memory. Each tile is scanned, weighed, edited and masked while it is in L1.
 
 use super::logprobs::{RawTiles, tile_mass};
 use crate::ops::next_tokens::{Node, Penalties, Request, TokenEdit};
@@ -12,10 +12,12 @@ const MASK_BITS: usize = u32::BITS as usize;
 /// A row after its edits and mask.
 #[derive(Default)]
 pub(super) struct Processed {
-    /// Whole tiles, from `start` on.
+    /// The processed logits from `start` on, padded with `-inf` to whole tiles.
     values: Vec<f32>,
-    /// Of the first cache line, since a vector store that straddles two costs double.
+    /// The index in `values` at which the first cache line starts. The row is aligned to it,
+    /// because a vector store that straddles two lines costs double.
     start: usize,
+    /// The maximum of each processed tile.
     maxima: Vec<f32>,
     /// The edits that the drafts on the way to the node have changed.
     path_edits: Vec<TokenEdit>,
@@ -29,13 +31,14 @@ impl Processed {
         self.maxima.resize(tiles, 0.0);
     }
 
-    /// `None` if nothing is left to draw.
+    /// Returns the first `len` processed logits as a scanned row, or `None` if all are `-inf`.
     pub(super) fn logits<S: Simd>(&self, simd: S, len: usize) -> Option<Logits<'_, S, f32>> {
         Logits::scanned(simd, Row::new(&self.values[self.start..][..len]), &self.maxima)
     }
 }
 
-/// Fills `raw`, and `processed` if the node changes any logit. `None` if the row holds a NaN.
+/// Fills `raw`, and also `processed` if the node changes any logit. Returns `None` if the row holds
+/// a NaN.
 pub(super) fn first_pass<S: Simd, T: Float>(
     simd: S,
     row: Row<'_, T>,
@@ -54,33 +57,40 @@ pub(super) fn first_pass<S: Simd, T: Float>(
     } else {
         &mut []
     };
-    let (maxima, penalties, weighs) =
-        (&mut processed.maxima, request.penalties, request.logprobs.is_some());
-    let (mut edits, mut path_edits) = (request.edits, &processed.path_edits[..]);
+    let maxima = &mut processed.maxima;
+    let penalties = request.penalties;
+    let needs_masses = request.logprobs.is_some();
+    let mut edits = request.edits;
+    let mut path_edits = &processed.path_edits[..];
     simd.vectorize(
         #[inline(always)]
         move || {
             let all_lanes = simd.equal(simd.splat(0.0), simd.splat(0.0));
-            let mut numbers = all_lanes;
+            let mut nan_free = all_lanes;
             for_each_tile(
                 row,
                 #[inline(always)]
                 |index, tile| {
                     let mut copy = copies.get_mut(index);
-                    let (lanes, tile_numbers) = match &mut copy {
+                    let (lanes, tile_nan_free) = match &mut copy {
                         Some(copy) => scan_and_copy(simd, tile, copy),
                         None => scan_tile(simd, tile),
                     };
                     let max = simd.max_lanes(lanes);
-                    (raw.maxima[index], numbers) = (max, simd.and(numbers, tile_numbers));
+                    raw.maxima[index] = max;
+                    nan_free = simd.and(nan_free, tile_nan_free);
                     if let Some(copy) = &mut copy {
+                        // An edit starts from the unprocessed logit, so a path edit replaces the
+                        // request's own edit of the same token.
                         edit(copy, tile, index * TILE_LOGITS, &mut edits, &penalties);
                         edit(copy, tile, index * TILE_LOGITS, &mut path_edits, &penalties);
                     }
-                    // The processor's own prefetcher idles through the arithmetic below.
+                    // The hardware prefetcher idles through the arithmetic below, so the next tile
+                    // is prefetched here.
                     row.prefetch(simd, (index + 1) * TILE_LOGITS, TILE_LOGITS);
-                    // In between, so that the edits' stores have landed before vectors load them.
-                    if weighs {
+                    // The mass is computed between the edits and the mask, so that the edits'
+                    // scalar stores have landed before vector loads read the copy.
+                    if needs_masses {
                         raw.masses[index] = tile_mass(simd, tile, max);
                     }
                     if let Some(copy) = copy {
@@ -91,12 +101,13 @@ pub(super) fn first_pass<S: Simd, T: Float>(
                     }
                 },
             );
-            (simd.mask_bits(numbers) == simd.mask_bits(all_lanes)).then_some(())
+            (simd.mask_bits(nan_free) == simd.mask_bits(all_lanes)).then_some(())
         },
     )
 }
 
-/// Applies the edits of the tile that starts at token `first`, and takes them off the list.
+/// Applies the edits of the tile that starts at token `first`, and removes them from the front of
+/// `edits`, which is sorted by token.
 #[inline(always)]
 fn edit<T: Float>(
     copy: &mut [f32; TILE_LOGITS],
@@ -114,7 +125,7 @@ fn edit<T: Float>(
     }
 }
 
-/// For each byte of a mask, its bits spread over eight whole words.
+/// For each value of a mask's byte, its eight bits as `u32`s of all ones or all zeros.
 static SPREAD: [[u32; 8]; 256] = {
     let mut spread = [[0; 8]; 256];
     let mut at = 0;
@@ -125,13 +136,16 @@ static SPREAD: [[u32; 8]; 256] = {
     spread
 };
 
-/// The optimiser turns each byte's loop into three vector instructions. Given a choice between two
-/// values in their place, it emits masked stores, which are very slow on AMD's processors.
+/// Sets each logit whose bit in `mask` is clear to `-inf`.
+///
+/// The optimiser turns the bit operations for each byte into three vector instructions. If they
+/// were written as a choice between two values, it would emit masked stores, which are very slow on
+/// AMD's processors.
 #[inline(always)]
-fn apply_mask(tile: &mut [f32; TILE_LOGITS], words: &[u32]) {
+fn apply_mask(tile: &mut [f32; TILE_LOGITS], mask: &[u32]) {
     const BANNED: u32 = f32::NEG_INFINITY.to_bits();
-    for (logits, word) in tile.as_chunks_mut::<MASK_BITS>().0.iter_mut().zip(words) {
-        for (logits, byte) in logits.as_chunks_mut::<8>().0.iter_mut().zip(word.to_le_bytes()) {
+    for (logits, bits) in tile.as_chunks_mut::<MASK_BITS>().0.iter_mut().zip(mask) {
+        for (logits, byte) in logits.as_chunks_mut::<8>().0.iter_mut().zip(bits.to_le_bytes()) {
             for (logit, allowed) in logits.iter_mut().zip(SPREAD[usize::from(byte)]) {
                 *logit = f32::from_bits(((logit.to_bits() ^ BANNED) & allowed) ^ BANNED);
             }
@@ -139,7 +153,7 @@ fn apply_mask(tile: &mut [f32; TILE_LOGITS], words: &[u32]) {
     }
 }
 
-/// [`scan_tile`], which also copies the tile and fills the rest of `copy` with `-inf`.
+/// Does what [`scan_tile`] does, and also copies the tile and fills the rest of `copy` with `-inf`.
 #[inline(always)]
 fn scan_and_copy<S: Simd, T: Float>(
     simd: S,
@@ -147,15 +161,16 @@ fn scan_and_copy<S: Simd, T: Float>(
     copy: &mut [f32; TILE_LOGITS],
 ) -> (S::Vector, S::Mask) {
     copy[tile.len()..].fill(f32::NEG_INFINITY);
-    let (copy, lowest) = (RowMut::new(&mut copy[..tile.len()]), simd.splat(f32::NEG_INFINITY));
+    let copy = RowMut::new(&mut copy[..tile.len()]);
+    let lowest = simd.splat(f32::NEG_INFINITY);
     fold_spans::<S, _>(
         tile.len(),
         (lowest, simd.neither_nan(lowest, lowest)),
         #[inline(always)]
-        |(max, numbers), span| {
+        |(max, nan_free), span| {
             let logits = tile.load_or(simd, span, T::NEG_INFINITY);
             copy.store(simd, span, logits);
-            (simd.max(max, logits), simd.and(numbers, simd.neither_nan(logits, logits)))
+            (simd.max(max, logits), simd.and(nan_free, simd.neither_nan(logits, logits)))
         },
         #[inline(always)]
         |a, b| (simd.max(a.0, b.0), simd.and(a.1, b.1)),

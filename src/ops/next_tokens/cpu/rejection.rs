@@ -1,4 +1,7 @@
-//! Rejection sampling against the draft's probabilities, as [`Rejection`] defines it.
+//! Rejection sampling against the drafts' probabilities, as [`Rejection`] defines it.
+//!
+//! `Sampler::probabilities` is computed here too, since it starts from the same odds as the
+//! residual.
 
 use candle_core::Result;
 
@@ -15,14 +18,18 @@ use crate::simd::{Float, Simd};
 
 #[derive(Default)]
 pub(super) struct Scratch {
+    /// The odds that each token has left after the trials so far.
     residual: Vec<f32>,
+    /// The probabilities of the draft that is being tried, in f32.
     draft: Vec<f32>,
-    /// Of the row that was weighed last.
+    /// The mass of each tile of the row that was weighed last, be it the residual or a draft.
     tile_masses: Vec<u64>,
 }
 
 impl Scratch {
-    /// The node's token. `drawn` is the engine's.
+    /// Returns the node's token, or `BAD_PROBABILITIES`. `drawn` is the token that
+    /// `random_sample`'s kernel drew. Where the filters go by rank, that is the last token that
+    /// they keep.
     pub(super) fn sample<S: Simd, T: Float>(
         &mut self,
         logits: &Logits<'_, S, T>,
@@ -31,7 +38,8 @@ impl Scratch {
         rejection: &Rejection,
         probabilities: &Input<'_>,
     ) -> Option<u32> {
-        let (simd, Self { residual, draft, tile_masses }) = (logits.simd, self);
+        let simd = logits.simd;
+        let Self { residual, draft, tile_masses } = self;
         residual.resize(Rows::new(probabilities.layout()).len, 0.0);
         kept_odds(logits, selection, drawn as usize, residual);
         let mut mass = weigh(simd, residual, tile_masses)?;
@@ -40,7 +48,8 @@ impl Scratch {
             let Some(draft_mass @ 1..) = weigh(simd, draft, tile_masses) else {
                 return Some(BAD_PROBABILITIES);
             };
-            let (scale, at) = (mass as f32 / draft_mass as f32, trial.token as usize);
+            let scale = mass as f32 / draft_mass as f32;
+            let at = trial.token as usize;
             if weight_of_odds(residual[at]) > 0
                 && trial.uniform * (draft[at] * scale) <= residual[at]
             {
@@ -52,13 +61,16 @@ impl Scratch {
                 return Some(drawn);
             }
         }
+        // Every trial has failed, so the token is drawn from the residual: first its tile, then its
+        // place in that tile.
         let mut goal = rejection.residual_uniform.of(mass);
         let first = TILE_LOGITS * tile_masses.iter().position(|&mass| reaches(mass, &mut goal))?;
         let mut weights = residual[first..].iter().map(|&odds| weight_of_odds(odds));
         Some((first + weights.position(|weight| reaches(weight, &mut goal))?) as u32)
     }
 
-    /// Turns zeros into the probabilities of the tokens that the filters keep, of which `last` is the last.
+    /// Writes the probability of each token that the filters keep into `probabilities`, which must
+    /// hold zeros. `last` is the last of those tokens.
     pub(super) fn distribute<S: Simd, T: Float>(
         &mut self,
         logits: &Logits<'_, S, T>,
@@ -75,7 +87,8 @@ impl Scratch {
         logits.simd.vectorize(
             #[inline(always)]
             move || {
-                // This is `weight_of_odds` without the trip through an integer, which does not vectorise.
+                // This rounds as `weight_of_odds` does, but without the conversion to an integer
+                // and back, which does not vectorise.
                 for odds in probabilities {
                     *odds = (*odds * (1u64 << 40) as f32).round_ties_even() / mass;
                 }
@@ -85,33 +98,37 @@ impl Scratch {
     }
 }
 
+/// Sets `values` to one row of the drafts' probabilities, converted to f32.
 fn load<S: Simd>(simd: S, input: &Input<'_>, row: usize, values: &mut Vec<f32>) -> Result<()> {
     with_float!(input.dtype(), T => {
-        // SAFETY: the only output is a new tensor.
+        // SAFETY: the only output is a new tensor, so it cannot overlap the probabilities.
         gather(simd, unsafe { input.row::<T>(row) }, values);
         Ok(())
     })
 }
 
-/// Sets `out` to the odds of the tokens that the filters keep, and the rest of it to 0. Where they go
-/// by rank, `last` is the last such token.
+/// Sets `out` to the odds of the tokens that the filters keep, and the rest of it to 0. If the
+/// filters go by rank, `last` is the kept token that ranks last.
 fn kept_odds<S: Simd, T: Float>(
     logits: &Logits<'_, S, T>,
     selection: &Selection,
     last: usize,
     out: &mut [f32],
 ) {
-    let (simd, row) = (logits.simd, logits.row);
+    let simd = logits.simd;
+    let row = logits.row;
     let weigher = Weigher::new(selection, logits.max);
     let min_level = selection.min_level.unwrap_or(LOWEST_LEVEL);
-    // A token that ties with the last one is kept only if it comes before it.
-    let (least_before, least_after) = match selection.method() {
+    // A token that ties with `last` is kept only if its index is lower, so the tokens after `last`
+    // need a strictly higher logit.
+    let (min_before, min_after) = match selection.method() {
         Method::ByRank(_) => (row.get(last), row.get(last).next_up()),
         _ => (f32::NEG_INFINITY, f32::NEG_INFINITY),
     };
     out[row.len()..].fill(0.0);
-    for (tokens, least) in [(0..last + 1, least_before), (last + 1..row.len(), least_after)] {
-        let (from, to) = (row.part(tokens.start, tokens.len()), &mut out[tokens]);
+    for (tokens, min_logit) in [(0..last + 1, min_before), (last + 1..row.len(), min_after)] {
+        let from = row.part(tokens.start, tokens.len());
+        let to = &mut out[tokens];
         simd.vectorize(
             #[inline(always)]
             move || {
@@ -123,7 +140,7 @@ fn kept_odds<S: Simd, T: Float>(
                     |span| {
                         let logit = from.load_or(simd, span, T::NEG_INFINITY);
                         let level = weigher.level(simd, logit);
-                        let ranked = simd.at_least(logit, simd.splat(least));
+                        let ranked = simd.at_least(logit, simd.splat(min_logit));
                         let kept = simd.and(ranked, simd.at_least(level, simd.splat(min_level)));
                         to.store(simd, span, simd.keep(kept, odds(simd, level)));
                     },
@@ -133,7 +150,8 @@ fn kept_odds<S: Simd, T: Float>(
     }
 }
 
-/// Sets `tile_masses` and returns their sum, or `None` unless every value lies from 0 to 1.
+/// Sets `tile_masses` to the mass of each tile of `odds`, and returns their sum. Returns `None`
+/// unless every value lies from 0 to 1.
 fn weigh<S: Simd>(simd: S, odds: &[f32], tile_masses: &mut Vec<u64>) -> Option<u64> {
     tile_masses.resize(odds.len().div_ceil(TILE_LOGITS), 0);
     let masses = &mut tile_masses[..];
@@ -168,6 +186,7 @@ fn weigh<S: Simd>(simd: S, odds: &[f32], tile_masses: &mut Vec<u64>) -> Option<u
     in_range.then(|| tile_masses.iter().sum())
 }
 
+/// Subtracts `scale` times the draft's probabilities from the residual, and clamps the result at 0.
 fn subtract<S: Simd>(simd: S, residual: &mut [f32], draft: &[f32], scale: f32) {
     simd.vectorize(
         #[inline(always)]

@@ -1,5 +1,7 @@
-//! One thread per row. A first pass finds the maximum of each tile, which tells the later passes
-//! what they can skip.
+//! The CPU kernel of `random_sample`. Threads divide the rows, and one thread does all of a row.
+//!
+//! A first pass finds the maximum of each tile, which tells the later passes what they can skip.
+//! `draw` then finds the token by the method that the row's selection needs.
 
 pub(crate) mod passes;
 mod ranking;
@@ -20,18 +22,19 @@ use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::row::{Row, RowMut};
 use crate::simd::{Float, Simd};
 
-/// In the units of [`split`].
+/// The cost of one logit for [`split`], which counts the bytes that a copy would move in that time.
 pub(crate) const WORK_PER_LOGIT: usize = 4;
 
 /// Buffers that a thread keeps between calls, so that sampling allocates nothing once it is warm.
 #[derive(Default)]
 struct Scratch {
-    /// A row whose stride is not 1.
+    /// The contiguous copy of a row whose stride is not 1.
     gathered: Vec<f32>,
     tile_maxima: Vec<f32>,
     draw: DrawScratch,
 }
 
+/// The buffers that [`draw`] reuses from row to row.
 #[derive(Default)]
 pub(crate) struct DrawScratch {
     tile_masses: Vec<u64>,
@@ -58,7 +61,7 @@ fn sample_rows<T: Float + WithDType>(
     split(rows.count, rows.count * rows.len * WORK_PER_LOGIT, |range| {
         let mut scratch = Kept::<Scratch>::take();
         for index in range {
-            // SAFETY: the only output is a new tensor.
+            // SAFETY: the only output is a new tensor, so it cannot overlap the logits.
             let row = unsafe { logits.row::<T>(index) };
             let token =
                 set.run(SampleRow { row, selection: &selections[index], scratch: &mut scratch });
@@ -69,6 +72,7 @@ fn sample_rows<T: Float + WithDType>(
     Ok(())
 }
 
+/// The draw from one row, as a [`Kernel`] that is compiled for each instruction set.
 struct SampleRow<'a, T> {
     row: Row<'a, T>,
     selection: &'a Selection,
@@ -91,7 +95,7 @@ impl<T: Float> Kernel for SampleRow<'_, T> {
     }
 }
 
-/// A copy of `row` in f32, with a stride of 1.
+/// Converts `row` to f32 in `copy`, and returns that copy as a row with a stride of 1.
 pub(crate) fn gather<'a, S: Simd, T: Float>(
     simd: S,
     row: Row<'_, T>,
@@ -105,6 +109,7 @@ pub(crate) fn gather<'a, S: Simd, T: Float>(
     Row::new(copy)
 }
 
+/// Draws a token from a scanned row. If any logit is `+inf`, the first such token wins.
 pub(crate) fn draw<S: Simd, T: Float>(
     logits: &Logits<'_, S, T>,
     selection: &Selection,
@@ -119,29 +124,31 @@ pub(crate) fn draw<S: Simd, T: Float>(
             let min_level = selection.min_level.unwrap_or(LOWEST_LEVEL);
             let mut goal = selection.uniform.of(logits.weigh_tiles(weigher, min_level, masses));
             let tile = masses.iter().position(|&mass| reaches(mass, &mut goal))?;
-            Some((tile * TILE_LOGITS + logits.find_in_tile(tile, weigher, min_level, goal)?) as u32)
+            let within_tile = logits.find_in_tile(tile, weigher, min_level, goal)?;
+            Some((tile * TILE_LOGITS + within_tile) as u32)
         }
         Method::ByRank(rule) => {
             let mut mass_from = |level| logits.weigh_tiles(weigher, level, masses);
             let mut ranking = Ranking::new(logits, weigher, &mut scratch.ranking);
-            let top_k = match selection.top_k {
+            let top_k_mass = match selection.top_k {
                 Some(count) => ranking.find(Goal::Count(count))?.mass,
                 None => ranking.mass_if_flat().unwrap_or_else(|| mass_from(LOWEST_LEVEL)),
             };
-            let top_p = match (selection.top_p, rule) {
-                (None, _) => top_k,
-                (Some(p), Rule::Nucleus) => ranking.find(Goal::Mass(p.of(top_k)))?.mass,
-                (Some(p), Rule::Clipped) if selection.top_k.is_none() => p.of(top_k),
-                (Some(p), Rule::Clipped) => p.of(mass_from(LOWEST_LEVEL)).min(top_k),
+            let top_p_mass = match (selection.top_p, rule) {
+                (None, _) => top_k_mass,
+                (Some(p), Rule::Nucleus) => ranking.find(Goal::Mass(p.of(top_k_mass)))?.mass,
+                (Some(p), Rule::Clipped) if selection.top_k.is_none() => p.of(top_k_mass),
+                (Some(p), Rule::Clipped) => p.of(mass_from(LOWEST_LEVEL)).min(top_k_mass),
             };
             // Each filter keeps a prefix of the ranking, so together they keep the shortest.
-            let kept = selection.min_level.map_or(top_p, |level| mass_from(level).min(top_p));
+            let kept =
+                selection.min_level.map_or(top_p_mass, |level| mass_from(level).min(top_p_mass));
             Some(ranking.find(Goal::Mass(selection.uniform.of(kept)))?.token)
         }
     }
 }
 
-/// Whether `mass` covers what is left of `goal`. If not, it is taken off.
+/// Returns whether `mass` covers what is left of `goal`. If not, it subtracts `mass` from `goal`.
 #[inline(always)]
 pub(crate) fn reaches(mass: u64, goal: &mut u64) -> bool {
     let reached = mass >= *goal;

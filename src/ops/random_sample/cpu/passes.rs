@@ -1,4 +1,8 @@
 //! The vector passes over a row of logits.
+//!
+//! `Logits::scan` reads the whole row and records each tile's maximum. The later passes sum
+//! weights, gather candidates or build a histogram, and skip every tile whose maximum is too low to
+//! matter.
 
 use super::reaches;
 use super::weights::{MassLanes, Weigher, odds, weight_of_level, weight_of_odds};
@@ -9,13 +13,16 @@ use crate::simd::row::{Row, RowMut, fold_spans, for_each_span};
 use crate::simd::scalar::Scalar;
 use crate::simd::{Float, Simd};
 
+/// The number of logits in a tile. Only a row's last tile can be shorter.
 pub(crate) const TILE_LOGITS: usize = 256;
 
+/// How many bins of the histogram cover one level, which is a factor of two in weight.
 const BINS_PER_LEVEL: f32 = 64.0;
-/// The last bin takes every token from the lowest level down, none of which has weight.
+/// The number of bins. The last takes every token from the lowest level down, none of which has
+/// weight.
 const BINS: usize = (-LOWEST_LEVEL * BINS_PER_LEVEL) as usize + 1;
 
-/// A row with a stride of 1, no NaN, and something above `-inf`.
+/// A scanned row. It has a stride of 1, no NaN, and at least one logit above `-inf`.
 pub(crate) struct Logits<'a, S, T> {
     pub(crate) simd: S,
     pub(crate) row: Row<'a, T>,
@@ -23,14 +30,16 @@ pub(crate) struct Logits<'a, S, T> {
     pub(crate) max: f32,
 }
 
-/// Visits the tiles of a row. Whole tiles get code of their own, in which the length is a constant.
+/// Calls `visit` with the index and the logits of each tile. Whole tiles have a call of their own,
+/// so that their length is a constant in the inlined code.
 #[inline(always)]
 pub(crate) fn for_each_tile<'a, T: Float>(
     row: Row<'a, T>,
     mut visit: impl FnMut(usize, Row<'a, T>),
 ) {
     let row = row.dense().expect("strided rows are gathered first");
-    let (whole, rest) = (row.len() / TILE_LOGITS, row.len() % TILE_LOGITS);
+    let whole = row.len() / TILE_LOGITS;
+    let rest = row.len() % TILE_LOGITS;
     for index in 0..whole {
         visit(index, row.part(index * TILE_LOGITS, TILE_LOGITS));
     }
@@ -39,35 +48,37 @@ pub(crate) fn for_each_tile<'a, T: Float>(
     }
 }
 
-/// Each lane's maximum, and whether it met no NaN.
+/// Returns each lane's maximum over the tile, and a mask of the lanes that met no NaN.
 #[inline(always)]
 pub(crate) fn scan_tile<S: Simd, T: Float>(simd: S, tile: Row<'_, T>) -> (S::Vector, S::Mask) {
     let lowest = simd.splat(f32::NEG_INFINITY);
-    // One comparison tests two vectors for NaN, so the halves go side by side.
+    // One comparison tests two vectors for NaN, so each iteration loads from both halves of the
+    // tile. If the length is odd, the halves overlap by one logit, which changes neither result.
     let half = tile.len().div_ceil(2);
     let (front, back) = (tile.part(0, half), tile.part(tile.len() - half, half));
     fold_spans::<S, _>(
         half,
         (lowest, simd.neither_nan(lowest, lowest)),
         #[inline(always)]
-        |(max, numbers), span| {
+        |(max, nan_free), span| {
             let a = front.load_or(simd, span, T::NEG_INFINITY);
             let b = back.load_or(simd, span, T::NEG_INFINITY);
-            (simd.max(max, simd.max(a, b)), simd.and(numbers, simd.neither_nan(a, b)))
+            (simd.max(max, simd.max(a, b)), simd.and(nan_free, simd.neither_nan(a, b)))
         },
         #[inline(always)]
         |a, b| (simd.max(a.0, b.0), simd.and(a.1, b.1)),
     )
 }
 
-/// `ROUNDER` plus the number of the bin. Better tokens have lower numbers.
+/// Returns `ROUNDER` plus the index of the level's bin. Better tokens have lower indices.
 #[inline(always)]
 fn rounded_bin<S: Simd>(simd: S, level: S::Vector) -> S::Vector {
     simd.mul_add(level, simd.splat(-BINS_PER_LEVEL), simd.splat(ROUNDER))
 }
 
 impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
-    /// `None` if nothing can be drawn from the row.
+    /// Finds the maximum of each tile and of the row. Returns `None` if nothing can be drawn,
+    /// because the row holds a NaN or nothing above `-inf`.
     pub(crate) fn scan(simd: S, row: Row<'a, T>, tile_maxima: &'a mut Vec<f32>) -> Option<Self> {
         tile_maxima.resize(row.len().div_ceil(TILE_LOGITS), 0.0);
         let maxima = &mut tile_maxima[..];
@@ -76,23 +87,26 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
             move || {
                 let lowest = simd.splat(f32::NEG_INFINITY);
                 let all_lanes = simd.neither_nan(lowest, lowest);
-                let (mut max, mut numbers) = (lowest, all_lanes);
+                let mut max = lowest;
+                let mut nan_free = all_lanes;
                 for_each_tile(
                     row,
                     #[inline(always)]
                     |index, tile| {
-                        let (lanes, tile_numbers) = scan_tile(simd, tile);
+                        let (lanes, tile_nan_free) = scan_tile(simd, tile);
                         maxima[index] = simd.max_lanes(lanes);
-                        (max, numbers) = (simd.max(max, lanes), simd.and(numbers, tile_numbers));
+                        max = simd.max(max, lanes);
+                        nan_free = simd.and(nan_free, tile_nan_free);
                     },
                 );
-                (simd.max_lanes(max), simd.mask_bits(numbers) != simd.mask_bits(all_lanes))
+                (simd.max_lanes(max), simd.mask_bits(nan_free) != simd.mask_bits(all_lanes))
             },
         );
         (!any_nan && max > f32::NEG_INFINITY).then_some(Self { simd, row, tile_maxima, max })
     }
 
-    /// For a row without NaN that another pass has scanned. `None` if nothing is above `-inf`.
+    /// Wraps a row without NaN whose tile maxima another pass has found. Returns `None` if no logit
+    /// is above `-inf`.
     pub(crate) fn scanned(simd: S, row: Row<'a, T>, tile_maxima: &'a [f32]) -> Option<Self> {
         let max = tile_maxima.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         (max > f32::NEG_INFINITY).then_some(Self { simd, row, tile_maxima, max })
@@ -114,7 +128,8 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         min_level: f32,
         mut visit: impl FnMut(usize, Row<'a, T>),
     ) {
-        let (row, maxima) = (self.row, self.tile_maxima);
+        let row = self.row;
+        let maxima = self.tile_maxima;
         self.simd.vectorize(
             #[inline(always)]
             move || {
@@ -131,6 +146,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         );
     }
 
+    /// Returns the first token whose logit is the row's maximum.
     pub(super) fn first_maximum(&self) -> Option<u32> {
         let index = self.tile_maxima.iter().position(|&max| max == self.max)?;
         let tile = self.tile(index);
@@ -138,6 +154,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         Some((index * TILE_LOGITS + within) as u32)
     }
 
+    /// Sums the weight of each tile's best token, which gives a lower bound of the row's mass.
     pub(super) fn mass_of_tile_maxima(&self, weigher: Weigher) -> u64 {
         self.simd.vectorize(
             #[inline(always)]
@@ -160,7 +177,8 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     ) -> u64 {
         masses.clear();
         masses.resize(self.tile_maxima.len(), 0);
-        let (simd, tile_masses) = (self.simd, &mut masses[..]);
+        let simd = self.simd;
+        let tile_masses = &mut masses[..];
         self.for_each_tile_from(
             weigher,
             min_level,
@@ -182,7 +200,8 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         masses.iter().sum()
     }
 
-    /// Where in a tile the mass at `min_level` and above reaches `goal`.
+    /// Returns the offset in tile `index` at which the cumulative mass reaches `goal`. Only tokens
+    /// at `min_level` and above count.
     pub(super) fn find_in_tile(
         &self,
         index: usize,
@@ -221,7 +240,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         );
     }
 
-    /// Sets `found` to the tokens of one bin, other than the last.
+    /// Sets `found` to the tokens of one bin, which must not be the last of the `BINS`.
     pub(super) fn gather_bin(&self, weigher: Weigher, bin: usize, found: &mut Vec<Candidate>) {
         let wanted = ROUNDER + bin as f32;
         self.gather(
@@ -233,7 +252,8 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         );
     }
 
-    /// `wanted` picks nothing below `min_level`.
+    /// Sets `found` to the tokens whose levels `wanted` picks. It must pick nothing below
+    /// `min_level`, because tiles whose maximum lies below that are skipped.
     fn gather(
         &self,
         weigher: Weigher,
@@ -241,7 +261,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         found: &mut Vec<Candidate>,
         wanted: impl Fn(S, S::Vector) -> S::Mask,
     ) {
-        const WORD: usize = u64::BITS as usize;
+        const BITMAP_BITS: usize = u64::BITS as usize;
         let simd = self.simd;
         found.clear();
         self.for_each_tile_from(
@@ -249,20 +269,21 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
             min_level,
             #[inline(always)]
             move |index, tile| {
-                // Hits are rare and unpredictable, so flags are collected without a branch.
-                let mut words = [0u64; TILE_LOGITS / WORD];
+                // Hits are rare and unpredictable, so they are first collected without a branch, as
+                // one bit for each logit.
+                let mut bitmaps = [0u64; TILE_LOGITS / BITMAP_BITS];
                 for_each_span::<S>(
                     tile.len(),
                     #[inline(always)]
                     |span| {
                         let level = weigher.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
                         let hits = u64::from(simd.mask_bits(wanted(simd, level)));
-                        words[span.start() / WORD] |= hits << (span.start() % WORD);
+                        bitmaps[span.start() / BITMAP_BITS] |= hits << (span.start() % BITMAP_BITS);
                     },
                 );
-                for (word, mut hits) in words.into_iter().enumerate() {
+                for (bitmap_index, mut hits) in bitmaps.into_iter().enumerate() {
                     while hits != 0 {
-                        let at = word * WORD + hits.trailing_zeros() as usize;
+                        let at = bitmap_index * BITMAP_BITS + hits.trailing_zeros() as usize;
                         hits &= hits - 1;
                         let logit = tile.get(at);
                         let weight = weight_of_level(weigher.level(Scalar, logit));
@@ -277,12 +298,15 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         );
     }
 
-    /// Sets `bins` to the mass of each bin of levels that can have any, and its count if `counted`.
+    /// Sets `bins` to the mass in each bin of levels, and also counts the tokens if `counted`. The
+    /// last bin is left out, since none of its tokens has weight.
     pub(super) fn histogram(&self, weigher: Weigher, counted: bool, bins: &mut Vec<Prefix>) {
         bins.clear();
         bins.resize(BINS, Prefix::default());
-        let (simd, all_bins) = (self.simd, &mut bins[..BINS]);
-        let (mut tile_odds, mut tile_bins) = ([0f32; TILE_LOGITS], [0f32; TILE_LOGITS]);
+        let simd = self.simd;
+        let all_bins = &mut bins[..BINS];
+        let mut tile_odds = [0f32; TILE_LOGITS];
+        let mut tile_bins = [0f32; TILE_LOGITS];
         self.for_each_tile_from(
             weigher,
             LOWEST_LEVEL,
@@ -304,13 +328,14 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
                 for (weight, &odds) in weights.iter_mut().zip(&tile_odds) {
                     *weight = weight_of_odds(odds);
                 }
-                let numbers =
+                // `rounded_bin` left each bin's index in the low bits of a float.
+                let bin_indices =
                     tile_bins[..tile.len()].iter().map(|bin| usize::from(bin.to_bits() as u16));
-                for (bin, weight) in numbers.clone().zip(&weights) {
+                for (bin, weight) in bin_indices.clone().zip(&weights) {
                     all_bins[bin].mass += weight;
                 }
                 if counted {
-                    numbers.for_each(|bin| all_bins[bin].count += 1);
+                    bin_indices.for_each(|bin| all_bins[bin].count += 1);
                 }
             },
         );

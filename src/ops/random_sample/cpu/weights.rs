@@ -1,4 +1,5 @@
-//! From logits to levels and integer weights, as `selection.rs` defines them.
+//! Turns logits into levels and integer weights, as `selection.rs` defines them, and sums weights
+//! exactly in vector lanes.
 
 use crate::ops::random_sample::Selection;
 use crate::ops::random_sample::selection::LOWEST_LEVEL;
@@ -11,23 +12,27 @@ const HALF_BITS: u32 = 20;
 /// The weight of the best token.
 pub(super) const FULL_WEIGHT: u64 = 1 << (2 * HALF_BITS);
 
+/// Turns the logits of one row into levels.
 #[derive(Clone, Copy)]
 pub(crate) struct Weigher {
     prescale: f32,
+    /// The row's maximum times `prescale`.
     shift: f32,
     scale: f32,
 }
 
 impl Weigher {
     pub(crate) fn new(selection: &Selection, max: f32) -> Self {
-        // Only a tiny temperature scales up. If `max` is too large for that, so is every gap below
-        // it: the other tokens have no weight either way.
+        // The prescale is above 1 only at a tiny temperature. If it makes `max` overflow, every
+        // lower logit is so far below `max` that its token has no weight, with the prescale or
+        // without.
         let prescale =
             if (max * selection.prescale).is_finite() { selection.prescale } else { 1.0 };
         Self { prescale, shift: max * prescale, scale: selection.scale }
     }
 
-    /// It never falls as the logit rises, so "at least this level" is a prefix of the ranking.
+    /// Returns the level of each logit. The level never falls as the logit rises, so the tokens at
+    /// or above any level form a prefix of the ranking.
     #[inline(always)]
     pub(crate) fn level<S: Simd>(self, simd: S, logit: S::Vector) -> S::Vector {
         let gap = simd.mul_sub(logit, simd.splat(self.prescale), simd.splat(self.shift));
@@ -35,12 +40,13 @@ impl Weigher {
     }
 }
 
-/// `2^level`: the probability relative to the best token's.
+/// Returns the *odds* `2^level`, which are a token's probability relative to the best token's.
 #[inline(always)]
 pub(crate) fn odds<S: Simd>(simd: S, level: S::Vector) -> S::Vector {
     exp2_in_range(simd, simd.max(simd.splat(LOWEST_LEVEL), level))
 }
 
+/// Scales odds from 0 to 1 by 2⁴⁰, and rounds them to the nearest integer, with ties to even.
 #[inline(always)]
 pub(crate) fn weight_of_odds(odds: f32) -> u64 {
     // Adding 2⁵² rounds to an integer in the low bits. Unlike a cast, this vectorises everywhere.
@@ -54,12 +60,18 @@ pub(crate) fn weight_of_level(level: f32) -> u64 {
     weight_of_odds(odds(Scalar, level))
 }
 
-/// The exact sum of [`weight_of_odds`] over fewer than 2,048 values.
+/// Accumulates the exact sum of [`weight_of_odds`] over fewer than 2,048 values.
+///
+/// Each weight is taken apart as `high * 2²⁰ + low`, where `low` can be negative. Adding `ROUNDER`
+/// to a half leaves it as an integer in the float's low bits. So the lanes add bit patterns as
+/// integers, and `total` subtracts the patterns of all those rounders.
 #[derive(Clone, Copy)]
 pub(crate) struct MassLanes<S: Simd> {
-    /// Sums of the bit patterns of `ROUNDER + half`.
+    /// Each lane's sum of the bit patterns of `ROUNDER + high`.
     high: S::Vector,
+    /// Each lane's sum of the bit patterns of `ROUNDER + low`.
     low: S::Vector,
+    /// How many vectors have been added.
     vectors: u32,
 }
 
@@ -71,11 +83,12 @@ impl<S: Simd> MassLanes<S> {
 
     #[inline(always)]
     pub(crate) fn add(&mut self, simd: S, odds: S::Vector) {
-        let (half, rounder) = (simd.splat((1 << HALF_BITS) as f32), simd.splat(ROUNDER));
-        let high = simd.mul_add(odds, half, rounder);
-        let remainder = simd.mul_sub(odds, half, simd.sub(high, rounder));
+        let half_scale = simd.splat((1 << HALF_BITS) as f32);
+        let rounder = simd.splat(ROUNDER);
+        let high = simd.mul_add(odds, half_scale, rounder);
+        let remainder = simd.mul_sub(odds, half_scale, simd.sub(high, rounder));
         self.high = simd.add_bits(self.high, high);
-        self.low = simd.add_bits(self.low, simd.mul_add(remainder, half, rounder));
+        self.low = simd.add_bits(self.low, simd.mul_add(remainder, half_scale, rounder));
         self.vectors += 1;
     }
 

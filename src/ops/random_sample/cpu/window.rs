@@ -1,11 +1,18 @@
-//! A stretch of the ranking, held unsorted, and weighted selection inside it.
+//! Weighted selection within a *window*: tokens that are consecutive in the ranking, held unsorted.
+//!
+//! ```text
+//! best token                                       worst token
+//! [ tokens above the window | candidates | tokens below it ]
+//! |-------- before ---------|
+//! |--------------- through --------------|
+//! ```
 
 use std::ops::AddAssign;
 
-/// Below this many candidates, sorting beats halving.
+/// With fewer candidates than this, sorting them is faster than partitioning them further.
 const SORTED_BELOW: usize = 24;
 
-/// The size of a set of tokens.
+/// The count and mass of a set of tokens, such as a prefix of the ranking or a histogram's bin.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Prefix {
     pub(super) count: u64,
@@ -37,7 +44,7 @@ impl AddAssign for Prefix {
     }
 }
 
-/// Asks for the shortest prefix of the ranking with at least this count or mass, which is not 0.
+/// Asks for the shortest prefix of the ranking with at least this count or mass. Neither may be 0.
 #[derive(Clone, Copy)]
 pub(super) enum Goal {
     Count(u32),
@@ -50,7 +57,11 @@ pub(super) struct Found {
     pub(super) mass: u64,
 }
 
-/// Ascends with rank: the logit's order reversed, then the token in the low half.
+/// Returns a key by which tokens sort in the order of the ranking, best first.
+///
+/// ```text
+/// bits 63..32: the logit, mapped so that a higher one is a lower integer | bits 31..0: the token
+/// ```
 #[inline(always)]
 pub(crate) fn rank_key(token: u32, logit: f32) -> u64 {
     // Adding zero turns -0 into +0, so that the two tie.
@@ -61,7 +72,7 @@ pub(crate) fn rank_key(token: u32, logit: f32) -> u64 {
 
 #[derive(Clone, Copy)]
 pub(super) struct Candidate {
-    /// From [`rank_key`].
+    /// The token's [`rank_key`], whose low half is the token itself.
     key: u64,
     weight: u64,
 }
@@ -76,30 +87,37 @@ impl Candidate {
 #[derive(Default)]
 pub(super) struct Window {
     candidates: Vec<Candidate>,
-    /// The tokens that rank above the window.
+    /// The count and mass of the tokens that rank above the window.
     before: Prefix,
-    /// Those, and the window's own.
+    /// The count and mass of the tokens above the window and in it.
     through: Prefix,
 }
 
 impl Window {
-    /// `gather` gives the tokens that directly follow `before` in rank.
+    /// Replaces the candidates. `gather` must set them to tokens that directly follow the prefix
+    /// `before` in the ranking.
     pub(super) fn refill(&mut self, before: Prefix, gather: impl FnOnce(&mut Vec<Candidate>)) {
         gather(&mut self.candidates);
-        (self.before, self.through) = (before, before.plus(Prefix::of(&self.candidates)));
+        self.before = before;
+        self.through = before.plus(Prefix::of(&self.candidates));
     }
 
     pub(super) fn clear(&mut self) {
         self.refill(Prefix::default(), Vec::clear);
     }
 
+    /// Returns whether the token at which `goal` is reached lies in the window.
     pub(super) fn holds(&self, goal: Goal) -> bool {
         !self.before.reaches(goal) && self.through.reaches(goal)
     }
 
-    /// Takes linear time. A goal beyond the window gives its last token, and an empty window `None`.
+    /// Finds the token at which `goal` is reached. This takes linear time, because each iteration
+    /// partitions the candidates at their median and keeps only the half that holds the goal.
+    ///
+    /// A goal beyond the window gives the window's last token, and an empty window gives `None`.
     pub(super) fn find(&mut self, goal: Goal) -> Option<Found> {
-        let (mut before, mut rest) = (self.before, &mut self.candidates[..]);
+        let mut before = self.before;
+        let mut rest = &mut self.candidates[..];
         while rest.len() >= SORTED_BELOW {
             let middle = rest.len() / 2;
             rest.select_nth_unstable_by_key(middle, |candidate| candidate.key);
