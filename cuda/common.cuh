@@ -79,7 +79,7 @@ INLINE u32 counter_get(Counter &counter) { return counter; }
 INLINE void raise_to(u32 *target, u32 value) { atomicMax(target, value); }
 
 INLINE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
-INLINE uint4 four_words(u32 x, u32 y, u32 z, u32 w) { return make_uint4(x, y, z, w); }
+INLINE uint4 make_u32x4(u32 x, u32 y, u32 z, u32 w) { return make_uint4(x, y, z, w); }
 INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 INLINE u32 bits_of_float(float value) { return __float_as_uint(value); }
 

@@ -60,7 +60,7 @@ INLINE u32 lesser(u32 a, u32 b) { return a < b ? a : b; }
 INLINE u32 warp_min(u32 value) { return ~warp_max(~value); }
 
 INLINE uint4 four_floats(float x, float y, float z, float w) {
-    return four_words(bits_of_float(x), bits_of_float(y), bits_of_float(z), bits_of_float(w));
+    return make_u32x4(bits_of_float(x), bits_of_float(y), bits_of_float(z), bits_of_float(w));
 }
 
 template <int N> INLINE Pack<N> read_floats(SHARED const uint4 *from) {

@@ -193,7 +193,7 @@ template <typename T, int N> INLINE void store_packed(GLOBAL char *buffer, Dense
         *(GLOBAL u64 *)to = u64(packed.words[1]) << 32 | packed.words[0];
     }
     UNROLL for (int i = 0; i < BYTES / 16; i++) {
-        ((GLOBAL uint4 *)to)[i] = four_words(packed.words[4 * i], packed.words[4 * i + 1], packed.words[4 * i + 2], packed.words[4 * i + 3]);
+        ((GLOBAL uint4 *)to)[i] = make_u32x4(packed.words[4 * i], packed.words[4 * i + 1], packed.words[4 * i + 2], packed.words[4 * i + 3]);
     }
 }
 

@@ -29,7 +29,7 @@ INLINE Row processed_row(UNIFORM NextTokensParams &p, u64 row) {
 // explicitly, so no compiler can round it differently.
 INLINE float edited(float logit, GLOBAL const TokenEdit &edit, GLOBAL const Penalties &penalties) {
     const float biased = logit + edit.bias;
-    const float repetition = (edit.count | edit.in_prompt) != 0 ? penalties.repetition : 1.0f;
+    const float repetition = (edit.count | edit.prompt_count) != 0 ? penalties.repetition : 1.0f;
     const float repeated = biased > 0.0f ? biased / repetition : biased * repetition;
     const float presence = edit.count != 0 ? penalties.presence : 0.0f;
     const float penalised = fused_multiply_add(-penalties.frequency, float(edit.count), repeated) - presence;

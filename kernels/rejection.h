@@ -26,7 +26,7 @@ INLINE Size block_sum(Thread self, Size own, SHARED Workspace &space) {
 }
 
 // Broadcasts the value of the one thread for which `own_is_answer` holds, or `NOBODY` if none does.
-INLINE u32 share(Thread self, bool own_is_answer, u32 own_value, SHARED Workspace &space) {
+INLINE u32 broadcast_answer(Thread self, bool own_is_answer, u32 own_value, SHARED Workspace &space) {
     return publish(self, own_is_answer, Answer{own_value, Size{0, 0}}, Size{0, 0}, space).value;
 }
 
@@ -36,7 +36,7 @@ INLINE u32 share(Thread self, bool own_is_answer, u32 own_value, SHARED Workspac
 INLINE u64 keep_odds_up_to(Thread self, Stretch own, GLOBAL const RowSelection &selection, u32 last,
                            SHARED Workspace &space) {
     const u32 own_order = holds(own, last) ? order_of(load_one<F32>(own.scratch, own.row, last)) : 0;
-    const u32 last_order = share(self, holds(own, last), own_order, space);
+    const u32 last_order = broadcast_answer(self, holds(own, last), own_order, space);
     const u64 last_rank = selection.method == METHOD_BY_INDEX ? LAST_RANK : rank_of(last_order, last);
     const Weigher weigher = make_weigher(selection);
     u64 mass = 0;
@@ -93,7 +93,7 @@ INLINE u32 draw_from_residual(Thread self, Stretch own, u64 own_mass, u64 goal, 
             mass += weight_of_odds(load_one<F32>(own.scratch, own.row, next));
         }
     }
-    return share(self, self.index == found.value, next - 1, space);
+    return broadcast_answer(self, self.index == found.value, next - 1, space);
 }
 
 // Tries the row's drafts in order, and replaces its entry of `tokens` by the first that is
@@ -126,7 +126,7 @@ INLINE void reject_drafts(Thread self, UNIFORM NextTokensParams &p, GLOBAL const
         const float scale = float(mass) / float(size.mass);
         const float odds = holds(own, trial.token) ? load_one<F32>(scratch, row, trial.token) : 0.0f;
         const float scaled = load_one<T>(probabilities, draft, trial.token) * scale;
-        token = share(self, weight_of_odds(odds) != 0 && trial.uniform * scaled <= odds, trial.token, space);
+        token = broadcast_answer(self, weight_of_odds(odds) != 0 && trial.uniform * scaled <= odds, trial.token, space);
         if (token == NOBODY) {
             own_mass = subtract_draft<T>(own, probabilities, draft, scale);
             mass = block_sum(self, Size{0, own_mass}, space).mass;

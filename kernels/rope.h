@@ -7,7 +7,7 @@
 
 // Rotates PACK pairs in place. If INTERLEAVED, `elements` holds the pairs side by side. Otherwise
 // its first pack holds their first members, and its second pack their second members.
-template <bool INTERLEAVED> INLINE void turn(LOCAL Pack<PACK> (&elements)[2], Pack<PACK> cosines, Pack<PACK> sines) {
+template <bool INTERLEAVED> INLINE void rotate_pairs(LOCAL Pack<PACK> (&elements)[2], Pack<PACK> cosines, Pack<PACK> sines) {
     UNROLL for (int i = 0; i < PACK; i++) {
         const int first = INTERLEAVED ? 2 * i : i;
         const int second = INTERLEAVED ? 2 * i + 1 : i + PACK;
@@ -63,9 +63,9 @@ INLINE void rotate_piece(UNIFORM Rotation &rotation, Angles angles, u64 piece, G
         elements[i] = load_pack<From, PACK>(x, part_of(x_row, i * to_half, len), first + i * to_pack, 0.0f);
     }
     if (interleaved) {
-        turn<true>(elements, cosines, sines);
+        rotate_pairs<true>(elements, cosines, sines);
     } else {
-        turn<false>(elements, cosines, sines);
+        rotate_pairs<false>(elements, cosines, sines);
     }
     UNROLL for (int i = 0; i < 2; i++) {
         store_packed(out, part_of(out_row, i * to_half, len), first + i * to_pack, rounded_twice(From(), To(), elements[i], scale));

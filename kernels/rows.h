@@ -53,7 +53,7 @@ INLINE DenseRow dense_row(UNIFORM DenseStrides &strides, u32 index) { return Den
 // Exchanges the warps' results: lane `i` of every warp gets the result of warp `i`, or `identity`
 // if the block has no such warp. No barrier follows the read, so each call needs its own
 // `partials`.
-INLINE float share_between_warps(Thread self, float result, float identity, SHARED float *partials) {
+INLINE float exchange_between_warps(Thread self, float result, float identity, SHARED float *partials) {
     if (self.lane == 0) {
         partials[self.warp] = result;
     }
@@ -63,11 +63,11 @@ INLINE float share_between_warps(Thread self, float result, float identity, SHAR
 
 INLINE float team_sum(Thread self, Team team, float value, SHARED float *partials) {
     const float sum = warp_sum(value);
-    return team.size == WARP ? sum : warp_sum(share_between_warps(self, sum, 0.0f, partials));
+    return team.size == WARP ? sum : warp_sum(exchange_between_warps(self, sum, 0.0f, partials));
 }
 
 // The maximum of `value` over the team. No thread's `value` may be NaN.
 INLINE float team_max(Thread self, Team team, float value, SHARED float *partials) {
     const float max = warp_max(value);
-    return team.size == WARP ? max : warp_max(share_between_warps(self, max, -INFINITE, partials));
+    return team.size == WARP ? max : warp_max(exchange_between_warps(self, max, -INFINITE, partials));
 }

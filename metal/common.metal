@@ -89,7 +89,7 @@ INLINE void raise_to(device u32 *target, u32 value) {
 }
 
 INLINE u32 lowest_bit(u32 bits) { return metal::ctz(bits); }
-INLINE uint4 four_words(u32 x, u32 y, u32 z, u32 w) { return uint4(x, y, z, w); }
+INLINE uint4 make_u32x4(u32 x, u32 y, u32 z, u32 w) { return uint4(x, y, z, w); }
 INLINE float float_from_bits(u32 bits) { return as_type<float>(bits); }
 INLINE u32 bits_of_float(float value) { return as_type<u32>(value); }
 INLINE float float_from_half(u16 bits) { return float(as_type<half>(bits)); }

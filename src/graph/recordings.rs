@@ -151,7 +151,7 @@ impl Recordings {
         let device = step.device().clone();
         // SAFETY: `upload` returns a whole U32 tensor that starts with the values. That buffer is
         // private: only a step of this cache overwrites it, and a cache has one step at a time.
-        unsafe { step.upload_table(tokens, |values| self.upload(values, &device)) }?;
+        unsafe { step.upload_step_table(tokens, |values| self.upload(values, &device)) }?;
         let Some(recording) = self.by_sequences.get_mut(&tokens.len()) else {
             // SAFETY: `capture` has the conditions of this method, and gets the same arguments.
             return unsafe { self.capture(pass, tokens, step, is_real) };

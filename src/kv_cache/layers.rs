@@ -85,7 +85,7 @@ impl Step<'_> {
         let pages = &self.cache.storage.layers[layer];
         let gpu = self.on_gpu()?;
         let uploaded =
-            step_table_of(&gpu).map(|table| (&table.words, table.layout.group(pages.group).places_at));
+            step_table_of(&gpu).map(|table| (&table.entries, table.layout.group(pages.group).places_at));
         let places = self.packing.places(pages.group);
         // SAFETY: the shapes, dtypes and device of the new rows were checked above. The reservation
         // gave each token a place of its own in these halves. The step table was made from this

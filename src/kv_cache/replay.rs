@@ -6,7 +6,7 @@ use super::Step;
 use super::workspace::Trace;
 use crate::backend;
 use crate::ops::attention::Arrivals;
-use crate::ops::step_table::{StepTable, TableLayout};
+use crate::ops::step_table::{StepTable, StepTableLayout};
 
 /// What a recorded pass did with its step on the host. A replay runs only the kernels, so it has to
 /// stand in for these effects.
@@ -61,22 +61,22 @@ impl Step<'_> {
     /// `upload` must return a whole U32 tensor on the step's device that starts with the values
     /// that it was given. Nothing may change those values for as long as the tensor is this step's
     /// step table.
-    pub(crate) unsafe fn upload_table(
+    pub(crate) unsafe fn upload_step_table(
         &mut self,
         ids: &[u32],
         upload: impl FnOnce(&[u32]) -> Result<Tensor>,
     ) -> Result<()> {
         let Some(target) = backend::target(self.device())? else { return Ok(()) };
-        let (mut layout, mut words) = TableLayout::new(&self.packing, &target)?;
+        let (mut layout, mut entries) = StepTableLayout::new(&self.packing, &target)?;
         layout.work.make_room_for_replays();
-        words[layout.ids_at as usize..][..self.packing.tokens()].copy_from_slice(ids);
+        entries[layout.ids_at as usize..][..self.packing.tokens()].copy_from_slice(ids);
         let mut workspace = self.cache.storage.workspace.enter()?;
         workspace.trace = Trace::default();
-        workspace.step_table = Some(StepTable { target, layout, words: upload(&words)? });
+        workspace.step_table = Some(StepTable { target, layout, entries: upload(&entries)? });
         Ok(())
     }
 
-    /// A copy of the IDs that [`Step::upload_table`] was given.
+    /// A copy of the IDs that [`Step::upload_step_table`] was given.
     pub(crate) fn uploaded_ids(&self) -> Result<Tensor> {
         self.copy_of(|layout| layout.ids_at, self.packing.tokens(), &[])
     }

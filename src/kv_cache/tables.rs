@@ -7,7 +7,7 @@ use super::layers::step_table_of;
 use super::{Step, StepSequence};
 use crate::error::Check;
 use crate::ops::packing::PackedSequence;
-use crate::ops::step_table::TableLayout;
+use crate::ops::step_table::StepTableLayout;
 
 /// The index tensors below are U32, on the cache's device. Each call makes a new tensor, which on a
 /// GPU costs a copy or an upload, so ask once per step and not in every layer. A
@@ -264,13 +264,13 @@ impl Step<'_> {
     /// a step table they come from `on_host`.
     pub(super) fn copy_of(
         &self,
-        start: fn(&TableLayout) -> u32,
+        start: fn(&StepTableLayout) -> u32,
         len: usize,
         on_host: &[u32],
     ) -> Result<Tensor> {
         match step_table_of(&self.on_gpu()?) {
             Some(table) => {
-                table.words.narrow(0, start(&table.layout) as usize, len)?.force_contiguous()
+                table.entries.narrow(0, start(&table.layout) as usize, len)?.force_contiguous()
             }
             None => {
                 let mut copy = Vec::new();

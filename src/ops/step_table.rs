@@ -39,7 +39,7 @@ impl TableWriter {
     /// Appends a part, and returns its offset in `u32`s. Parts start at multiples of 16 bytes.
     ///
     /// The offset is valid only if the finished step table has fewer than 2³¹ entries, which
-    /// `TableLayout::new` checks.
+    /// `StepTableLayout::new` checks.
     pub(super) fn push(&mut self, part: impl IntoIterator<Item = u32>) -> u32 {
         self.0.resize(self.0.len().next_multiple_of(4), 0);
         let start = self.0.len();
@@ -79,7 +79,7 @@ pub(crate) struct GroupLayout {
 
 /// The offsets of a step table's parts, in `u32`s. The tokens are always at offset 0.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct TableLayout {
+pub(crate) struct StepTableLayout {
     pub(crate) positions_at: u32,
     /// The offset of the token IDs. The IDs are left as zeros, unless a graph is to read them.
     pub(crate) ids_at: u32,
@@ -88,7 +88,7 @@ pub(crate) struct TableLayout {
     groups: Vec<GroupLayout>,
 }
 
-impl TableLayout {
+impl StepTableLayout {
     /// Lays a step out, and returns the layout with the contents of its step table.
     pub(crate) fn new(packing: &Packing, target: &Target) -> Result<(Self, Vec<u32>)> {
         // This estimate allows for the work lists, and for the vector's growth.
@@ -136,17 +136,17 @@ impl TableLayout {
 #[derive(Debug)]
 pub(crate) struct StepTable {
     pub(crate) target: Target,
-    pub(crate) layout: TableLayout,
+    pub(crate) layout: StepTableLayout,
     /// The contents, as a U32 tensor that begins at the start of its storage.
-    pub(crate) words: Tensor,
+    pub(crate) entries: Tensor,
 }
 
 impl StepTable {
     /// Builds and uploads the step table of `packing`, which must have at least one token.
     pub(crate) fn upload(packing: &Packing, target: Target, device: &Device) -> Result<Self> {
-        let (layout, entries) = TableLayout::new(packing, &target)?;
+        let (layout, entries) = StepTableLayout::new(packing, &target)?;
         let len = entries.len();
-        Ok(Self { target, layout, words: Tensor::from_vec(entries, len, device)? })
+        Ok(Self { target, layout, entries: Tensor::from_vec(entries, len, device)? })
     }
 }
 
@@ -154,9 +154,9 @@ impl StepTable {
 mod tests {
     use super::*;
 
-    fn layout(sequences: &[(usize, usize)], windows: &[usize], target: &Target) -> TableLayout {
+    fn layout(sequences: &[(usize, usize)], windows: &[usize], target: &Target) -> StepTableLayout {
         let packing = Packing::in_groups(sequences, windows);
-        let (mut layout, _) = TableLayout::new(&packing, target).unwrap();
+        let (mut layout, _) = StepTableLayout::new(&packing, target).unwrap();
         layout.work.make_room_for_replays();
         layout
     }
@@ -177,14 +177,14 @@ mod tests {
     #[test]
     fn each_held_page_is_found_from_its_origin() {
         let packing = Packing::in_groups(&[(1_000_040, 1), (5, 40)], &[4096, 7]);
-        let (layout, words) = TableLayout::new(&packing, &Target::SM_90).unwrap();
-        assert!(words.len() < 2000, "freed pages are not listed");
+        let (layout, entries) = StepTableLayout::new(&packing, &Target::SM_90).unwrap();
+        assert!(entries.len() < 2000, "freed pages are not listed");
         for (group, layout) in layout.groups.iter().enumerate() {
             for sequence in &packing.sequences {
-                let origin = words[layout.origins_at as usize + sequence.index].cast_signed();
+                let origin = entries[layout.origins_at as usize + sequence.index].cast_signed();
                 let held = packing.pages_of(group, sequence);
                 let start = held.first.checked_add_signed(origin as isize).unwrap();
-                assert_eq!(words[start..][..held.pages.len()], *held.pages);
+                assert_eq!(entries[start..][..held.pages.len()], *held.pages);
             }
         }
     }

@@ -42,7 +42,7 @@ impl Occurrence {
     /// Adds `change` to the count that this occurrence belongs to.
     fn count(self, edit: &mut TokenEdit, change: i32) {
         let count = match self {
-            Self::InPrompt(_) => &mut edit.in_prompt,
+            Self::InPrompt(_) => &mut edit.prompt_count,
             Self::InOutput(_) => &mut edit.count,
         };
         *count = count.saturating_add_signed(change);
@@ -55,7 +55,7 @@ fn blank(token: u32) -> TokenEdit {
 }
 
 fn has_effect(edit: &TokenEdit) -> bool {
-    edit.count > 0 || edit.in_prompt > 0 || edit.bias != 0.0
+    edit.count > 0 || edit.prompt_count > 0 || edit.bias != 0.0
 }
 
 impl History {
@@ -96,16 +96,16 @@ impl History {
             self.prompt_tail.drain(..self.prompt_tail.len().saturating_sub(window));
             // The new tokens may have pushed earlier ones out of the window, so the prompt's tokens
             // are all counted again.
-            self.edits.iter_mut().for_each(|edit| edit.in_prompt = 0);
+            self.edits.iter_mut().for_each(|edit| edit.prompt_count = 0);
             self.edits.retain(has_effect);
             seen = last(&self.prompt_tail, window.saturating_sub(self.output.len()));
         }
-        self.edits.extend(seen.iter().map(|&token| TokenEdit { in_prompt: 1, ..blank(token) }));
+        self.edits.extend(seen.iter().map(|&token| TokenEdit { prompt_count: 1, ..blank(token) }));
         // A stable sort leaves a token's existing edit first, and that is the one that stays.
         self.edits.sort_by_key(|edit| edit.token);
         self.edits.dedup_by(|later, kept| {
             let same = later.token == kept.token;
-            kept.in_prompt = kept.in_prompt.saturating_add(u32::from(same));
+            kept.prompt_count = kept.prompt_count.saturating_add(u32::from(same));
             same
         });
         self.edits.shrink_to_fit();

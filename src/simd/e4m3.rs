@@ -48,7 +48,7 @@ impl E4m3 {
     /// many elements at once as a vector of `f32` holds, and they are done once for all the tiles
     /// that read these bytes.
     #[inline(never)]
-    pub(crate) fn widen_run<S: Simd>(simd: S, from: &[Self], to: &mut [f16]) {
+    pub(crate) fn widen_slice<S: Simd>(simd: S, from: &[Self], to: &mut [f16]) {
         simd.vectorize(
             #[inline(always)]
             move || {
@@ -88,7 +88,7 @@ unsafe impl Float for E4m3 {
     }
 }
 
-/// Loads the first `count` lanes, and sets the others to zero. A hot loop uses [`E4m3::widen_run`]
+/// Loads the first `count` lanes, and sets the others to zero. A hot loop uses [`E4m3::widen_slice`]
 /// instead.
 ///
 /// # Safety

@@ -16,7 +16,7 @@ pub(crate) use memory::{
     Input, InputRows, NewOutput, Output, aligned_zeros, fits_in_memory, zeroed,
 };
 pub(crate) use scratch::{Kept, Scratch};
-pub(crate) use threads::{Claims, distribute, distribute_ranges, split, threads_for};
+pub(crate) use threads::{Claims, distribute, distribute_ranges, parallel_for, threads_for};
 pub(crate) use widen::Widen;
 
 use crate::layout::Rows;
@@ -65,7 +65,7 @@ pub(crate) use with_stored;
 pub(crate) trait RowKernel<T>: Sync {
     /// Stack space that a thread keeps from row to row.
     type Scratch;
-    /// The cost of one element, in the unit of [`split`]'s `work`: the bytes that a copy would move
+    /// The cost of one element, in the unit of [`parallel_for`]'s `work`: the bytes that a copy would move
     /// in the same time.
     const WORK_PER_ELEMENT: usize;
 
@@ -99,7 +99,7 @@ pub(crate) fn map_rows<T: Float + candle_core::WithDType, K: RowKernel<T>>(
     assert!(rows.len == out_rows.len && rows.count <= out_rows.count);
     let work = (rows.count * rows.len).saturating_mul(K::WORK_PER_ELEMENT);
     let set = InstructionSet::active();
-    split(rows.count, work, |range| {
+    parallel_for(rows.count, work, |range| {
         set.run(MapRows {
             kernel,
             out,

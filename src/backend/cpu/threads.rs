@@ -1,6 +1,6 @@
 //! Three ways to spread work over the pool's threads.
 //!
-//! - [`split`] gives each thread whole ranges of items.
+//! - [`parallel_for`] gives each thread whole ranges of items.
 //! - [`distribute`] hands out single items from one queue.
 //! - [`distribute_ranges`] gives each thread consecutive items, and balances them by work stealing.
 //!
@@ -18,12 +18,12 @@ use super::pool::POOL;
 /// A call with less work than this stays on the calling thread, because it would end before another
 /// thread could help. Work is counted in the bytes that a copy would move in the same time.
 const THREADED_WORK: usize = 96 << 10;
-/// [`split`] cuts a long call into about this many ranges for each thread.
+/// [`parallel_for`] cuts a long call into about this many ranges for each thread.
 const PIECES_PER_THREAD: usize = 8;
 
 /// Calls `task` on disjoint ranges that cover `0..items`, on several threads if `work` is large. It
 /// allocates nothing.
-pub(crate) fn split(items: usize, work: usize, task: impl Fn(Range<usize>) + Sync) {
+pub(crate) fn parallel_for(items: usize, work: usize, task: impl Fn(Range<usize>) + Sync) {
     let threads = threads_for(work).min(items).min(work / (THREADED_WORK / 2));
     if threads < 2 {
         return task(0..items);

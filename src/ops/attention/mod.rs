@@ -147,7 +147,7 @@ pub(crate) unsafe fn attend(
     if let Choice::Plain = choice {
         // SAFETY: the caller guarantees that `q` and the sinks fit the layer, and that the step
         // table lists only pages that the layer has.
-        return unsafe { backend::allocate(&operator, [q, layer, sinks, &table.words]) };
+        return unsafe { backend::allocate(&operator, [q, layer, sinks, &table.entries]) };
     }
     // Queries that tensor cores cannot read as they lie are copied. Falling back to the plain
     // kernel would make the result's bits depend on the view.
@@ -157,7 +157,7 @@ pub(crate) unsafe fn attend(
     };
     let earlier_arrivals = arrivals.clone();
     let counters = arrivals.for_rows(q.elem_count() / head_dim, q.device())?;
-    let inputs = [&aligned, layer, sinks, &table.words, q];
+    let inputs = [&aligned, layer, sinks, &table.entries, q];
     // SAFETY: the caller guarantees that the inputs and the step table fit the layer, and that no
     // other launch uses the counters meanwhile. The queries are now aligned, and no user can reach
     // the counters.

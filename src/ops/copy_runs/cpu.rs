@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use candle_core::Result;
 
-use crate::backend::cpu::{Input, Output, copy_elements, split, with_float, with_stored};
+use crate::backend::cpu::{Input, Output, copy_elements, parallel_for, with_float, with_stored};
 use crate::layout::{Heads, Place};
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::e4m3::E4m3;
@@ -35,12 +35,12 @@ pub(super) unsafe fn run(
     let size = cache.dtype().size_in_bytes();
     let work = tasks * tokens * head_dim * size;
     if cache.dtype() == new.dtype() {
-        split(tasks, work, |tasks| job.copy(tasks, size));
+        parallel_for(tasks, work, |tasks| job.copy(tasks, size));
         return Ok(());
     }
     let set = InstructionSet::active();
     with_float!(new.dtype(), F => with_stored!(cache.dtype(), T => {
-        split(tasks, work, |tasks| set.run(Convert::<F, T> { job: &job, tasks, scale, types: PhantomData }));
+        parallel_for(tasks, work, |tasks| set.run(Convert::<F, T> { job: &job, tasks, scale, types: PhantomData }));
         Ok(())
     }))
 }

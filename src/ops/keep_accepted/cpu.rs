@@ -2,7 +2,7 @@
 //! and head. A task makes its sequence's moves in order, on the rows of that half and head.
 
 use super::Moves;
-use crate::backend::cpu::{Output, copy_elements, split, swap_elements};
+use crate::backend::cpu::{Output, copy_elements, parallel_for, swap_elements};
 use crate::layout::Heads;
 
 /// The cost of moving a row, in addition to its bytes. Rows are short and far apart, so each move
@@ -21,7 +21,7 @@ pub(super) unsafe fn run(layer: &Output<'_>, moves: &Moves) {
 
     let size = layer.dtype().size_in_bytes();
     let work = (moves.all().len() * 2 * heads).saturating_mul(head_dim * size + WORK_PER_ROW);
-    split(moves.sequences() * 2 * heads, work, |tasks| {
+    parallel_for(moves.sequences() * 2 * heads, work, |tasks| {
         for task in tasks {
             // Tasks are numbered as `[sequence, half, head]`.
             let (sequence_half, head) = (task / heads, task % heads);

@@ -128,9 +128,9 @@ fn upload<T: Copy, S: Shared>(plan: &mut Plan, items: &[T], convert: fn(T) -> S)
 }
 
 fn edit_for_kernels(
-    TokenEdit { token, bias, count, in_prompt }: TokenEdit,
+    TokenEdit { token, bias, count, prompt_count }: TokenEdit,
 ) -> interface::TokenEdit {
-    interface::TokenEdit { token, bias, count, in_prompt }
+    interface::TokenEdit { token, bias, count, prompt_count }
 }
 
 fn change_for_kernels(EditChange { edit, visit }: EditChange) -> interface::EditChange {

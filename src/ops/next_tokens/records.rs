@@ -15,7 +15,7 @@ pub(crate) struct TokenEdit {
     /// How often the penalties see the token in the output.
     pub(crate) count: u32,
     /// How often the penalties see the token in the prompt.
-    pub(crate) in_prompt: u32,
+    pub(crate) prompt_count: u32,
 }
 
 /// The edit that a token has from one node on, in a depth-first walk of a request's drafts.

@@ -108,7 +108,7 @@ impl TokenEdit {
     #[inline(always)]
     pub(super) fn apply(&self, logit: f32, penalties: &Penalties) -> f32 {
         let biased = logit + self.bias;
-        let has_occurred = self.count | self.in_prompt != 0;
+        let has_occurred = self.count | self.prompt_count != 0;
         let repetition = if has_occurred { penalties.repetition } else { 1.0 };
         // The sign is unpredictable, so both results are computed.
         let (divided, multiplied) = (biased / repetition, biased * repetition);

@@ -110,11 +110,11 @@ impl Rope {
         }
         check.float("cos", cos.dtype())?;
         check.like("sin", sin, cos)?;
-        let [cos, sin] = [cos, sin].map(|table| {
+        let [cos, sin] = [("cos", cos), ("sin", sin)].map(|(name, table)| {
             backend::check_host_storage(table)?;
             // A broadcast view can stand for more elements than memory holds.
             if !table.is_contiguous() && !fits_in_memory::<f32>(table.elem_count()) {
-                return Err(check.wrong_shape("cos", table, "tables that fit in memory"));
+                return Err(check.wrong_shape(name, table, "tables that fit in memory"));
             }
             table.to_dtype(DType::F32)?.contiguous()
         });
@@ -204,11 +204,11 @@ impl Rope {
             // SAFETY: `check` has shown that `x` fits the RoPE tables, and that they have a row for
             // every position.
             None => unsafe { backend::allocate(&operator, [x, &self.cos, &self.sin]) },
-            Some(StepTable { words, .. }) => {
-                check.same_device(name, x, words)?;
+            Some(StepTable { entries, .. }) => {
+                check.same_device(name, x, entries)?;
                 // SAFETY: `check` has shown that `x` and `positions` fit the RoPE tables, and the
                 // caller guarantees that the step table holds those same positions.
-                unsafe { backend::allocate(&operator, [x, &self.cos, &self.sin, words]) }
+                unsafe { backend::allocate(&operator, [x, &self.cos, &self.sin, entries]) }
             }
         }
     }

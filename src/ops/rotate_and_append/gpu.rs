@@ -97,12 +97,12 @@ mod tests {
     use crate::backend::gpu::testing::{assert_launches, view};
     use crate::ops::packing::Packing;
     use crate::ops::paged_layer::Scales;
-    use crate::ops::step_table::TableLayout;
+    use crate::ops::step_table::StepTableLayout;
 
     #[test]
     fn a_fused_projection_in_the_caches_dtype_is_dense() -> Result<()> {
         let packing = Packing::of_sequences(&[(4, 3)]);
-        let (layout, _) = TableLayout::new(&packing, &Target::METAL)?;
+        let (layout, _) = StepTableLayout::new(&packing, &Target::METAL)?;
         let operator =
             RotateAndAppend { interleaved: false, layout: &layout, group: 0, scales: Scales::ONE };
         for (dtype, start, pairs, name) in [

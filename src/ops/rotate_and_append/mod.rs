@@ -8,7 +8,7 @@ use candle_core::{Error, Result, Tensor};
 use super::apart::apart_from;
 use super::paged_layer::{PagedLayer, Scales};
 use super::rope::Rope;
-use super::step_table::{StepTable, TableLayout};
+use super::step_table::{StepTable, StepTableLayout};
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, Operator};
@@ -47,7 +47,7 @@ pub(crate) unsafe fn rotate_and_append(
         backend::allocate_and_write(
             &operator,
             &[&layer.tensor],
-            &[&q, &k, &v, &cos, &sin, &table.words],
+            &[&q, &k, &v, &cos, &sin, &table.entries],
         )
     }
 }
@@ -56,7 +56,7 @@ pub(crate) unsafe fn rotate_and_append(
 /// queries, keys and values, the two RoPE tables, and the step table.
 struct RotateAndAppend<'a> {
     interleaved: bool,
-    layout: &'a TableLayout,
+    layout: &'a StepTableLayout,
     /// The index of the layer's group, which selects the places in the step table.
     group: usize,
     scales: Scales,

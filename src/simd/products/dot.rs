@@ -5,7 +5,7 @@
 //! each accumulator at the end.
 
 use super::tiles::{self, for_each_tile, multiply_add};
-use super::{Ahead, LINE_BYTES, Matrix, Multiplier, fits};
+use super::{Prefetch, LINE_BYTES, Matrix, Multiplier, fits};
 use crate::simd::{Float, Simd};
 
 /// The number of streams that [`dot_streams`] reads side by side. A core reads this many distant
@@ -25,7 +25,7 @@ pub(crate) fn dot_products<M: Multiplier<T>, T: Float>(
     a: Matrix<'_, f32>,
     b: Matrix<'_, T>,
     (out, out_stride): (&mut [f32], usize),
-    ahead: Ahead,
+    ahead: Prefetch,
 ) {
     let iterations =
         tiles::count::<M::Simd>(a.rows, b.rows.next_multiple_of(4)) * (b.columns / M::WIDTH);
@@ -49,8 +49,8 @@ fn row_of_tiles<M: Multiplier<T>, T: Float, const R: usize, const W: usize>(
     a: Matrix<'_, f32>,
     b: Matrix<'_, T>,
     (out, out_stride): (&mut [f32], usize),
-    mut ahead: Ahead,
-) -> Ahead {
+    mut ahead: Prefetch,
+) -> Prefetch {
     assert!(fits(out.len(), [R, b.rows], out_stride));
     let mut first = 0;
     while first < b.rows {

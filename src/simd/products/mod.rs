@@ -71,12 +71,12 @@ fn fits(len: usize, [rows, columns]: [usize; 2], stride: usize) -> bool {
 /// spread evenly over the iterations of the innermost loop, because a burst would fill the queue of
 /// cache misses and stall the arithmetic.
 #[derive(Clone, Copy)]
-pub(crate) struct Ahead {
+pub(crate) struct Prefetch {
     address: *const u8,
     bytes: usize,
 }
 
-impl Ahead {
+impl Prefetch {
     #[inline(always)]
     pub(crate) fn new<T>(values: &[T]) -> Self {
         Self { address: values.as_ptr().cast(), bytes: size_of_val(values) }

@@ -4,7 +4,7 @@
 //! `values` times a broadcast weight, and stores them again. No sum crosses lanes.
 
 use super::tiles::{self, for_each_tile, multiply_add};
-use super::{Ahead, Matrix, fits};
+use super::{Prefetch, Matrix, fits};
 use crate::simd::{Float, Simd};
 
 /// Adds row `j` of `values` times `weights[i][j]` to row `i` of `sums`, for each `j` in order.
@@ -16,7 +16,7 @@ pub(crate) fn add_weighted_rows<S: Simd, T: Float>(
     weights: Matrix<'_, f32>,
     values: Matrix<'_, T>,
     (sums, sums_stride): (&mut [f32], usize),
-    ahead: Ahead,
+    ahead: Prefetch,
 ) {
     let iterations = tiles::count::<S>(weights.rows, values.columns / S::LANES) * values.rows;
     let mut ahead = ahead.per_iteration(iterations, values);
@@ -46,7 +46,7 @@ struct WeightedTiles<'a, T> {
     values: Matrix<'a, T>,
     sums: &'a mut [f32],
     sums_stride: usize,
-    ahead: Ahead,
+    ahead: Prefetch,
 }
 
 impl<T: Float> WeightedTiles<'_, T> {

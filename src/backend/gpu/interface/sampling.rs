@@ -83,7 +83,7 @@ super::interface! {
         /// How often the penalties see the token in the output.
         count: u32,
         /// How often the penalties see the token in the prompt.
-        in_prompt: u32,
+        prompt_count: u32,
     }
 
     /// An edit that replaces a token's earlier one, from the node numbered `visit` on in a

@@ -14,7 +14,7 @@ use super::softmax::{Sums, TILE_KEYS, cap, ranges_of_ones};
 use super::{Attention, Block, Job, ROWS_PER_BLOCK};
 use crate::backend::cpu::with_stored;
 use crate::layout::{HeldPages, Place};
-use crate::simd::products::{Ahead, Matrix, add_weighted_rows, dot_products};
+use crate::simd::products::{Prefetch, Matrix, add_weighted_rows, dot_products};
 use crate::simd::{Float, Simd};
 
 /// The most keys in a run. All rows of a block pass over one run before the next, while its keys
@@ -122,7 +122,7 @@ impl Keys<'_> {
         keys.for_each_run(slots, |run, keys| {
             let keys = T::matrix(simd, keys, [run.len(), job.head_dim], self.widened);
             let scores = (&mut self.scores[run.start - tile_start..], TILE_KEYS);
-            dot_products(simd, queries, keys, scores, Ahead::new(values.run(run).0));
+            dot_products(simd, queries, keys, scores, Prefetch::new(values.run(run).0));
         });
         if let Some(factor) = job.cap_factor {
             cap(simd, self.scores, factor);
@@ -151,7 +151,7 @@ impl Keys<'_> {
                         TILE_KEYS,
                     );
                     let (next, _) = keys.run(run.start + TILE_KEYS..block.slots.end);
-                    add_weighted_rows(simd, weights, values, sums.values(), Ahead::new(next));
+                    add_weighted_rows(simd, weights, values, sums.values(), Prefetch::new(next));
                 });
             }
             first_row = rows.end;

@@ -55,7 +55,7 @@ impl Operands for E4m3 {
         room: &'a mut [f16],
     ) -> Matrix<'a, f16> {
         let room = &mut room[..run.len()];
-        Self::widen_run(simd, run, room);
+        Self::widen_slice(simd, run, room);
         Matrix::new(room, dims, dims[1])
     }
 }

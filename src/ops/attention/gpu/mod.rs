@@ -13,7 +13,7 @@ use crate::backend::gpu::interface::Finish;
 use crate::backend::gpu::{Plan, Target, View};
 use crate::ops::packing::Packing;
 use crate::ops::paged_layer::Scales;
-use crate::ops::step_table::{GroupLayout, TableLayout, TableWriter};
+use crate::ops::step_table::{GroupLayout, StepTableLayout, TableWriter};
 
 /// A sequence with more new tokens than this counts as a prefill. This limit has not been tuned.
 const MAX_DECODE_TOKENS: usize = 8;
@@ -85,7 +85,7 @@ impl Work {
 pub(super) struct Call<'a> {
     pub(super) scoring: &'a Scoring,
     pub(super) scales: Scales,
-    pub(super) layout: &'a TableLayout,
+    pub(super) layout: &'a StepTableLayout,
     /// The offsets at which the step table describes the pages of the layer's group.
     pub(super) pages: GroupLayout,
     pub(super) out: View<'a>,
@@ -156,7 +156,7 @@ mod tests {
         let Problem { page_size, head_dim, .. } = problem;
         let kv_heads = 8;
         let packing = Packing::of_sequences(sequences);
-        let (layout, _) = TableLayout::new(&packing, &target).unwrap();
+        let (layout, _) = StepTableLayout::new(&packing, &target).unwrap();
         let queries = Layout::contiguous((packing.tokens(), 4 * kv_heads, head_dim));
         let layer = Layout::contiguous((1 << 14, 2, kv_heads, page_size, head_dim));
         let call = Call {

@@ -14,7 +14,7 @@ use candle_core::{Result, WithDType};
 use super::{Job, MAX_INPUTS_PER_PASS, add, padded};
 use crate::backend::cpu::{Claims, Scratch, with_float};
 use crate::simd::dispatch::Kernel;
-use crate::simd::products::{Ahead, Matrix, add_weighted_rows};
+use crate::simd::products::{Prefetch, Matrix, add_weighted_rows};
 use crate::simd::{Float, MAX_LANES, Simd};
 
 /// The maximum number of input rows that pass over the weights together.
@@ -136,7 +136,7 @@ impl Product<'_> {
                 column_stride.saturating_mul(S::LANES),
             );
             let inputs = Matrix::new(&self.inputs[start..], [self.rows.len(), columns], count);
-            add_weighted_rows(simd, inputs, weights, (sums, self.stride), Ahead::new::<W>(&[]));
+            add_weighted_rows(simd, inputs, weights, (sums, self.stride), Prefetch::new::<W>(&[]));
         }
         if count < self.pass.len().div_ceil(S::LANES) {
             // This lane lies in the zero padding of a dot product's last vector. Adding that zero

@@ -13,7 +13,7 @@ use candle_core::{Result, WithDType};
 use self::logprobs::RawTiles;
 use self::processing::Processed;
 use super::{NAN_IN_ROW, NextTokens, Node, Request};
-use crate::backend::cpu::{Input, Kept, NewOutput, split, with_float};
+use crate::backend::cpu::{Input, Kept, NewOutput, parallel_for, with_float};
 use crate::layout::Rows;
 use crate::ops::random_sample::NO_TOKEN;
 use crate::ops::random_sample::cpu::passes::Logits;
@@ -68,7 +68,7 @@ fn walk_trees<T: Float + WithDType>(
     unsafe { result.base().cast::<u32>().write_bytes(0, call.result_len) };
     let set = InstructionSet::active();
     let requests = call.requests.len();
-    split(requests, requests * Rows::new(logits.layout()).len * WORK_PER_LOGIT, |range| {
+    parallel_for(requests, requests * Rows::new(logits.layout()).len * WORK_PER_LOGIT, |range| {
         let mut scratch = Kept::<Scratch>::take();
         for index in range {
             let request = &call.requests[index];

@@ -16,13 +16,13 @@ use self::weights::Weigher;
 use self::window::Goal;
 use super::selection::{LOWEST_LEVEL, Method};
 use super::{NO_TOKEN, Rule, Selection};
-use crate::backend::cpu::{Input, Kept, NewOutput, split, with_float};
+use crate::backend::cpu::{Input, Kept, NewOutput, parallel_for, with_float};
 use crate::layout::Rows;
 use crate::simd::dispatch::{InstructionSet, Kernel};
 use crate::simd::row::{Row, RowMut};
 use crate::simd::{Float, Simd};
 
-/// The cost of one logit for [`split`], which counts the bytes that a copy would move in that time.
+/// The cost of one logit for [`parallel_for`], which counts the bytes that a copy would move in that time.
 pub(crate) const WORK_PER_LOGIT: usize = 4;
 
 /// Buffers that a thread keeps between calls, so that sampling allocates nothing once it is warm.
@@ -58,7 +58,7 @@ fn sample_rows<T: Float + WithDType>(
     tokens.expect::<u32>()?;
     assert_eq!(tokens.layout().contiguous_offsets(), Some((0, rows.count)));
     let set = InstructionSet::active();
-    split(rows.count, rows.count * rows.len * WORK_PER_LOGIT, |range| {
+    parallel_for(rows.count, rows.count * rows.len * WORK_PER_LOGIT, |range| {
         let mut scratch = Kept::<Scratch>::take();
         for index in range {
             // SAFETY: the only output is a new tensor, so it cannot overlap the logits.
