@@ -9,14 +9,14 @@ mod widen;
 
 use std::ops::Range;
 
-use candle_core::{DType, Error, Result};
+use candle_core::Result;
 
 pub(crate) use copy::{copy_elements, swap_elements};
 pub(crate) use memory::{
     Input, InputRows, NewOutput, Output, aligned_zeros, fits_in_memory, zeroed,
 };
-pub(crate) use scratch::Scratch;
-pub(crate) use threads::{Claims, share_out, share_runs, split, threads_for};
+pub(crate) use scratch::{Kept, Scratch};
+pub(crate) use threads::{Claims, distribute, distribute_ranges, parallel_for, threads_for};
 pub(crate) use widen::Widen;
 
 use crate::layout::Rows;
@@ -40,13 +40,14 @@ macro_rules! with_float {
                 type $name = half::bf16;
                 $body
             }
-            other => Err($crate::backend::cpu::unexpected_dtype(other)),
+            other => Err($crate::backend::unexpected_dtype(other)),
         }
     };
 }
 pub(crate) use with_float;
 
-/// [`with_float`] for the dtypes of a cache, whose element types are [`memory::Stored`].
+/// Like [`with_float`], for the dtypes of a cache, which include FP8. The element types implement
+/// [`memory::Stored`].
 macro_rules! with_stored {
     ($dtype:expr, $name:ident => $body:expr) => {
         match $dtype {
@@ -60,22 +61,20 @@ macro_rules! with_stored {
 }
 pub(crate) use with_stored;
 
-/// Operators check dtypes first, so only a storage that contradicts its tensor gets here.
-#[cold]
-pub(crate) fn unexpected_dtype(dtype: DType) -> Error {
-    Error::Msg(format!("candle-decode: a storage holds {dtype:?}, expected its tensor's dtype"))
-}
-
 /// Turns one row of an input into one row of an output, which may be the same memory.
 pub(crate) trait RowKernel<T>: Sync {
     /// Stack space that a thread keeps from row to row.
     type Scratch;
-    /// In the unit of [`split`]'s work.
+    /// The cost of one element, in the unit of [`parallel_for`]'s `work`: the bytes that a copy would move
+    /// in the same time.
     const WORK_PER_ELEMENT: usize;
 
     fn scratch() -> Self::Scratch;
 
-    /// Must be `#[inline(always)]`.
+    /// Computes row `index` of the output from the same row of the input.
+    ///
+    /// Implementations must be `#[inline(always)]`, so that they are compiled with the target
+    /// features of `simd`.
     fn row<S: Simd>(
         &self,
         simd: S,
@@ -86,7 +85,8 @@ pub(crate) trait RowKernel<T>: Sync {
     );
 }
 
-/// Runs `kernel` on every row of `x`, and the row of `out` with the same index and length.
+/// Runs `kernel` on every row of `x`, writing the row of `out` that has the same index and length.
+/// A large call is divided among the threads by rows.
 pub(crate) fn map_rows<T: Float + candle_core::WithDType, K: RowKernel<T>>(
     kernel: &K,
     out: &Output<'_>,
@@ -94,11 +94,12 @@ pub(crate) fn map_rows<T: Float + candle_core::WithDType, K: RowKernel<T>>(
 ) -> Result<()> {
     x.expect::<T>()?;
     out.expect::<T>()?;
-    let (rows, out_rows) = (Rows::new(x.layout()), Rows::new(out.layout()));
+    let rows = Rows::new(x.layout());
+    let out_rows = Rows::new(out.layout());
     assert!(rows.len == out_rows.len && rows.count <= out_rows.count);
     let work = (rows.count * rows.len).saturating_mul(K::WORK_PER_ELEMENT);
     let set = InstructionSet::active();
-    split(rows.count, work, |range| {
+    parallel_for(rows.count, work, |range| {
         set.run(MapRows {
             kernel,
             out,
@@ -112,6 +113,7 @@ pub(crate) fn map_rows<T: Float + candle_core::WithDType, K: RowKernel<T>>(
     Ok(())
 }
 
+/// One task of [`map_rows`], in which one thread processes the rows in `range`.
 struct MapRows<'a, T, K> {
     kernel: &'a K,
     out: &'a Output<'a>,
@@ -123,7 +125,8 @@ struct MapRows<'a, T, K> {
 }
 
 impl<T: Float, K: RowKernel<T>> MapRows<'_, T, K> {
-    /// `DENSE` makes both strides the constant 1.
+    /// Runs the kernel on each row of the range. `DENSE` says that the elements of both tensors'
+    /// rows are contiguous, which makes their strides the constant 1.
     #[inline(always)]
     fn rows<S: Simd, const DENSE: bool>(self, simd: S) {
         let (x_rows, out_rows) = (*self.x_rows, *self.out_rows);
