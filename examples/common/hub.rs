@@ -177,8 +177,13 @@ impl Hub {
 
 fn agent() -> Agent {
     // ring builds in a fraction of the time of rustls's default provider.
+    #[allow(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, which docs/examples.md says"
+    )]
+    let provider = rustls::crypto::ring::default_provider();
     let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .unversioned_rustls_crypto_provider(Arc::new(provider))
         .root_certs(RootCerts::PlatformVerifier);
     let config = Agent::config_builder()
         .tls_config(tls.build())

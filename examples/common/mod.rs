@@ -16,6 +16,7 @@ pub mod hub;
 mod layer;
 pub mod lookup;
 pub mod options;
+mod python;
 pub mod settings;
 mod shards;
 pub mod stops;

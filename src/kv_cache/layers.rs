@@ -30,7 +30,8 @@ impl Step<'_> {
         };
         let mut workspace = storage.workspace.enter()?;
         if workspace.step_table.is_none() {
-            workspace.step_table = Some(StepTable::upload(&self.packing, target, storage.device())?);
+            workspace.step_table =
+                Some(StepTable::upload(&self.packing, target, storage.device())?);
         }
         Ok(Some(workspace))
     }
@@ -84,8 +85,8 @@ impl Step<'_> {
         self.check_keys_and_values(check, layer, new)?;
         let pages = &self.cache.storage.layers[layer];
         let gpu = self.on_gpu()?;
-        let uploaded =
-            step_table_of(&gpu).map(|table| (&table.entries, table.layout.group(pages.group).places_at));
+        let uploaded = step_table_of(&gpu)
+            .map(|table| (&table.entries, table.layout.group(pages.group).places_at));
         let places = self.packing.places(pages.group);
         // SAFETY: the shapes, dtypes and device of the new rows were checked above. The reservation
         // gave each token a place of its own in these halves. The step table was made from this
@@ -156,7 +157,8 @@ impl Step<'_> {
         self.check_appended(check, layer)?;
         let mut gpu = self.on_gpu()?;
         let workspace = gpu.as_deref_mut();
-        let uploaded = workspace.and_then(|own| Some((own.step_table.as_ref()?, &mut own.arrivals)));
+        let uploaded =
+            workspace.and_then(|own| Some((own.step_table.as_ref()?, &mut own.arrivals)));
         let pages = &self.cache.storage.layers[layer];
         // SAFETY: `q` has passed `Scoring::check` for this layer, and the packing lists this
         // cache's pages. The step table was made from that packing. The workspace is held, so no

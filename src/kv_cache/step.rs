@@ -64,8 +64,9 @@ impl<'a> Step<'a> {
             let expected = format_args!("at least the {} drafts of its tree", tree.len());
             check.value(new >= tree.len(), format_args!("new_tokens[{index}].1"), new, expected)?;
         }
-        let demand =
-            cache.sequences.demand_of_step(check, new_tokens.clone().map(|(id, new, _)| (id, new)))?;
+        let demand = cache
+            .sequences
+            .demand_of_step(check, new_tokens.clone().map(|(id, new, _)| (id, new)))?;
         let tokens: usize = new_tokens.clone().map(|(_, new, _)| new).sum();
         check.value(
             u32::try_from(tokens).is_ok(),

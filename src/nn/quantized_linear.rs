@@ -63,10 +63,7 @@ enum Part {
     /// multiply and was dequantized.
     Float(Linear),
     /// A quantized weight for candle's GPU kernels.
-    OnGpu {
-        weight: Arc<QTensor>,
-        bias: Option<Tensor>,
-    },
+    OnGpu { weight: Arc<QTensor>, bias: Option<Tensor> },
 }
 
 impl QuantizedLinear {

@@ -115,7 +115,8 @@ impl StepTableLayout {
         // The page tables come last, because their sizes depend on the sequences' lengths.
         for (group, layout) in groups.iter().enumerate() {
             for sequence in &packing.sequences {
-                let origin = writer.push_pages(packing.pages_of(group, sequence), packing.page_size);
+                let origin =
+                    writer.push_pages(packing.pages_of(group, sequence), packing.page_size);
                 writer.0[layout.origins_at as usize + sequence.index] = origin;
             }
         }

@@ -9,7 +9,7 @@ use super::queues::{Queues, Running};
 use crate::kv_cache::{KvCache, SequenceId};
 
 /// What admitted answers will take of the next batch and of the cache.
-struct Claims {
+struct Occupancy {
     /// The number of answers, including followers and those that wait for a prefix.
     answers: usize,
     /// The known tokens that the running answers have yet to feed.
@@ -27,18 +27,18 @@ impl Queues {
     /// and a step looks at no more waiting answers than may run.
     pub(super) fn admit(&mut self, cache: &mut KvCache) -> Result<()> {
         let unfed = self.running.iter().map(Running::unfed).sum();
-        let mut claims =
-            Claims { answers: self.running_answers(), unfed, spare_parts: cache.free_parts() };
-        if !self.waiting.after(None).is_some_and(|oldest| self.may_fit(oldest, &claims)) {
+        let mut occupancy =
+            Occupancy { answers: self.running_answers(), unfed, spare_parts: cache.free_parts() };
+        if !self.waiting.after(None).is_some_and(|oldest| self.may_fit(oldest, &occupancy)) {
             return Ok(());
         }
         for Running { answer, sequence, .. } in &self.running {
-            claims.spare_parts =
-                claims.spare_parts.saturating_sub(self.growth(cache, answer, *sequence)?);
+            occupancy.spare_parts =
+                occupancy.spare_parts.saturating_sub(self.growth(cache, answer, *sequence)?);
         }
         let mut previous = None;
         while let Some(answer) =
-            self.waiting.after(previous).filter(|next| self.may_fit(next, &claims))
+            self.waiting.after(previous).filter(|next| self.may_fit(next, &occupancy))
         {
             let id = answer.id;
             let free_parts = cache.free_parts();
@@ -49,16 +49,16 @@ impl Queues {
             let awaits_prefix =
                 self.is_being_computed(answer, cache.length(sequence)?, cache.page_size());
             // An answer that is alone always fits, in steps that are small enough.
-            if parts > claims.spare_parts && !self.running.is_empty() {
+            if parts > occupancy.spare_parts && !self.running.is_empty() {
                 self.blocked = (!awaits_prefix).then_some((id, parts));
                 return self.prefixes.remove(cache, sequence);
             }
-            claims.answers += answer.count();
-            claims.spare_parts = claims.spare_parts.saturating_sub(parts);
+            occupancy.answers += answer.count();
+            occupancy.spare_parts = occupancy.spare_parts.saturating_sub(parts);
             if awaits_prefix {
                 self.prefixes.remove(cache, sequence)?;
             } else if let Some(answer) = self.waiting.remove(id) {
-                claims.unfed += self.start(cache, answer, sequence)?;
+                occupancy.unfed += self.start(cache, answer, sequence)?;
             }
             previous = Some(id);
         }
@@ -68,11 +68,12 @@ impl Queues {
     /// Whether the limits allow the answer to run, and a lookup of its prefix is worth making. A
     /// lookup takes time in proportion to the prompt, so an answer that found no room is not tried
     /// again until the parts that it needed are spare, or nothing else runs.
-    fn may_fit(&self, answer: &Answer, claims: &Claims) -> bool {
-        let lacks_room =
-            self.blocked.is_some_and(|(id, parts)| id == answer.id && parts > claims.spare_parts);
-        claims.unfed < self.limits.step_tokens
-            && claims.answers + answer.count() <= self.limits.running
+    fn may_fit(&self, answer: &Answer, occupancy: &Occupancy) -> bool {
+        let lacks_room = self
+            .blocked
+            .is_some_and(|(id, parts)| id == answer.id && parts > occupancy.spare_parts);
+        occupancy.unfed < self.limits.step_tokens
+            && occupancy.answers + answer.count() <= self.limits.running
             && (!lacks_room || self.running.is_empty())
     }
 

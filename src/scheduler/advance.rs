@@ -26,7 +26,10 @@ impl Queues {
         portions: &[Portion<'_>],
         verdicts: Vec<Result<Verdict>>,
     ) -> Result<Vec<Output>> {
-        self.running.iter_mut().zip(portions).for_each(|(running, portion)| running.fed += portion.known);
+        self.running
+            .iter_mut()
+            .zip(portions)
+            .for_each(|(running, portion)| running.fed += portion.known);
         let mut outputs = Vec::with_capacity(verdicts.len());
         let mut verified = Vec::new();
         // Each answer that has ended, as its indices among the running answers and in `outputs`.

@@ -145,14 +145,16 @@ impl<'a> Batch<'a> {
         // Rebinding shortens the portions' lifetime, so that they can borrow the masks.
         let mut portions: Vec<Portion<'_>> = portions;
         for (id, masks) in masks {
-            if let Some(proposal) = queues.position(id).and_then(|at| portions[at].proposal.as_mut())
+            if let Some(proposal) =
+                queues.position(id).and_then(|at| portions[at].proposal.as_mut())
             {
                 *proposal = proposal.masks(masks);
             }
         }
         let mut requests = Vec::with_capacity(portions.len());
         for (running, portion) in queues.running.iter_mut().zip(&portions) {
-            requests.extend(portion.proposal.map(|proposal| (&mut running.answer.sampler, proposal)));
+            requests
+                .extend(portion.proposal.map(|proposal| (&mut running.answer.sampler, proposal)));
         }
         let verdicts = sampler::verify_as(check, requests, &drawn_rows)?;
         let cache = step.commit_and_release()?;

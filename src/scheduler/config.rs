@@ -74,7 +74,8 @@ impl SchedulerConfig {
     /// Checks the configuration and that the cache is empty, and lowers the limits to what the
     /// cache can hold.
     pub(super) fn limits(&self, check: Check, cache: &KvCache) -> Result<Limits> {
-        let default_step_tokens = if cache.device().is_cpu() { CPU_STEP_TOKENS } else { GPU_STEP_TOKENS };
+        let default_step_tokens =
+            if cache.device().is_cpu() { CPU_STEP_TOKENS } else { GPU_STEP_TOKENS };
         let step_tokens = self.step_tokens.unwrap_or(default_step_tokens);
         let is_in_range = (1..=MAX_VOCABULARY).contains(&self.vocabulary);
         let expected = format_args!("1 to {MAX_VOCABULARY} tokens");

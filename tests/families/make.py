@@ -104,6 +104,7 @@ TEMPLATES = [
     "{% for m in messages[::-1] %}{{ m.content.split(' ')[-1].upper() }}{% break %}{% endfor %}",
     "{% set n = namespace(x=0) %}{% for m in messages %}{% set n.x = n.x + 1 %}{% endfor %}{{ n.x }}",
     "{{ messages | selectattr('role', 'equalto', 'user') | map(attribute='content') | list }}",
+    "{{ messages }} {{ [none, 'a\\n\\\\b'] | string }}",
     "{{ messages[0].content | truncate(12) }} {{ strftime_now is defined }} {{ '%s!' | format(1) }}",
 ]
 

@@ -92,7 +92,7 @@ fn a_file_from_llama_cpp_gives_the_ids_and_logprobs_of_the_original_libraries() 
     assert_eq!(chat.end_tokens, [2]);
 
     let device = &Device::Cpu;
-    let logprobs = |model: Llama| -> Result<Tensor> {
+    let logprobs = |model: Decoder| -> Result<Tensor> {
         let mut cache = model.new_cache(Capacity::tokens(128))?;
         let sequence = cache.add_sequence()?;
         let logits = model.feed(&mut cache, sequence, &expected.ids[0])?.squeeze(0)?;

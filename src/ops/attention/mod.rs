@@ -71,7 +71,8 @@ impl Scoring {
         check.value(head_dim <= MAX_HEAD_DIM, "head_dim", head_dim, expected)?;
         let is_valid_head_count =
             |heads: usize| (1..=MAX_HEADS).contains(&heads) && heads.is_multiple_of(kv_heads);
-        if !matches!(*q.dims(), [t, heads, d] if (t, d) == (tokens, head_dim) && is_valid_head_count(heads)) {
+        if !matches!(*q.dims(), [t, heads, d] if (t, d) == (tokens, head_dim) && is_valid_head_count(heads))
+        {
             let expected = format_args!(
                 "[{tokens}, heads, {head_dim}], with heads a multiple of {kv_heads} up to {MAX_HEADS}"
             );

@@ -69,10 +69,11 @@ impl Job<'_> {
     fn for_each_stretch(&self, tasks: Range<usize>, mut visit: impl FnMut(usize, usize, usize)) {
         let [_, heads, tokens, head_dim] = self.from.dims;
         let has_adjacent_tokens = |view: &Heads| view.strides[2] == head_dim * view.strides[3];
-        let (stretches, len) = match has_adjacent_tokens(&self.from) && has_adjacent_tokens(&self.to) {
-            true => (1, tokens * head_dim),
-            false => (tokens, head_dim),
-        };
+        let (stretches, len) =
+            match has_adjacent_tokens(&self.from) && has_adjacent_tokens(&self.to) {
+                true => (1, tokens * head_dim),
+                false => (tokens, head_dim),
+            };
         let (mut run, mut head) = (tasks.start / heads, tasks.start % heads);
         for _ in tasks {
             let from = self.from.offset(Place { page: run, slot: 0 }, head);

@@ -54,7 +54,8 @@ pub(super) fn plan(plan: &mut Plan, views: &[View<'_>], moves: &Moves) -> Result
         Form::LayerByLayer => 0,
     };
     let layers: Vec<_> = views.iter().map(|layer| describe(layer, offset_of(layer))).collect();
-    let max_units_per_slot = layers.iter().map(|layer| 2 * layer.heads * layer.units).fold(0, u64::max);
+    let max_units_per_slot =
+        layers.iter().map(|layer| 2 * layer.heads * layer.units).fold(0, u64::max);
 
     plan.upload(layers);
     let params = KeepAcceptedParams {

@@ -10,7 +10,7 @@
 use half::f16;
 
 use super::activations::Block;
-use super::format::{FORMATS, FormatKernel, CODE_LINE_BYTES, Scale, SubScales, TILE_OUTPUTS};
+use super::format::{CODE_LINE_BYTES, FORMATS, FormatKernel, Scale, SubScales, TILE_OUTPUTS};
 use crate::simd::integers::{BLOCK, Floats, IntegerDot, QUADS};
 use crate::simd::{Float, Simd};
 

@@ -5,7 +5,7 @@ use candle_core::Result;
 use half::f16;
 
 use super::format::{
-    FORMATS, Format, FormatId, FormatKernel, CODE_LINE_BYTES, Scale, SubScales, TILE_OUTPUTS,
+    CODE_LINE_BYTES, FORMATS, Format, FormatId, FormatKernel, Scale, SubScales, TILE_OUTPUTS,
 };
 use super::ggml::SuperBlock;
 use crate::backend::cpu::{distribute, zeroed};

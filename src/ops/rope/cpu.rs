@@ -22,7 +22,8 @@ pub(super) fn run(rotate: &Rotate<'_>, out: &NewOutput<'_>, inputs: &[Input<'_>]
         |input: usize| unsafe { &inputs[input].storage()[inputs[input].layout().start_offset()..] };
     let x = &inputs[0];
     let pairs = inputs[1].layout().dims()[1];
-    let kernel = RotateRows { rotate, heads: x.layout().dims()[1], pairs, tables: [table(1), table(2)] };
+    let kernel =
+        RotateRows { rotate, heads: x.layout().dims()[1], pairs, tables: [table(1), table(2)] };
     with_float!(x.dtype(), T => map_rows::<T, _>(&kernel, out, x))
 }
 
@@ -68,8 +69,12 @@ impl<T: Float> RowKernel<T> for RotateRows<'_> {
                 pairs,
                 #[inline(always)]
                 |span| {
-                    let [first, second] =
-                        rotate_pairs(simd, [low.load(simd, span), high.load(simd, span)], angles, span);
+                    let [first, second] = rotate_pairs(
+                        simd,
+                        [low.load(simd, span), high.load(simd, span)],
+                        angles,
+                        span,
+                    );
                     low_out.store(simd, span, first);
                     high_out.store(simd, span, second);
                 },

@@ -5,7 +5,7 @@
 //! each accumulator at the end.
 
 use super::tiles::{self, for_each_tile, multiply_add};
-use super::{Prefetch, LINE_BYTES, Matrix, Multiplier, fits};
+use super::{LINE_BYTES, Matrix, Multiplier, Prefetch, fits};
 use crate::simd::{Float, Simd};
 
 /// The number of streams that [`dot_streams`] reads side by side. A core reads this many distant

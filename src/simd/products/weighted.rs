@@ -4,7 +4,7 @@
 //! `values` times a broadcast weight, and stores them again. No sum crosses lanes.
 
 use super::tiles::{self, for_each_tile, multiply_add};
-use super::{Prefetch, Matrix, fits};
+use super::{Matrix, Prefetch, fits};
 use crate::simd::{Float, Simd};
 
 /// Adds row `j` of `values` times `weights[i][j]` to row `i` of `sums`, for each `j` in order.

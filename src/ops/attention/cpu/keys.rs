@@ -14,7 +14,7 @@ use super::softmax::{Sums, TILE_KEYS, cap, ranges_of_ones};
 use super::{Attention, Block, Job, ROWS_PER_BLOCK};
 use crate::backend::cpu::with_stored;
 use crate::layout::{HeldPages, Place};
-use crate::simd::products::{Prefetch, Matrix, add_weighted_rows, dot_products};
+use crate::simd::products::{Matrix, Prefetch, add_weighted_rows, dot_products};
 use crate::simd::{Float, Simd};
 
 /// The most keys in a run. All rows of a block pass over one run before the next, while its keys
@@ -143,16 +143,26 @@ impl Keys<'_> {
             let mut sums = sums.rows(rows.clone());
             sums.weigh(simd, scores, same_masks[0]);
             for visible in ranges_of_ones(same_masks[0]) {
-                values.for_each_run(tile_start + visible.start..tile_start + visible.end, |run, values| {
-                    let values = T::matrix(simd, values, [run.len(), job.head_dim], self.widened);
-                    let weights = Matrix::new(
-                        &scores[run.start - tile_start..],
-                        [rows.len(), run.len()],
-                        TILE_KEYS,
-                    );
-                    let (next, _) = keys.run(run.start + TILE_KEYS..block.slots.end);
-                    add_weighted_rows(simd, weights, values, sums.values(), Prefetch::new(next));
-                });
+                values.for_each_run(
+                    tile_start + visible.start..tile_start + visible.end,
+                    |run, values| {
+                        let values =
+                            T::matrix(simd, values, [run.len(), job.head_dim], self.widened);
+                        let weights = Matrix::new(
+                            &scores[run.start - tile_start..],
+                            [rows.len(), run.len()],
+                            TILE_KEYS,
+                        );
+                        let (next, _) = keys.run(run.start + TILE_KEYS..block.slots.end);
+                        add_weighted_rows(
+                            simd,
+                            weights,
+                            values,
+                            sums.values(),
+                            Prefetch::new(next),
+                        );
+                    },
+                );
             }
             first_row = rows.end;
         }

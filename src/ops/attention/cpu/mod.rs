@@ -212,8 +212,10 @@ impl<'a> Job<'a> {
 
     /// The index of each of a block's rows, among those of the queries and of the output.
     fn row_indices(&self, block: &Block<'_>) -> impl Iterator<Item = usize> {
-        let firsts =
-            block.tokens.clone().map(|token| token * self.heads + block.kv_head * self.heads_per_kv_head);
+        let firsts = block
+            .tokens
+            .clone()
+            .map(|token| token * self.heads + block.kv_head * self.heads_per_kv_head);
         firsts.flat_map(|first| first..first + self.heads_per_kv_head)
     }
 
@@ -256,8 +258,10 @@ impl<'a> Job<'a> {
         // The length counts floats, each of which holds two f16 elements.
         let widened_len =
             if self.layer.dtype() == DType::F8E4M3 { KEYS_PER_RUN / 2 * self.head_dim } else { 0 };
-        let mut scratch =
-            Scratch::new("attention", widened_len + self.rows(block) * (TILE_KEYS + self.head_dim))?;
+        let mut scratch = Scratch::new(
+            "attention",
+            widened_len + self.rows(block) * (TILE_KEYS + self.head_dim),
+        )?;
         let (widened, scratch) = scratch.split_at_mut(widened_len);
         let widened = bytemuck::cast_slice_mut(widened);
         let (scores, queries) = scratch.split_at_mut(self.rows(block) * TILE_KEYS);

@@ -58,7 +58,11 @@ pub(crate) struct Work {
 
 impl Work {
     /// Appends the work lists for `packing` to the step table.
-    pub(in crate::ops) fn push(writer: &mut TableWriter, packing: &Packing, target: &Target) -> Self {
+    pub(in crate::ops) fn push(
+        writer: &mut TableWriter,
+        packing: &Packing,
+        target: &Target,
+    ) -> Self {
         let plain = plain::Work::push(writer, packing);
         let tensor_cores = match target.runs_sm80() {
             true => tensor_cores::Work::push(writer, packing),

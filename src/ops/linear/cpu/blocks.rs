@@ -10,7 +10,7 @@ use candle_core::{Result, WithDType};
 use super::{Job, MAX_INPUTS_PER_PASS, Widen, add, has_contiguous_rows, padded, size_factor};
 use crate::backend::cpu::{Claims, Scratch, with_float};
 use crate::simd::dispatch::{InstructionSet, Kernel};
-use crate::simd::products::{Prefetch, Matrix, Multiplier, dot_products};
+use crate::simd::products::{Matrix, Multiplier, Prefetch, dot_products};
 use crate::simd::{Float, MAX_LANES, Simd};
 
 /// For a panel with more rows than this, copying a block to f32 once is cheaper than widening it in
@@ -72,7 +72,8 @@ impl<'a> Blocks<'a> {
             let count = outputs.min(job.outputs - first);
             let (weights, stride) = job.weights_from::<W>(first);
             let (later, _) = job.weights_from::<W>(first + count);
-            let next_block = Prefetch::new(&later[..later.len().min(count * stride.min(job.inputs))]);
+            let next_block =
+                Prefetch::new(&later[..later.len().min(count * stride.min(job.inputs))]);
             for (index, pass) in passes.clone().enumerate() {
                 let panel = job.panel(&pass);
                 let dims = [count, pass.len()];

@@ -14,7 +14,7 @@ use candle_core::{Result, WithDType};
 use super::{Job, MAX_INPUTS_PER_PASS, add, padded};
 use crate::backend::cpu::{Claims, Scratch, with_float};
 use crate::simd::dispatch::Kernel;
-use crate::simd::products::{Prefetch, Matrix, add_weighted_rows};
+use crate::simd::products::{Matrix, Prefetch, add_weighted_rows};
 use crate::simd::{Float, MAX_LANES, Simd};
 
 /// The maximum number of input rows that pass over the weights together.

@@ -78,11 +78,10 @@ fn walk_trees<T: Float + WithDType>(
             // SAFETY: both ranges lie in the result, which was zeroed above. `starts` keeps them
             // apart from each other and from those of other requests, and this thread alone has
             // this request.
-            let [tokens, reports] = [(start.row, nodes), (start.report, nodes * report_len)].map(
-                |(at, len)| unsafe {
+            let [tokens, reports] =
+                [(start.row, nodes), (start.report, nodes * report_len)].map(|(at, len)| unsafe {
                     std::slice::from_raw_parts_mut(result.base().cast::<u32>().add(at), len)
-                },
-            );
+                });
             let mut next = Some(0);
             while let Some(at) = next {
                 // SAFETY: the only output is a new tensor, so it cannot overlap the logits.
