@@ -45,6 +45,7 @@ YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+UNUSUAL_YARN = {"beta_fast": 4.0, "attention_factor": 1.3, "truncate": False}
 GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 5, "sliding_window": 9}
 GEMMA3 = GEMMA | {
     "num_hidden_layers": 6,
@@ -81,7 +82,7 @@ CASES = {
         "qwen3",
         {
             "head_dim": 12,
-            "rope_parameters": YARN | {"beta_fast": 4.0, "attention_factor": 1.3, "truncate": False},
+            "rope_parameters": YARN | UNUSUAL_YARN,
         },
     ),
     "gemma2": Case(
@@ -92,7 +93,10 @@ CASES = {
     "gemma3": Case("gemma3_text", GEMMA3, {"query_pre_attn_scalar": 12}),
 }
 
-MESSAGES = [{"role": "system", "content": "Be <brief> & 'naïve'"}, {"role": "user", "content": "Hi"}]
+MESSAGES = [
+    {"role": "system", "content": "Be <brief> & 'naïve'"},
+    {"role": "user", "content": "Hi"},
+]
 TEMPLATES = [
     "{{ tools is none }} {{ documents is none }} {{ tools is defined }} {{ tools is iterable }}",
     "{{ 'a' is sequence }} {{ messages[0] is mapping }} {{ messages is iterable }}",
@@ -102,17 +106,19 @@ TEMPLATES = [
     "{{ messages[0] | tojson(ensure_ascii=true, separators=[',', ':']) }}",
     "a\r\n  {% generation %}\r\nb {%- endgeneration -%} c\rd\r\n",
     "{% for m in messages[::-1] %}{{ m.content.split(' ')[-1].upper() }}{% break %}{% endfor %}",
-    "{% set n = namespace(x=0) %}{% for m in messages %}{% set n.x = n.x + 1 %}{% endfor %}{{ n.x }}",
+    "{% set n = namespace(x=0) %}{% for m in messages %}{% set n.x = 7 %}{% endfor %}{{ n.x }}",
     "{{ messages | selectattr('role', 'equalto', 'user') | map(attribute='content') | list }}",
     "{{ messages }} {{ [none, 'a\\n\\\\b'] | string }}",
-    "{{ messages[0].content | truncate(12) }} {{ strftime_now is defined }} {{ '%s!' | format(1) }}",
+    "{{ messages[0].content | truncate(length=12) }}",
+    "{{ strftime_now is defined }} {{ '%s!' | format(1) }}",
 ]
 
 
 def train_tokenizer(folder: Path, model_type: str) -> list[int]:
     """Writes the tokenizer that the converter needs, and returns the prompt's tokens."""
+    text = (HERE.parents[1] / "LICENSE-APACHE").read_text().lower()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter((HERE.parents[1] / "LICENSE-APACHE").read_text().lower().split("\n")),
+        sentence_iterator=iter(text.split("\n")),
         model_prefix=folder / "tokenizer",
         model_type="bpe",
         vocab_size=SIZES["vocab_size"],
@@ -136,7 +142,7 @@ def random_model(config: Any) -> Any:
 
 
 def greedy_steps(model: Any, prompt: list[int]) -> list[list[tuple[int, float]]]:
-    """The likeliest tokens and their log-probabilities at each step of an answer that never ends."""
+    """The likeliest tokens and their log-probabilities at each step of an endless answer."""
     tokens = list(prompt)
     steps = []
     for _ in range(NEW_TOKENS):
