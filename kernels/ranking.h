@@ -1,5 +1,7 @@
 // Weighted selection: one block finds where a row's ranking reaches a given count or mass of
-// tokens, without sorting the row. weights.h defines ranks.
+// tokens, without sorting the row. weights.h defines the terms: a logit's *order* is an integer that
+// rises with it, a *rank* sorts tokens from best to worst, a *level* is a scaled logit less the
+// row's maximum, and a *weight* is 2 to the level, as an integer.
 //
 //   1. The block surveys a range of ranks. It skips each tile whose best token ranks after the
 //      range, and puts the other tiles' tokens into a histogram.
@@ -16,6 +18,8 @@
 
 // This stands for no thread or no token. As a count, it is a goal that is never reached.
 #define NOBODY 0xffffffffu
+// The bits of a rank that hold its token.
+#define TOKEN_MASK 0xffffffu
 
 // The size of a set of tokens: their number, and the sum of their weights.
 struct Size {
@@ -103,10 +107,12 @@ struct Logits {
     Weigher weigher;
 };
 
-// Chooses the end of the first range to survey. Each thread takes the maximum of its own tiles, and
-// the result is the last rank that ties with the `wanted`-th best of those maxima, so at least
-// `wanted` tokens rank that high. A `wanted` of 0 asks for the median. If there are too few maxima,
-// or the row has at most one token per thread, the range is the whole ranking.
+// Chooses the end of the ranking's *head*, the first range to survey.
+//
+// Each thread takes the maximum of its own tiles. The result is the last rank that ties with the
+// `wanted`-th best of those maxima, so at least `wanted` tokens rank that high. A goal of mass does
+// not say how many tokens it needs, so a `wanted` of 0 guesses the median. If there are too few
+// maxima, or the row has at most one token per thread, the head is the whole ranking.
 INLINE u64 end_of_head(Thread self, Logits logits, u32 wanted, SHARED Workspace &space) {
     const u32 groups = logits.tile_count < self.count ? logits.tile_count : self.count;
     wanted = wanted == 0 ? (groups + 1) / 2 : wanted;
@@ -117,6 +123,7 @@ INLINE u64 end_of_head(Thread self, Logits logits, u32 wanted, SHARED Workspace 
     for (u32 tile = self.index; tile < logits.tile_count; tile += self.count) {
         order = logits.tiles[tile].max_order > order ? logits.tiles[tile].max_order : order;
     }
+    // The thread's index takes the place of a token, to break ties between equal maxima.
     const u64 own = rank_of(order, self.index);
     space.ranks[self.index] = own;
     block_barrier();
@@ -125,7 +132,7 @@ INLINE u64 end_of_head(Thread self, Logits logits, u32 wanted, SHARED Workspace 
         place += space.ranks[other] <= own ? 1 : 0;
     }
     const Size none = {0, 0};
-    return rank_of(publish(self, place == wanted, Answer{order, none}, none, space).value, 0xffffffu);
+    return rank_of(publish(self, place == wanted, Answer{order, none}, none, space).value, TOKEN_MASK);
 }
 
 // The ranks from `first` to `last`, inclusive.
@@ -214,7 +221,7 @@ INLINE Window rank_gathered(Thread self, Size before, Size end, SHARED Workspace
             const Size size = {1, space.weights[other]};
             window.own_before = space.ranks[other] < own ? plus(window.own_before, size) : window.own_before;
         }
-        window.own_token = u32(own) & 0xffffffu;
+        window.own_token = u32(own) & TOKEN_MASK;
         window.own_through = plus(window.own_before, Size{1, space.weights[self.index]});
     }
     return window;
@@ -231,11 +238,14 @@ INLINE Window find_window(Thread self, Logits logits, u64 head_end, Size goal, S
         const bool fits = survey<T>(self, logits, range, space) <= self.count;
         const u64 mass = u64(counter_get(space.bin_highs[self.index])) << 32 | counter_get(space.bin_lows[self.index]);
         const Size own = {counter_get(space.bin_counts[self.index]), mass};
+        // If a bin reaches the goal, `bin.size` is the prefix before that bin. If none does, it is the
+        // prefix through the whole range, which is what a range that fits needs for its window.
         const Answer bin = locate(self, before, own, fits ? unreachable : goal, space);
         if (fits && reaches(bin.size, goal)) {
             return rank_gathered(self, before, bin.size, space);
         }
         before = bin.size;
+        // The search goes on inside the bin that was found, or else in the rest of the ranking.
         if (bin.value != NOBODY) {
             const u64 first = range.first + (u64(bin.value) << range.shift);
             const u64 last = first + (u64(1) << range.shift) - 1;

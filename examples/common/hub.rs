@@ -7,10 +7,10 @@
 //! ```
 
 use std::cell::Cell;
-use std::fs;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -85,7 +85,8 @@ impl Hub {
             let response = response.context("the Hub has no config.json under that name")?;
             hub.commit = header(&response, "x-repo-commit").unwrap_or_default().to_owned();
             ensure!(is_commit(&hub.commit), "the Hub names {:?} as its commit", hub.commit);
-            write_whole(&reference, hub.commit.as_bytes())?;
+            write_small(&reference, &hub.commit)
+                .with_context(|| format!("cannot store {}", reference.display()))?;
         }
         Ok(hub)
     }
@@ -130,7 +131,7 @@ impl Hub {
     fn download(&self, name: &str, path: &Path) -> Result<bool> {
         let Some(response) = self.request("GET", &self.commit, name)? else {
             // The marker only spares later runs a request, so a read-only cache can do without it.
-            _ = write_whole(&self.path(".no_exist", name), std::io::empty());
+            _ = write_small(&self.path(".no_exist", name), "");
             return Ok(false);
         };
         let body = response.into_body();
@@ -140,7 +141,8 @@ impl Hub {
             )?)
             .with_message(name.to_owned())
             .with_finish(ProgressFinish::AndClear);
-        write_whole(path, bar.wrap_read(body.into_reader()))?;
+        write_whole(path, bar.wrap_read(body.into_reader()))
+            .with_context(|| format!("cannot download to {}", path.display()))?;
         Ok(true)
     }
 
@@ -202,17 +204,28 @@ fn is_commit(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
+fn make_folder_of(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+fn write_small(path: &Path, text: &str) -> io::Result<()> {
+    make_folder_of(path)?;
+    fs::write(path, text)
+}
+
 /// The file gets its name only once it is whole, so an interrupted download is never taken for it.
-fn write_whole(path: &Path, mut contents: impl std::io::Read) -> Result<()> {
-    let mut write = || -> Result<()> {
-        let folder = path.parent().context("it has no folder")?;
-        fs::create_dir_all(folder)?;
-        // A file that is made this way has the usual permissions, which a shared cache needs.
-        let mut file =
-            tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
-        std::io::copy(&mut contents, &mut file)?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().with_context(|| format!("cannot store {}", path.display()))
+/// The next attempt overwrites what was left.
+fn write_whole(path: &Path, mut contents: impl io::Read) -> io::Result<()> {
+    make_folder_of(path)?;
+    let incomplete = path.with_added_extension("incomplete");
+    let mut file =
+        fs::File::options().create(true).write(true).truncate(false).open(&incomplete)?;
+    // Another program may be fetching the same file, and has finished or failed once the lock is free.
+    file.lock()?;
+    if path.is_file() {
+        return Ok(());
+    }
+    file.set_len(0)?;
+    io::copy(&mut contents, &mut file)?;
+    fs::rename(incomplete, path)
 }

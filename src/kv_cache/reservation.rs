@@ -3,6 +3,9 @@
 //! A step keeps the cache borrowed, so nothing else can take those pages before it is committed,
 //! and a step that is dropped has nothing to undo. There are three stages: `demand` counts the
 //! pages, `reserve` chooses them, and `redeem` hands them to the sequences.
+//!
+//! One effect outlasts a dropped step: a free page that a prefix cache had saved is lost to that
+//! cache once `reserve` chooses it, since the step may already have written it.
 
 use std::collections::TryReserveError;
 use std::ops::Range;
@@ -13,7 +16,8 @@ use crate::error::Check;
 use crate::ops::keep_accepted::Moves;
 
 /// The maximum length of a sequence in a cache with windows. Kernels reach a windowed layer's pages
-/// through a signed 32-bit origin, which falls as pages are freed.
+/// through a signed 32-bit origin: the offset of the page table less the number of freed pages. With
+/// pages of one token, that number is nearly the sequence's length.
 pub(super) const MAX_WINDOWED_LENGTH: usize = 1 << 31;
 
 /// A sequence, and the indices of the pages that it is about to write in every group. The indices
@@ -125,6 +129,8 @@ impl Sequences {
         let page_size = self.geometry.page_size;
         let length = sequence.length.saturating_add(new);
         let end = length.div_ceil(page_size);
+        // A dense cache has one page for each sequence. Naming the sequence in an error says that
+        // it has outgrown its own limit, so that no amount of free pages would help.
         if self.geometry.dense && end > 1 {
             return Err(self.full(end - 1, Some(id)));
         }

@@ -45,7 +45,7 @@ YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-UNUSUAL_YARN = {"beta_fast": 4.0, "attention_factor": 1.3, "truncate": False}
+UNUSUAL_YARN = {"beta_fast": 4.0, "truncate": False}
 GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 5, "sliding_window": 9}
 GEMMA3 = GEMMA | {
     "num_hidden_layers": 6,
@@ -82,8 +82,9 @@ CASES = {
         "qwen3",
         {
             "head_dim": 12,
-            "rope_parameters": YARN | UNUSUAL_YARN,
+            "rope_parameters": YARN | UNUSUAL_YARN | {"attention_factor": 1.3},
         },
+        {"rope_parameters": YARN | UNUSUAL_YARN},
     ),
     "gemma2": Case(
         "gemma2",
@@ -179,6 +180,8 @@ def make_gemma3_with_vision(folder: Path) -> dict[str, Any]:
     vision = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "image_size": 4, "patch_size": 2}
     text = SIZES | GEMMA | {"layer_types": ["full_attention", "sliding_attention"]}
+    # Gemma 3 accepts this setting, and does not use it.
+    text["attn_logit_softcapping"] = 1.0
     model = random_model(transformers.Gemma3Config(text_config=text, vision_config=vision))
     model.save_pretrained(folder)
     keep(folder, "gemma3-vision")

@@ -48,7 +48,8 @@ INLINE void copy_queries(const TensorAttentionParams &p, const Operands &operand
 }
 
 // The slots that a block walks. Every one of its rows sees the slots from `unmasked_begin` to
-// `unmasked_end`, so those need no mask.
+// `unmasked_end`, so those need no mask. That second range is not clipped to the first, and it is
+// empty if its end comes before its beginning.
 struct KeyRange {
     u32 begin, end;
     u32 unmasked_begin, unmasked_end;
@@ -123,8 +124,10 @@ INLINE void finish_piece(const TensorAttentionParams &p, const Operands &operand
     // Passing the sums through shared memory merges the results of the warps that divided the keys,
     // and lets every thread store 16 bytes at once.
     float *warp_partials = (float *)shared;
-    wait_for_copies<0>(); // The zeros past the last tile have arrived.
-    __syncthreads();      // All warps are done with the queries and the ring.
+    // The main loop ran ahead and filled the stages past the last tile with zeros. Those copies must
+    // land before the ring's memory is used again.
+    wait_for_copies<0>();
+    __syncthreads(); // All warps are done with the queries and the ring.
     write_warp_partials(warp_partials + (key_warp * S::ROWS + warp_row + lane / 4) * S::PARTIAL_PITCH, sums);
     __syncthreads(); // The warps' partial results are written.
     for (u32 i = threadIdx.x; i < piece.rows * STRIPS; i += S::THREADS) {
@@ -158,7 +161,9 @@ template <typename S>
 INLINE void attend_piece(const TensorAttentionParams &p, const Operands &operands, const WorkItem &item, const Piece &piece) {
     const u32 first_slot = item.first_slot + piece.first_row / p.group;
     const u32 last_slot = item.first_slot + (piece.first_row + piece.rows - 1) / p.group;
-    // A draft's position lies between `first_draft` and its slot, so these bounds need no further load.
+    // A window is counted from a token's position. That equals its slot, except for a draft in a
+    // tree, whose position lies between `first_draft` and its slot. These bounds cover both cases
+    // without loading any position.
     const u32 lowest_slot = window_start(min(first_slot, item.first_draft), p.window);
     const u32 first_split = lowest_slot / item.split_keys;
     const u32 last_split = last_slot / item.split_keys;
@@ -206,6 +211,7 @@ template <typename S> INLINE void attend(const TensorAttentionParams &p, const O
     const u32 pieces_per_item = p.kv_heads * p.row_blocks;
     NO_UNROLL for (u32 index = blockIdx.x; index < p.item_room * pieces_per_item; index += gridDim.x) {
         const WorkItem item = items[index / pieces_per_item];
+        // The list has room for `item_room` items, and its unused entries all come last.
         if (item.tokens == 0) {
             return;
         }

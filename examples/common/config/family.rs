@@ -39,6 +39,8 @@ pub struct Family {
     pub adds_one_to_norms: bool,
     /// Embeddings are multiplied by the square root of their width.
     pub scales_embeddings: bool,
+    /// Attention obeys `attn_logit_softcapping`.
+    pub caps_scores: bool,
     /// Windowed layers have RoPE settings of their own.
     pub has_local_rope: bool,
     /// llama.cpp's converter reorders the rows of queries and keys, so that RoPE turns neighbours.
@@ -58,6 +60,7 @@ pub const LLAMA: Family = Family {
     has_output_norms: false,
     adds_one_to_norms: false,
     scales_embeddings: false,
+    caps_scores: false,
     has_local_rope: false,
     gguf_interleaves_rope: true,
     defaults: || {
@@ -118,6 +121,7 @@ const GEMMA2: Family = Family {
     has_output_norms: true,
     adds_one_to_norms: true,
     scales_embeddings: true,
+    caps_scores: true,
     gguf_interleaves_rope: false,
     defaults: || {
         json!({
@@ -136,11 +140,12 @@ const GEMMA3: Family = Family {
     architecture: "Gemma3ForCausalLM",
     gguf_name: "gemma3",
     has_qk_norm: true,
+    caps_scores: false,
     has_local_rope: true,
     defaults: || {
         let own = json!({
             "vocab_size": 262_208, "max_position_embeddings": 131_072, "sliding_window_pattern": 6,
-            "rope_theta": 1_000_000, "attn_logit_softcapping": null, "final_logit_softcapping": null,
+            "rope_theta": 1_000_000, "final_logit_softcapping": null,
         });
         with_defaults(own, (GEMMA2.defaults)())
     },

@@ -128,7 +128,7 @@ impl Config {
             rope,
             local_rope,
             score_scale: scalar.map(|scalar| scalar.sqrt().recip()),
-            score_cap: fields.attn_logit_softcapping,
+            score_cap: fields.attn_logit_softcapping.filter(|_| family.caps_scores),
             logit_cap: fields.final_logit_softcapping,
             end_tokens,
         })

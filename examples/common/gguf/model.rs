@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::super::config::Config;
 use super::super::config::family::{Family, Windows};
+use super::super::console::warn;
 use super::{FromValue, Gguf};
 
 /// Llama 3's RoPE scaling, as the divisor of each frequency.
@@ -170,11 +171,18 @@ impl Gguf {
             "max_position_embeddings": self.size("context_length")?,
             "rms_norm_eps": rms_norm_eps,
             "tie_word_embeddings": !self.tensors.contains_key(HEAD),
-            "rope_theta": self.positive("rope.freq_base")?,
-            "rope_local_base_freq": self.positive("rope.freq_base_swa")?,
             "rope_scaling": self.rope_scaling()?,
             "query_pre_attn_scalar": query_scalar,
         });
+        // The second key of each pair is Ollama's. Without either, the family's default holds.
+        for (field, keys) in [
+            ("rope_theta", ["rope.freq_base", "rope.global.freq_base"]),
+            ("rope_local_base_freq", ["rope.freq_base_swa", "rope.local.freq_base"]),
+        ] {
+            if let Some(theta) = self.positive(keys[0])?.or(self.positive(keys[1])?) {
+                json[field] = theta.into();
+            }
+        }
         for key in ["attn_logit_softcapping", "final_logit_softcapping"] {
             if let Some(cap) = self.setting::<f32>(key)? {
                 json[key] = Some(cap).filter(|&cap| cap != 0.0).into();
@@ -226,10 +234,15 @@ impl Gguf {
         if kind == "none" {
             return Ok(Value::Null);
         }
+        // The converter writes either of two settings under this key, of which transformers uses only one.
+        if let Some(factor) = self.setting::<f32>("rope.scaling.yarn_attn_factor")? {
+            warn(format_args!(
+                "yarn_attn_factor {factor} is ambiguous, and is ignored as in llama.cpp"
+            ));
+        }
         let mut scaling = json!({
             "rope_type": kind,
             "original_max_position_embeddings": self.setting::<usize>("rope.scaling.original_context_length")?,
-            "attention_factor": self.positive("rope.scaling.yarn_attn_factor")?,
             "beta_fast": self.positive("rope.scaling.yarn_beta_fast")?,
             "beta_slow": self.positive("rope.scaling.yarn_beta_slow")?,
             "truncate": self.setting::<bool>("rope.scaling.yarn_truncate")?,

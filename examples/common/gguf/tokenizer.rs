@@ -32,6 +32,13 @@ const END_TOKENS: [&str; 7] = [
     "<end_of_turn>",
 ];
 
+/// How Mistral's newer tokenizers cut text. A word ends where lower case turns to upper case.
+const TEKKEN_WORDS: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+
 const SUPPLY_ONE: &str = "give its tokenizer.json with --tokenizer FILE";
 
 /// What sets one family of tokenizers apart. The steps are as `tokenizer.json` writes them.
@@ -95,7 +102,14 @@ impl Gguf {
             _ => bail!("tokenizer {name:?} is not implemented: {SUPPLY_ONE}"),
         };
         let tokens: Vec<&str> = self.per_token("tokenizer.ggml.tokens", vocabulary)?;
-        let kinds: Vec<usize> = self.per_token("tokenizer.ggml.token_type", vocabulary)?;
+        let mut kinds: Vec<usize> = self.per_token("tokenizer.ggml.token_type", vocabulary)?;
+        // Some exports mark the tokens around a turn as ordinary ones, which would be cut into pieces.
+        for (token, kind) in tokens.iter().zip(&mut kinds) {
+            if *kind == kind::NORMAL && (END_TOKENS.contains(token) || *token == "<start_of_turn>")
+            {
+                *kind = kind::CONTROL;
+            }
+        }
         // Of equal tokens, the first stays.
         let used = (0..vocabulary).rev().filter(|&id| kinds[id] != kind::UNUSED);
         let ids = used.map(|id| (tokens[id].to_owned(), id as u32)).collect();
@@ -218,17 +232,19 @@ impl Gguf {
                 "use_regex": cuts_as_gpt2,
             })
         };
-        let words = |most_digits: usize| {
-            let pattern = format!(
-                r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{{1,{most_digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-            );
-            json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
+        let cut_by = |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+        let words = |max_digits: usize| {
+            cut_by(&format!(
+                r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{{1,{max_digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+            ))
         };
         let name = self.metadata.find("tokenizer.ggml.pre")?.unwrap_or("default");
         let is_llama_3 = matches!(name, "llama-bpe" | "llama3" | "llama-v3");
+        let is_tiktoken = is_llama_3 || name == "tekken";
         let (normalizer, steps) = match name {
             _ if is_llama_3 => (Value::Null, [words(3), bytes(false)]),
-            "qwen2" => (json!({"type": "NFC"}), [words(1), bytes(false)]),
+            "tekken" => (Value::Null, [cut_by(TEKKEN_WORDS), bytes(false)]),
+            "qwen2" | "deepseek-r1-qwen" => (json!({"type": "NFC"}), [words(1), bytes(false)]),
             "smollm" => {
                 (Value::Null, [json!({"type": "Digits", "individual_digits": true}), bytes(true)])
             }
@@ -245,13 +261,13 @@ impl Gguf {
             })?;
             merges.push((left.to_owned(), right.to_owned()));
         }
-        let model = BPE::builder().vocab_and_merges(ids, merges).ignore_merges(is_llama_3).build();
+        let model = BPE::builder().vocab_and_merges(ids, merges).ignore_merges(is_tiktoken).build();
         Ok(Family {
             model: model.map_err(Error::msg).context("tokenizer.ggml.merges")?,
             normalizer,
             pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}),
             decoder: bytes(true),
-            adds_bos: is_llama_3,
+            adds_bos: is_tiktoken,
         })
     }
 }

@@ -107,6 +107,19 @@ fn configs_as_transformers_4_wrote_them() -> Result<()> {
 }
 
 #[test]
+fn a_gemma_3_file_without_a_rope_base_gets_the_familys() -> Result<()> {
+    let key = b"gemma3.rope.freq_base\x06";
+    let mut bytes = std::fs::read(made("gemma3/model.gguf"))?;
+    let start = bytes.windows(key.len()).position(|window| window == key).unwrap();
+    bytes[start] = b'x';
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("model.gguf");
+    std::fs::write(&path, bytes)?;
+    assert_eq!(Gguf::open(&path)?.config()?.rope.theta, 1e6);
+    Ok(())
+}
+
+#[test]
 fn yarn_extends_the_context() -> Result<()> {
     let model = folder("qwen2", |config| config["max_position_embeddings"] = 32.into())?;
     assert_agrees(model.path(), "qwen2", "folder", "cpu")?;

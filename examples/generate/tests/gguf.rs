@@ -248,6 +248,7 @@ fn each_family_of_bpe_cuts_text_in_its_own_way() -> Result<()> {
     // Digits, a letter after punctuation, a word that no merge makes, and a combining accent.
     let input = "1234.a<s>aa1e\u{301}";
     assert_eq!(pieces("llama-bpe", input)?.join(" "), "<s> 123 4 .a <s> aa 1 e Ì ģ");
+    assert_eq!(pieces("tekken", input)?.join(" "), "<s> 1 2 3 4 .a <s> aa 1 e Ì ģ");
     assert_eq!(pieces("qwen2", input)?.join(" "), "1 2 3 4 .a <s> a a 1 Ã ©");
     assert_eq!(pieces("smollm", input)?.join(" "), "1 2 3 4 . a <s> a a 1 e Ì ģ");
     Ok(())
@@ -258,7 +259,8 @@ fn sentence_piece_follows_the_scores_spaces_and_end_tokens_of_its_file() -> Resu
     let tokens = ["<s>", "<|im_end|>", "bc", "ab", "▁", "a", "b", "c"];
     let chat = |scores: [f32; 8], scheme: Option<&str>| {
         let (_folder, path) = tiny_file(GgmlDType::F32, |file| {
-            let kinds = [3, 4, 1, 1, 1, 1, 1, 1];
+            // The end token is marked as an ordinary one, as some exports do.
+            let kinds = [3, 1, 1, 1, 1, 1, 1, 1];
             set(file, "tokenizer.ggml.model", text("llama"));
             set(file, "tokenizer.ggml.bos_token_id", U32(0));
             set(file, "tokenizer.ggml.tokens", Value::Array(tokens.map(text).into()));
@@ -292,7 +294,7 @@ fn sentence_piece_follows_the_scores_spaces_and_end_tokens_of_its_file() -> Resu
 
 #[test]
 fn another_tokenizer_is_refused_by_name_unless_it_is_supplied() -> Result<()> {
-    for (key, name) in [("tokenizer.ggml.model", "rwkv"), ("tokenizer.ggml.pre", "tekken")] {
+    for (key, name) in [("tokenizer.ggml.model", "rwkv"), ("tokenizer.ggml.pre", "falcon")] {
         let (folder, file) = tiny_file(GgmlDType::F32, |file| set(file, key, text(name)))?;
         assert_fails(&file, "a", "", name);
         assert_fails(&file, "a", "", "--tokenizer");

@@ -1,5 +1,7 @@
 //! Turns accepted indices into copies and swaps that need no temporary storage.
 //!
+//! Slots are counted here from a sequence's first draft.
+//!
 //! The rule "slot `i` receives slot `accepted[i]`" links the slots into chains and cycles. A chain
 //! is made of copies, and starts by overwriting the slot whose old content nobody wants. A cycle
 //! has no such slot, so it is rotated by swaps.
@@ -24,8 +26,10 @@ pub(crate) struct Move {
     pub(crate) swap: bool,
 }
 
-/// The moves of several sequences. The moves of one sequence must be made in order. No sequence
-/// writes a place that another reads or writes, so sequences can be processed in parallel.
+/// The moves of several sequences. The moves of one sequence must be made in order.
+///
+/// Sequences are processed in parallel, so callers must see to it that none writes a place that
+/// another reads or writes. The cache does so by copying shared pages first.
 #[derive(Debug, Default)]
 pub(crate) struct Moves {
     /// The moves of all sequences, end to end.
@@ -71,7 +75,7 @@ impl Moves {
         let base = length - drafted;
         let moves_before = self.moves.len();
         let mut filled = vec![false; accepted.len()];
-        // A chain starts at each destination that is not itself accepted. Once all chains have been
+        // A chain starts at each destination that is no move's source. Once all chains have been
         // followed, any destination that is still unfilled lies on a cycle.
         let chain_starts = (0..accepted.len()).filter(|slot| sorted.binary_search(slot).is_err());
         let starts = chain_starts.map(|slot| (slot, false));
@@ -116,7 +120,7 @@ impl Moves {
         &self.ends
     }
 
-    /// How many sequences have moves.
+    /// How many sequences have moves. Each piece from [`Self::push_copy`] counts as one.
     pub(crate) fn sequences(&self) -> usize {
         self.ends.len()
     }

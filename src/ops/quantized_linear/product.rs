@@ -4,6 +4,9 @@
 //! registers, and passes every row of activations over it. A lane holds one output, whose sum adds
 //! the blocks in order. Integer sums are exact, and the float arithmetic is lane-wise, so the bits
 //! depend on neither the batch, the threads nor the instructions.
+//!
+//! [`format`](super::format) draws the weights' layout, and defines super-blocks, blocks, sub-blocks,
+//! planes, lines and quads. A block is always 32 inputs, of a row of activations or of a tile.
 
 #![expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
 
@@ -15,7 +18,7 @@ use crate::simd::integers::{BLOCK, Floats, IntegerDot, QUADS};
 use crate::simd::{Float, Simd};
 
 /// The prefetch distance within each tile's weights. It spans several blocks, which take up to
-/// 1,088 bytes each.
+/// 1,088 bytes each: 34 for each of a tile's 32 rows in Q8_0.
 const PREFETCH_BYTES: usize = 3072;
 const CACHE_LINE: usize = 64;
 
@@ -138,7 +141,8 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
         let output = self.first + vector * D::Simd::LANES;
         let lines = &weights[format.codes_offset(block)..];
         for quad in 0..QUADS {
-            // Planes do not overlap, so XOR merges them. It also flips the bits that are set here.
+            // Planes do not overlap, so XOR merges them. Starting from the top bit of each byte
+            // makes the same XOR flip that bit, for signed codes.
             let mut codes = dot.splat(if Self::IS_SIGNED { 0x8080_8080u32 as i32 } else { 0 });
             for plane in 0..format.planes.len() {
                 let place = format.place(plane, quad);
@@ -172,6 +176,7 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
             let (sub_scale, sub_min) = match format.sub_scales {
                 SubScales::None => (dot.splat(1), dot.splat(1)),
                 SubScales::Bytes => {
+                    // A format without a minimum ignores `mins`, so the optimiser drops that load.
                     let scales = &weights[format.sub_scale_offset(sub_block) + output..];
                     let mins = &weights[format.sub_min_offset(sub_block) + output..];
                     (dot.load_signed_bytes(scales), dot.load_signed_bytes(mins))
@@ -238,7 +243,7 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
         let dot = self.dot;
         let mut integers = [[dot.splat(0); VECTORS]; ROWS];
         // Each sum starts at `-zero_point × Σ value`, so that the codes can be multiplied as they
-        // are.
+        // are. Every zero point is a power of two, so a shift multiplies by it.
         if zero_point > 0 && !Self::IS_SIGNED {
             for row in 0..ROWS {
                 let negated_sum = self.negated_sum(&x[row], sub_block);
