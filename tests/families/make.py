@@ -131,7 +131,7 @@ def train_tokenizer(folder: Path, model_type: str) -> list[int]:
     return list(tokenizer.encode(PROMPT, add_bos=True))
 
 
-def random_model(config: Any) -> Any:
+def random_model(config: transformers.PreTrainedConfig) -> torch.nn.Module:
     torch.manual_seed(0)
     # The other kinds of attention leave out Gemma 2's soft cap.
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
@@ -142,7 +142,7 @@ def random_model(config: Any) -> Any:
     return model.eval()
 
 
-def greedy_steps(model: Any, prompt: list[int]) -> list[list[tuple[int, float]]]:
+def greedy_steps(model: torch.nn.Module, prompt: list[int]) -> list[list[tuple[int, float]]]:
     """The likeliest tokens and their log-probabilities at each step of an endless answer."""
     tokens = list(prompt)
     steps = []
@@ -161,7 +161,7 @@ def keep(saved: Path, name: str) -> None:
 
 
 def make_case(name: str, case: Case, llama_cpp: Path, folder: Path) -> dict[str, Any]:
-    def model_with(changes: dict[str, Any]) -> Any:
+    def model_with(changes: dict[str, Any]) -> torch.nn.Module:
         settings = json.loads(json.dumps(SIZES | case.settings | changes))
         return random_model(transformers.AutoConfig.for_model(case.model_type, **settings))
 
