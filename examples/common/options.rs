@@ -175,10 +175,10 @@ impl OpenModel<'_> {
     }
 
     pub fn engine<'m>(&self, model: &'m Decoder, cache: KvCache) -> Result<Engine<'m>> {
+        // The scheduler's default budget of tokens for a step is then the only limit on running answers.
         let config = SchedulerConfig::new(self.config.vocab_size)
             .context(self.config.context)
-            .step_tokens(model.step_tokens())
-            .max_running(model.step_tokens());
+            .max_running(usize::MAX);
         let runner =
             if self.options.no_graphs { model.runner().max_graphs(0) } else { model.runner() };
         Ok(Engine {

@@ -3,7 +3,6 @@
 use anyhow::{Error, Result};
 use tokenizers::Tokenizer;
 
-#[derive(Clone)]
 pub struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
     /// An earlier token, which is decoded in front of the held ones. SentencePiece drops the space
