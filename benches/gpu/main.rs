@@ -8,7 +8,7 @@
 //! `BENCH_PEERS` names a file with the output of `peers.py`, whose times then stand beside ours. `--smoke`
 //! shrinks every case until an emulator can run it, and its times mean nothing.
 
-#[path = "../../examples/common/mod.rs"]
+#[path = "../../models/examples/common/mod.rs"]
 #[expect(dead_code, reason = "random models need no files")]
 mod common;
 mod data;

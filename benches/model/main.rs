@@ -12,7 +12,7 @@
 //!
 //! `BENCH_MODEL` names another model. Other arguments pick the cases whose names hold them.
 
-#[path = "../../examples/common/mod.rs"]
+#[path = "../../models/examples/common/mod.rs"]
 #[expect(dead_code, reason = "timing needs no tokenizer")]
 mod common;
 mod formats;

@@ -1,6 +1,6 @@
 //! Models on this crate's layers, against candle-transformers' originals.
 
-#[path = "../../examples/common/mod.rs"]
+#[path = "../../models/examples/common/mod.rs"]
 #[allow(dead_code, reason = "the programs use the rest")]
 mod common;
 mod logits;

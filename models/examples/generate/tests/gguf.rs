@@ -26,7 +26,7 @@ const PARTS: [&str; 2] = ["tiny-00001-of-00002.gguf", "tiny-00002-of-00002.gguf"
 
 /// `make.py` there says how these were made.
 fn made_by_llama_cpp(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/gguf").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/gguf").join(name)
 }
 
 fn text(text: &str) -> Value {
@@ -386,7 +386,7 @@ fn the_real_model_in_f32_gives_the_ids_and_tokens_of_its_own_files() -> Result<(
     let path = folder.path().join("model.gguf");
     contents.write(&path)?;
 
-    let text = concat!(include_str!("../../../README.md"), "<|im_end|> 12345 naïve 🦙\r\n\t  it's");
+    let text = concat!(include_str!("../../../../README.md"), "<|im_end|> 12345 naïve 🦙\r\n\t  it's");
     let tokenizers = [Gguf::open(&path)?.tokenizer(config.vocab_size)?, read_tokenizer(&original)?];
     let [found, expected] = tokenizers.map(|tokenizer| tokenizer.encode(text, true).unwrap());
     assert_eq!(found.get_ids(), expected.get_ids());

@@ -7,7 +7,7 @@ pub mod console;
 pub mod decoder;
 pub mod device;
 #[cfg(all(test, feature = "cuda"))]
-#[path = "../../tests/suite/support/driver.rs"]
+#[path = "../../../tests/suite/support/driver.rs"]
 pub mod driver;
 pub mod engine;
 pub mod files;

@@ -33,7 +33,7 @@ fn by_id(results: impl IntoIterator<Item = Value>) -> BTreeMap<u64, Value> {
 fn a_quantized_file_answers_alike_alone_and_in_a_batch() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let requests = folder.path().join("requests.jsonl");
-    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/gguf/tiny-00001-of-00002.gguf");
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/gguf/tiny-00001-of-00002.gguf");
     let answers = |lines: &[String]| -> Result<Vec<Value>> {
         std::fs::write(&requests, lines.join("\n"))?;
         let args = [

@@ -18,7 +18,7 @@ use crate::common::tiny::write_json;
 const FAMILIES: [&str; 6] = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3"];
 
 pub fn made(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/families").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/families").join(name)
 }
 
 /// A copy of a model's folder, with the tokenizer of its family's GGUF file and a changed config.
