@@ -52,6 +52,13 @@
 //!   in place, so such calls refuse a destination that tracks gradients, and treat sources as
 //!   detached.
 //!
+//! # Errors
+//!
+//! Most calls return candle's error, with a type of this crate inside. [`Refusal::of`] finds a refused
+//! argument in it, and [`CacheError::of`](kv_cache::CacheError::of),
+//! [`SubmitError::of`](scheduler::SubmitError::of) and [`RowFailure::of`](sampler::RowFailure::of) find the
+//! others, under any context that has been added since.
+//!
 //! # Writing in place with candle
 //!
 //! - A write shows through every tensor that shares the storage, and `clone` shares it. For a
@@ -96,6 +103,7 @@ mod ops;
 mod simd;
 
 pub use draft_tree::DraftTree;
+pub use error::Refusal;
 pub use ops::causal_softmax::{causal_softmax, causal_softmax_into};
 pub use ops::gated::{gelu_mul, silu_mul};
 pub use ops::rms_norm::{add_rms_norm, rms_norm, rms_norm_into};

@@ -3,10 +3,11 @@
 use std::fmt;
 
 use super::SequenceId;
+use crate::error::{Carried, carry, find};
 
 /// Why a cache could not take a sequence, a step or a compaction. The cache is unchanged.
 ///
-/// `?` converts this into candle's error, which keeps only the text.
+/// `?` converts this into candle's error, in which [`CacheError::of`] finds a full cache again.
 ///
 /// ```
 /// use candle_core::{DType, Device};
@@ -41,6 +42,14 @@ pub enum CacheError {
     Other(candle_core::Error),
 }
 
+impl CacheError {
+    /// The cache's error within `error`, under any context that has been added. `?` turns
+    /// [`CacheError::Other`] into the error that it holds, so that variant is not found here.
+    pub fn of(error: &candle_core::Error) -> Option<&Self> {
+        find(error)
+    }
+}
+
 impl fmt::Display for CacheError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -58,6 +67,8 @@ impl fmt::Display for CacheError {
 
 impl std::error::Error for CacheError {}
 
+impl Carried for CacheError {}
+
 impl From<candle_core::Error> for CacheError {
     fn from(error: candle_core::Error) -> Self {
         Self::Other(error)
@@ -68,7 +79,7 @@ impl From<CacheError> for candle_core::Error {
     fn from(error: CacheError) -> Self {
         match error {
             CacheError::Other(error) => error,
-            full => Self::Msg(full.to_string()),
+            full => carry(full),
         }
     }
 }

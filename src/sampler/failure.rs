@@ -4,7 +4,7 @@
 use candle_core::Error;
 
 use super::NO_TOKEN;
-use crate::error::Check;
+use crate::error::{Check, Refusal};
 use crate::ops::next_tokens::{BAD_PROBABILITIES, NAN_IN_ROW};
 
 /// Why one request's row gave no token, for a program that treats the causes differently.
@@ -30,16 +30,10 @@ pub enum RowFailure {
 }
 
 impl RowFailure {
-    const ALL: [Self; 3] = [Self::NotANumber, Self::NothingAllowed, Self::BadProbabilities];
-
-    /// The cause of an error, as a [`Sampler`](super::Sampler) returned it. This is `None` for any other
-    /// error, such as that of a mask which is too short.
+    /// The cause of an error, as a [`Sampler`](super::Sampler) returned it or with context added. This is
+    /// `None` for any other error, such as that of a mask which is too short.
     pub fn of(error: &Error) -> Option<Self> {
-        // Every refusal of this crate is an `Error::Msg`, and candle's error has no variant that
-        // carries a type of ours. So the cause is recognised by the text with which the message
-        // ends.
-        let Error::Msg(message) = error else { return None };
-        Self::ALL.into_iter().find(|failure| message.ends_with(failure.expected()))
+        Refusal::of(error)?.typed_cause().copied()
     }
 
     /// Returns the failure that `token` encodes, or `None` if it is a real token.
@@ -54,24 +48,20 @@ impl RowFailure {
 
     /// Makes the error for this failure in `row` of the logits.
     pub(super) fn refusal(self, check: Check, row: usize) -> Error {
-        let (argument, found) = match self {
-            Self::NotANumber => ("logits", "holds a NaN in"),
-            Self::NothingAllowed => {
-                ("logits", "holds only tokens that are -inf, masked or banned in")
-            }
-            Self::BadProbabilities => {
-                ("probabilities", "is no distribution for a draft that follows the logits'")
-            }
+        let (argument, found, expected) = match self {
+            Self::NotANumber => ("logits", "holds a NaN in", "a number for every token"),
+            Self::NothingAllowed => (
+                "logits",
+                "holds only tokens that are -inf, masked or banned in",
+                "a token that can be drawn",
+            ),
+            Self::BadProbabilities => (
+                "probabilities",
+                "is no distribution for a draft that follows the logits'",
+                "values from 0 to 1, not all 0",
+            ),
         };
-        check.refusal(argument, format_args!("{found} row {row}"), self.expected())
-    }
-
-    /// Returns the end of this failure's error message, by which [`RowFailure::of`] recognises it.
-    fn expected(self) -> &'static str {
-        match self {
-            Self::NotANumber => "a number for every token",
-            Self::NothingAllowed => "a token that can be drawn",
-            Self::BadProbabilities => "values from 0 to 1, not all 0",
-        }
+        let found = format_args!("{found} row {row}");
+        Refusal::new(check.0, argument, found, expected).with_cause(self).into()
     }
 }

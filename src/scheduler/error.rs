@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use crate::error::{Carried, carry, find};
+
 /// Why [`Scheduler::submit`](super::Scheduler::submit) refused a request. The scheduler is unchanged.
 ///
-/// Only [`SubmitError::QueueFull`] is worth another try. `?` converts this into candle's error, which keeps
-/// only the text.
+/// Only [`SubmitError::QueueFull`] is worth another try. `?` converts this into candle's error, in which
+/// [`SubmitError::of`] finds it again.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum SubmitError {
@@ -31,8 +33,15 @@ pub enum SubmitError {
         /// The most answers that a request can have.
         limit: usize,
     },
-    /// A value of the request is out of range. The error names it.
+    /// A value of the request is out of range. The error holds a [`Refusal`](crate::Refusal) that names it.
     Invalid(candle_core::Error),
+}
+
+impl SubmitError {
+    /// The scheduler's error within `error`, under any context that has been added.
+    pub fn of(error: &candle_core::Error) -> Option<&Self> {
+        find(error)
+    }
 }
 
 impl fmt::Display for SubmitError {
@@ -57,11 +66,17 @@ impl fmt::Display for SubmitError {
 
 impl std::error::Error for SubmitError {}
 
+impl Carried for SubmitError {
+    fn inner(&self) -> Option<&candle_core::Error> {
+        match self {
+            Self::Invalid(error) => Some(error),
+            _ => None,
+        }
+    }
+}
+
 impl From<SubmitError> for candle_core::Error {
     fn from(error: SubmitError) -> Self {
-        match error {
-            SubmitError::Invalid(error) => error,
-            other => Self::Msg(other.to_string()),
-        }
+        carry(error)
     }
 }

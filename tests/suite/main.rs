@@ -6,6 +6,7 @@ mod cache_dtypes;
 mod causal_softmax;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod errors;
 mod forms;
 mod gated;
 #[cfg(any(feature = "cuda", feature = "metal", metal_stand_in))]

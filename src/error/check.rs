@@ -5,13 +5,15 @@ use std::fmt::{Debug, Display};
 
 use candle_core::{DType, Device, Error, Result, Tensor};
 
+use super::Refusal;
+
 /// The argument checks of one operator. It holds the operator's name, with which every refusal
 /// starts.
 #[derive(Clone, Copy)]
 pub(crate) struct Check(pub(crate) &'static str);
 
 impl Check {
-    /// Makes an error that reads as `{operator}: {argument} {found}, expected {expected}`.
+    /// Makes a [`Refusal`] by this operator, as candle's error.
     #[cold]
     pub(crate) fn refusal(
         self,
@@ -19,7 +21,7 @@ impl Check {
         found: impl Display,
         expected: impl Display,
     ) -> Error {
-        Error::Msg(format!("{}: `{argument}` {found}, expected {expected}", self.0))
+        Refusal::new(self.0, argument, found, expected).into()
     }
 
     /// Refuses `argument` unless `holds` is true. The error shows `value` and `expected`.
