@@ -31,9 +31,9 @@ impl LayerShape {
     /// Says that the layer's tokens see at most this many positions, their own included.
     ///
     /// The layer then gives back each page that no later token can see, for any layer to take.
-    /// Attention over it needs a [`sliding_window`](crate::nn::Attention::sliding_window) of at
-    /// most this size. A sequence holds all of a step's tokens until the commit, so feed long
-    /// prompts in chunks. A dense cache frees nothing.
+    /// [`Attention`](crate::nn::Attention) over it has this window, unless it is given a shorter
+    /// one. A sequence holds all of a step's tokens until the commit, so feed long prompts in
+    /// chunks, as the scheduler does. A dense cache frees nothing.
     ///
     /// ```
     /// use candle_decode::kv_cache::LayerShape;

@@ -97,14 +97,20 @@ impl Step<'_> {
         Ok(())
     }
 
+    /// Checks `q` and the settings against the layer. Returns the settings with the layer's window,
+    /// unless they have one of their own.
     fn check_queries(
         &self,
         check: Check,
         layer: usize,
         q: &Tensor,
         scoring: &Scoring,
-    ) -> Result<()> {
-        scoring.check(check, q, self.cache.storage.layer(check, layer)?, self.packing.tokens())
+    ) -> Result<Scoring> {
+        let layer = self.cache.storage.layer(check, layer)?;
+        let sliding_window = scoring.sliding_window.or(layer.window);
+        let scoring = Scoring { sliding_window, ..scoring.clone() };
+        scoring.check(check, q, layer, self.packing.tokens())?;
+        Ok(scoring)
     }
 
     /// Rotates `q` and `k` if there is a `rope`, appends `k` and `v`, and attends.
@@ -153,7 +159,7 @@ impl Step<'_> {
         q: &Tensor,
         scoring: &Scoring,
     ) -> Result<Tensor> {
-        self.check_queries(check, layer, q, scoring)?;
+        let scoring = self.check_queries(check, layer, q, scoring)?;
         self.check_appended(check, layer)?;
         let mut gpu = self.on_gpu()?;
         let workspace = gpu.as_deref_mut();
@@ -163,7 +169,7 @@ impl Step<'_> {
         // SAFETY: `q` has passed `Scoring::check` for this layer, and the packing lists this
         // cache's pages. The step table was made from that packing. The workspace is held, so no
         // other launch that uses the arrival counters can run beside this one.
-        unsafe { attention::attend(q, pages, &self.packing, scoring, uploaded) }
+        unsafe { attention::attend(q, pages, &self.packing, &scoring, uploaded) }
     }
 
     pub(super) fn check_appended(&self, check: Check, layer: usize) -> Result<()> {

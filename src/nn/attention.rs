@@ -80,10 +80,10 @@ impl Attention {
         self
     }
 
-    /// Lets a token see only this many positions, its own included. `None` is all of them.
+    /// Lets a token see only this many positions, its own included. By default, and with `None`, it sees
+    /// what the [window](crate::kv_cache::LayerShape::window) of the cache's layer holds, or everything.
     ///
-    /// Earlier keys are not read. They keep their pages, unless the cache's layer has a
-    /// [window](crate::kv_cache::LayerShape::window) too. `tokens` must not exceed that window.
+    /// Earlier keys are not read, but only the layer's window frees their pages. `tokens` must not exceed it.
     ///
     /// ```
     /// let layer = 3;

@@ -172,13 +172,8 @@ fn what_needs_freed_pages_is_refused_with_its_limit() {
 
         let (mut step, x) =
             (cache.begin_step(&[(id, 1)])?, normal((1, 1, 64), DType::BF16, 1, device)?);
-        for window in [None, Some(21)] {
-            let refused = Attention::new(1).sliding_window(window).forward(&x, &x, &x, &mut step);
-            assert_refused(
-                refused,
-                &["`sliding_window`", &format!("{window:?}"), "at most the 20"],
-            );
-        }
+        let refused = Attention::new(1).sliding_window(21).forward(&x, &x, &x, &mut step);
+        assert_refused(refused, &["`sliding_window`", "Some(21)", "at most the 20"]);
         assert_refused(step.read(1, id), &["appended"]);
         Attention::new(1).sliding_window(19).forward(&x, &x, &x, &mut step)?;
         assert_refused(step.read(1, id), &["Step::read", "token 32"]);
@@ -191,6 +186,30 @@ fn what_needs_freed_pages_is_refused_with_its_limit() {
         twins.feed(3)?;
         let config = CacheConfig::new([SHAPE.window(0)], DType::F32, Capacity::tokens(32));
         assert_refused(config.bytes(), &["layers[0]", "Some(0)"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn attention_takes_the_layers_window_unless_it_has_its_own() {
+    on_every_device(|device| {
+        for capacity in [Capacity::tokens(8).page_size(2), Capacity::dense(1, 8)] {
+            let config = CacheConfig::new([LayerShape::new(1, 1).window(2)], DType::F32, capacity);
+            let mut cache = KvCache::new(&config, device)?;
+            let id = cache.add_sequence()?;
+            let mut step = cache.begin_step(&[(id, 4)])?;
+            // With equal keys, each token's result is the mean of the values that it sees.
+            let k = Tensor::new(&[[[0f32]]; 4], device)?;
+            let v = Tensor::new(&[[[2f32]], [[4.]], [[8.]], [[16.]]], device)?;
+            for (attention, expected) in [
+                (Attention::new(0), [2., 3., 6., 12.]),
+                (Attention::new(0).sliding_window(None), [2., 3., 6., 12.]),
+                (Attention::new(0).sliding_window(1), [2., 4., 8., 16.]),
+            ] {
+                assert_eq!(values(&attention.forward(&k, &k, &v, &mut step)?)?, expected);
+                assert_eq!(values(&attention.attend(&k, &step)?)?, expected);
+            }
+        }
         Ok(())
     });
 }
