@@ -33,10 +33,10 @@ pub(super) struct Answer {
 }
 
 impl Answer {
-    /// The first answer of a checked request.
-    pub(super) fn new(id: RequestId, request: &Request, sampler: Sampler, end: usize) -> Self {
+    /// The first answer of a checked request. `sampler` has the stream of `seed`.
+    pub(super) fn new(id: RequestId, request: &Request, sampler: Sampler, seed: u64, end: usize) -> Self {
         let terms = Terms {
-            seed: request.seed,
+            seed,
             end,
             end_tokens: request.end_tokens.clone(),
             cache_key: request.cache_key.clone(),

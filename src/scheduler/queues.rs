@@ -74,14 +74,15 @@ impl Queues {
         &mut self,
         request: &Request,
     ) -> std::result::Result<RequestId, SubmitError> {
+        let seed = request.draw_seed();
         let sampler =
-            request.checked_sampler(self.limits.vocabulary).map_err(SubmitError::Invalid)?;
+            request.checked_sampler(self.limits.vocabulary, seed).map_err(SubmitError::Invalid)?;
         let end = request.checked_end(&self.limits)?;
         if self.waiting.unadmitted() >= self.limits.waiting {
             return Err(SubmitError::QueueFull { limit: self.limits.waiting });
         }
         let id = RequestId(SUBMITTED.fetch_add(1, Ordering::Relaxed));
-        self.waiting.insert(Box::new(Answer::new(id, request, sampler, end)));
+        self.waiting.insert(Box::new(Answer::new(id, request, sampler, seed, end)));
         Ok(id)
     }
 

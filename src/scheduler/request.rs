@@ -1,5 +1,7 @@
 //! What a client asks for, how that is checked, and the handles of requests and their answers.
 
+use std::hash::{BuildHasher, RandomState};
+
 use candle_core::Result;
 
 use super::SubmitError;
@@ -44,7 +46,7 @@ pub struct AnswerId {
 pub struct Request {
     pub(super) prompt: Vec<u32>,
     sampling: SamplingParams,
-    pub(super) seed: u64,
+    seed: Option<u64>,
     max_tokens: Option<usize>,
     pub(super) end_tokens: Vec<u32>,
     pub(super) answers: usize,
@@ -57,7 +59,7 @@ impl Request {
         Self {
             prompt: prompt.into(),
             sampling: SamplingParams::default(),
-            seed: 0,
+            seed: None,
             max_tokens: None,
             end_tokens: Vec::new(),
             answers: 1,
@@ -72,10 +74,11 @@ impl Request {
         self
     }
 
-    /// The seed of the random stream, 0 by default. Answer `i` has the stream of `seed + i`, which wraps.
+    /// The seed of the random stream, which makes the answers repeatable. Answer `i` has the stream of
+    /// `seed + i`, which wraps. Without a seed, every submission of the request draws independently.
     #[must_use]
     pub fn seed(mut self, seed: u64) -> Self {
-        self.seed = seed;
+        self.seed = Some(seed);
         self
     }
 
@@ -108,8 +111,14 @@ impl Request {
         self
     }
 
+    /// The seed for one submission: the one that the request names, or else a new random one.
+    pub(super) fn draw_seed(&self) -> u64 {
+        // Each `RandomState` has keys of its own, which start from the system's entropy.
+        self.seed.unwrap_or_else(|| RandomState::new().hash_one(()))
+    }
+
     /// The first answer's sampler, if every value of the request is in range.
-    pub(super) fn checked_sampler(&self, vocabulary: usize) -> Result<Sampler> {
+    pub(super) fn checked_sampler(&self, vocabulary: usize, seed: u64) -> Result<Sampler> {
         CHECK.value(!self.prompt.is_empty(), "prompt", &self.prompt, "one token or more")?;
         CHECK.tokens("prompt", &self.prompt, vocabulary)?;
         CHECK.value(self.max_tokens != Some(0), "max_tokens", 0, "1 or more")?;
@@ -118,7 +127,7 @@ impl Request {
         // The model may pad its logits beyond the vocabulary. It could not take such a token as
         // input, so the sampler must never draw one.
         let vocabulary = self.sampling.vocabulary_within(CHECK, vocabulary)?;
-        let sampler = Sampler::new(self.sampling.clone().vocabulary(vocabulary), self.seed)?;
+        let sampler = Sampler::new(self.sampling.clone().vocabulary(vocabulary), seed)?;
         Ok(sampler.with_prompt(&self.prompt))
     }
 

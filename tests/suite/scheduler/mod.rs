@@ -1,5 +1,6 @@
 //! The scheduler, on a model of two attention layers.
 
+mod defaults;
 mod drafts;
 mod model;
 mod order;
