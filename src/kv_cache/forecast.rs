@@ -1,6 +1,6 @@
 //! What a scheduler has to know of the cache's room beyond the next step.
 //!
-//! Room is counted in *parts*. A part is one page of one group of layers, so without windows it is a page.
+//! Room is counted in blocks. A block is one page of one group of layers, so without windows it is a page.
 
 use candle_core::{Device, Result};
 
@@ -37,30 +37,30 @@ impl KvCache {
         spans.sort_unstable();
         let has_window = windows.iter().any(|&window| window != usize::MAX);
         let limit = if has_window { MAX_WINDOWED_LENGTH } else { usize::MAX };
-        let mut parts = self.sequences.pages.total();
+        let mut blocks = self.sequences.pages.total();
         for (served, &span) in spans.iter().enumerate() {
-            let per_group = parts / (spans.len() - served);
+            let per_group = blocks / (spans.len() - served);
             if span > per_group {
                 return limit.min(per_group.saturating_mul(geometry.page_size));
             }
-            parts -= span;
+            blocks -= span;
         }
         limit
     }
 
-    pub(crate) fn free_parts(&self) -> usize {
+    pub(crate) fn free_blocks(&self) -> usize {
         self.sequences.pages.free()
     }
 
-    /// How many parts make a page that holds its tokens in every layer.
-    pub(crate) fn parts_per_page(&self) -> usize {
+    /// How many blocks make a page that holds its tokens in every layer.
+    pub(crate) fn blocks_per_page(&self) -> usize {
         self.sequences.groups()
     }
 
-    /// The maximum number of further parts that a sequence holds at any time while it grows to
+    /// The maximum number of further blocks that a sequence holds at any time while it grows to
     /// `length`, in steps of up to `step_tokens`. This includes the copy of its last page, if a
     /// fork shares that page.
-    pub(crate) fn parts_to_grow(
+    pub(crate) fn blocks_to_grow(
         &self,
         sequence: SequenceId,
         length: usize,
@@ -69,14 +69,14 @@ impl KvCache {
         let sequence = self.sequences.get(Check("KvCache"), sequence)?;
         let page_size = self.page_size();
         let groups = sequence.lists.iter().zip(&self.sequences.windows);
-        let parts = groups.map(|(list, &window)| {
+        let blocks = groups.map(|(list, &window)| {
             let peak =
                 (length.div_ceil(page_size) - list.first()).min(self.span(window, step_tokens));
             let written = list.get(sequence.length / page_size);
             let is_copied = written.is_some_and(|page| self.sequences.pages.owners(page) > 1);
             peak.saturating_sub(list.held().len()) + usize::from(is_copied)
         });
-        Ok(parts.sum())
+        Ok(blocks.sum())
     }
 
     /// The maximum number of pages that a step's `new_tokens`, and the earlier tokens that they see

@@ -1,6 +1,6 @@
 //! Admission, which decides when a waiting answer may start to run.
 //!
-//! Room in the cache is counted in *parts*. A part is one page of one group of layers.
+//! Room in the cache is counted in blocks. A block is one page of one group of layers.
 
 use candle_core::Result;
 
@@ -14,8 +14,8 @@ struct Occupancy {
     answers: usize,
     /// The known tokens that the running answers have yet to feed.
     unfed: usize,
-    /// The parts that stay free once all known tokens of the counted answers are in the cache.
-    spare_parts: usize,
+    /// The blocks that stay free once all known tokens of the counted answers are in the cache.
+    spare_blocks: usize,
 }
 
 impl Queues {
@@ -28,33 +28,33 @@ impl Queues {
     pub(super) fn admit(&mut self, cache: &mut KvCache) -> Result<()> {
         let unfed = self.running.iter().map(Running::unfed).sum();
         let mut occupancy =
-            Occupancy { answers: self.running_answers(), unfed, spare_parts: cache.free_parts() };
+            Occupancy { answers: self.running_answers(), unfed, spare_blocks: cache.free_blocks() };
         if !self.waiting.after(None).is_some_and(|oldest| self.may_fit(oldest, &occupancy)) {
             return Ok(());
         }
         for Running { answer, sequence, .. } in &self.running {
-            occupancy.spare_parts =
-                occupancy.spare_parts.saturating_sub(self.growth(cache, answer, *sequence)?);
+            occupancy.spare_blocks =
+                occupancy.spare_blocks.saturating_sub(self.growth(cache, answer, *sequence)?);
         }
         let mut previous = None;
         while let Some(answer) =
             self.waiting.after(previous).filter(|next| self.may_fit(next, &occupancy))
         {
             let id = answer.id;
-            let free_parts = cache.free_parts();
+            let free_blocks = cache.free_blocks();
             let sequence = self.prefixes.add_sequence(cache, answer.cache_key(), &answer.tokens)?;
             // The answer needs the free saved pages that its prefix has just taken, and room to
             // grow.
-            let parts = free_parts - cache.free_parts() + self.growth(cache, answer, sequence)?;
+            let blocks = free_blocks - cache.free_blocks() + self.growth(cache, answer, sequence)?;
             let awaits_prefix =
                 self.is_being_computed(answer, cache.length(sequence)?, cache.page_size());
             // An answer that is alone always fits, in steps that are small enough.
-            if parts > occupancy.spare_parts && !self.running.is_empty() {
-                self.blocked = (!awaits_prefix).then_some((id, parts));
+            if blocks > occupancy.spare_blocks && !self.running.is_empty() {
+                self.blocked = (!awaits_prefix).then_some((id, blocks));
                 return self.prefixes.remove(cache, sequence);
             }
             occupancy.answers += answer.count();
-            occupancy.spare_parts = occupancy.spare_parts.saturating_sub(parts);
+            occupancy.spare_blocks = occupancy.spare_blocks.saturating_sub(blocks);
             if awaits_prefix {
                 self.prefixes.remove(cache, sequence)?;
             } else if let Some(answer) = self.waiting.remove(id) {
@@ -67,21 +67,21 @@ impl Queues {
 
     /// Whether the limits allow the answer to run, and a lookup of its prefix is worth making. A
     /// lookup takes time in proportion to the prompt, so an answer that found no room is not tried
-    /// again until the parts that it needed are spare, or nothing else runs.
+    /// again until the blocks that it needed are spare, or nothing else runs.
     fn may_fit(&self, answer: &Answer, occupancy: &Occupancy) -> bool {
         let lacks_room = self
             .blocked
-            .is_some_and(|(id, parts)| id == answer.id && parts > occupancy.spare_parts);
+            .is_some_and(|(id, blocks)| id == answer.id && blocks > occupancy.spare_blocks);
         occupancy.unfed < self.limits.step_tokens
             && occupancy.answers + answer.count() <= self.limits.running
             && (!lacks_room || self.running.is_empty())
     }
 
-    /// The parts that an answer needs for its known tokens, beyond those that its sequence holds.
+    /// The blocks that an answer needs for its known tokens, beyond those that its sequence holds.
     fn growth(&self, cache: &KvCache, answer: &Answer, sequence: SequenceId) -> Result<usize> {
-        let own = cache.parts_to_grow(sequence, answer.tokens.len(), self.limits.step_tokens)?;
+        let own = cache.blocks_to_grow(sequence, answer.tokens.len(), self.limits.step_tokens)?;
         // Each follower will write a last page of its own.
-        Ok(own + (answer.count() - 1) * cache.parts_per_page())
+        Ok(own + (answer.count() - 1) * cache.blocks_per_page())
     }
 
     /// Whether a running prefill is about to compute the page that follows the `cached` tokens of `answer`.

@@ -4,7 +4,7 @@
 use candle_core::Result;
 
 use super::Output;
-use super::plan::Portion;
+use super::plan::ScheduledTokens;
 use super::queues::Queues;
 use crate::kv_cache::{Draft, KvCache};
 use crate::sampler::Verdict;
@@ -18,27 +18,27 @@ struct Verified {
 }
 
 impl Queues {
-    /// Records a committed batch, and returns its outputs. `verdicts` has one item for each portion
+    /// Records a committed batch, and returns its outputs. `verdicts` has one item for each answer
     /// that draws, in order.
     pub(super) fn advance(
         &mut self,
         cache: &mut KvCache,
-        portions: &[Portion<'_>],
+        schedule: &[ScheduledTokens<'_>],
         verdicts: Vec<Result<Verdict>>,
     ) -> Result<Vec<Output>> {
         self.running
             .iter_mut()
-            .zip(portions)
-            .for_each(|(running, portion)| running.fed += portion.known);
+            .zip(schedule)
+            .for_each(|(running, scheduled)| running.fed += scheduled.known);
         let mut outputs = Vec::with_capacity(verdicts.len());
         let mut verified = Vec::new();
         // Each answer that has ended, as its indices among the running answers and in `outputs`.
         let mut ended = Vec::new();
-        let drawing = portions.iter().enumerate().filter(|(_, portion)| portion.proposal.is_some());
-        for ((at, portion), verdict) in drawing.zip(verdicts) {
+        let drawing = schedule.iter().enumerate().filter(|(_, scheduled)| scheduled.proposal.is_some());
+        for ((at, scheduled), verdict) in drawing.zip(verdicts) {
             let (output, accepted) = self.running[at].answer.record(verdict);
             self.totals.new_tokens += output.samples.len() as u64;
-            if let drafted @ 1.. = portion.drafts() {
+            if let drafted @ 1.. = scheduled.drafts() {
                 self.totals.fed_drafts += drafted as u64;
                 self.totals.accepted_drafts += accepted.len() as u64;
                 verified.push(Verified { at, drafted, accepted });

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::plan::Portion;
+use super::plan::ScheduledTokens;
 use super::queues::{Queues, Running};
 use super::{AnswerId, Output};
 use crate::DraftTree;
@@ -28,8 +28,8 @@ pub struct Batch<'a> {
     step: Step<'a>,
     tokens: Vec<u32>,
     queues: &'a mut Queues,
-    /// One portion for each running answer, in the order of the queue rather than of the batch.
-    portions: Vec<Portion<'a>>,
+    /// The scheduled tokens of each running answer, in the order of the queue rather than of the batch.
+    schedule: Vec<ScheduledTokens<'a>>,
 }
 
 /// An answer's part of a [`Batch`].
@@ -48,37 +48,37 @@ pub struct BatchEntry {
     pub draws: bool,
 }
 
-/// The running answers and their portions, in the order of the batch: first those that draw a
+/// The running answers and their scheduled tokens, in the order of the batch: first those that draw a
 /// token, then the others.
 fn in_batch_order<'s, 'a>(
     queues: &'s Queues,
-    portions: &'s [Portion<'a>],
-) -> impl Iterator<Item = (&'s Running, &'s Portion<'a>)> {
-    let all = queues.running.iter().zip(portions);
-    let drawing = all.clone().filter(|(_, portion)| portion.proposal.is_some());
-    drawing.chain(all.filter(|(_, portion)| portion.proposal.is_none()))
+    schedule: &'s [ScheduledTokens<'a>],
+) -> impl Iterator<Item = (&'s Running, &'s ScheduledTokens<'a>)> {
+    let all = queues.running.iter().zip(schedule);
+    let drawing = all.clone().filter(|(_, scheduled)| scheduled.proposal.is_some());
+    drawing.chain(all.filter(|(_, scheduled)| scheduled.proposal.is_none()))
 }
 
 impl<'a> Batch<'a> {
     pub(super) fn begin(
         cache: &'a mut KvCache,
         queues: &'a mut Queues,
-        portions: Vec<Portion<'a>>,
+        schedule: Vec<ScheduledTokens<'a>>,
     ) -> Result<Self> {
-        let mut tokens = Vec::with_capacity(portions.iter().map(Portion::tokens).sum());
-        let mut trees = Vec::with_capacity(portions.len());
-        for (running, portion) in in_batch_order(queues, &portions) {
-            tokens.extend(&running.answer.tokens[running.fed..][..portion.known]);
+        let mut tokens = Vec::with_capacity(schedule.iter().map(ScheduledTokens::tokens).sum());
+        let mut trees = Vec::with_capacity(schedule.len());
+        for (running, scheduled) in in_batch_order(queues, &schedule) {
+            tokens.extend(&running.answer.tokens[running.fed..][..scheduled.known]);
             let mut tree = DraftTree::default();
-            if let Some(proposal) = portion.proposal.as_ref().filter(|_| portion.drafts() > 0) {
-                tokens.extend(&proposal.tokens[..portion.drafts()]);
+            if let Some(proposal) = scheduled.proposal.as_ref().filter(|_| scheduled.drafts() > 0) {
+                tokens.extend(&proposal.tokens[..scheduled.drafts()]);
                 tree = DraftTree::new(proposal.fed_parents().iter().copied())?;
             }
-            trees.push((running.sequence, portion.tokens(), tree));
+            trees.push((running.sequence, scheduled.tokens(), tree));
         }
         let new_tokens = trees.iter().map(|(sequence, new, tree)| (*sequence, *new, tree));
         let step = cache.begin_draft_step(&Vec::from_iter(new_tokens))?;
-        Ok(Self { step, tokens, queues, portions })
+        Ok(Self { step, tokens, queues, schedule })
     }
 
     /// The token IDs and the cache's step, as a model or [`GraphRunner::forward`](crate::graph::GraphRunner::forward)
@@ -89,13 +89,13 @@ impl<'a> Batch<'a> {
 
     /// The answers that the batch's tokens belong to, in the order of the step's sequences.
     pub fn entries(&self) -> impl Iterator<Item = BatchEntry> {
-        let sequences = in_batch_order(self.queues, &self.portions).zip(self.step.sequences());
-        sequences.map(|((running, portion), sequence)| BatchEntry {
+        let sequences = in_batch_order(self.queues, &self.schedule).zip(self.step.sequences());
+        sequences.map(|((running, scheduled), sequence)| BatchEntry {
             answer: running.answer.id,
             tokens: sequence.tokens.clone(),
-            drafts: portion.drafts(),
-            offered_drafts: portion.proposal.map_or(0, |proposal| proposal.tokens.len()),
-            draws: portion.proposal.is_some(),
+            drafts: scheduled.drafts(),
+            offered_drafts: scheduled.proposal.map_or(0, |proposal| proposal.tokens.len()),
+            draws: scheduled.proposal.is_some(),
         })
     }
 
@@ -136,31 +136,31 @@ impl<'a> Batch<'a> {
         logits: &Tensor,
         masks: impl IntoIterator<Item = (AnswerId, &'m [u32])>,
     ) -> Result<Vec<Output>> {
-        let Self { step, tokens, queues, portions } = self;
-        let drawn_rows = rows_that_draw(check, logits, &portions, queues.limits.vocabulary)?;
+        let Self { step, tokens, queues, schedule } = self;
+        let drawn_rows = rows_that_draw(check, logits, &schedule, queues.limits.vocabulary)?;
         // Sampling advances the samplers, so every other check that could refuse the call has to
         // come before it.
         step.check_complete(check)?;
 
-        // Rebinding shortens the portions' lifetime, so that they can borrow the masks.
-        let mut portions: Vec<Portion<'_>> = portions;
+        // Rebinding shortens the proposals' lifetime, so that they can borrow the masks.
+        let mut schedule: Vec<ScheduledTokens<'_>> = schedule;
         for (id, masks) in masks {
             if let Some(proposal) =
-                queues.position(id).and_then(|at| portions[at].proposal.as_mut())
+                queues.position(id).and_then(|at| schedule[at].proposal.as_mut())
             {
                 *proposal = proposal.masks(masks);
             }
         }
-        let mut requests = Vec::with_capacity(portions.len());
-        for (running, portion) in queues.running.iter_mut().zip(&portions) {
+        let mut requests = Vec::with_capacity(schedule.len());
+        for (running, scheduled) in queues.running.iter_mut().zip(&schedule) {
             requests
-                .extend(portion.proposal.map(|proposal| (&mut running.answer.sampler, proposal)));
+                .extend(scheduled.proposal.map(|proposal| (&mut running.answer.sampler, proposal)));
         }
         let verdicts = sampler::verify_as(check, requests, &drawn_rows)?;
         let cache = step.commit_and_release()?;
         queues.totals.steps += 1;
         queues.totals.fed_tokens += tokens.len() as u64;
-        queues.advance(cache, &portions, verdicts)
+        queues.advance(cache, &schedule, verdicts)
     }
 }
 
@@ -168,16 +168,16 @@ impl<'a> Batch<'a> {
 fn rows_that_draw(
     check: Check,
     logits: &Tensor,
-    portions: &[Portion<'_>],
+    schedule: &[ScheduledTokens<'_>],
     vocabulary: usize,
 ) -> Result<Tensor> {
-    let rows: usize = portions.iter().map(|portion| 1 + portion.drafts()).sum();
+    let rows: usize = schedule.iter().map(|scheduled| 1 + scheduled.drafts()).sum();
     if !matches!(*logits.dims(), [found, width] if found == rows && width >= vocabulary) {
         let expected =
             format_args!("[{rows}, {vocabulary} or more]: a row for each of `Step::logit_tokens`");
         return Err(check.wrong_shape("logits", logits, expected));
     }
-    let unused = portions.iter().filter(|portion| portion.proposal.is_none()).count();
+    let unused = schedule.iter().filter(|scheduled| scheduled.proposal.is_none()).count();
     logits.narrow(0, 0, rows - unused)
 }
 

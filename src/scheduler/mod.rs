@@ -170,8 +170,8 @@ impl Scheduler {
         if self.is_idle() {
             return Ok(None);
         }
-        let portions = self.queues.plan(&mut self.cache, drafts)?;
-        Batch::begin(&mut self.cache, &mut self.queues, portions).map(Some)
+        let schedule = self.queues.plan(&mut self.cache, drafts)?;
+        Batch::begin(&mut self.cache, &mut self.queues, schedule).map(Some)
     }
 }
 

@@ -10,8 +10,8 @@ use super::queues::Queues;
 use crate::kv_cache::KvCache;
 use crate::sampler::Proposal;
 
-/// A running answer's part of a batch.
-pub(super) struct Portion<'a> {
+/// The tokens that are scheduled for one running answer in a batch.
+pub(super) struct ScheduledTokens<'a> {
     /// How many known tokens the answer feeds, which is 1 or more. Known tokens are those of the
     /// prompt and those already drawn, as opposed to drafts.
     pub(super) known: usize,
@@ -20,7 +20,7 @@ pub(super) struct Portion<'a> {
     pub(super) proposal: Option<Proposal<'a>>,
 }
 
-impl Portion<'_> {
+impl ScheduledTokens<'_> {
     pub(super) fn drafts(&self) -> usize {
         self.proposal.as_ref().map_or(0, |proposal| proposal.fed_parents().len())
     }
@@ -31,33 +31,33 @@ impl Portion<'_> {
 }
 
 impl Queues {
-    /// Admits and preempts answers, and returns a portion for each one that then runs. Together the
-    /// portions fit the cache.
+    /// Admits and preempts answers, and schedules tokens for each one that then runs. Together
+    /// those tokens fit the cache.
     pub(super) fn plan<'a>(
         &mut self,
         cache: &mut KvCache,
         drafts: Vec<(AnswerId, Proposal<'a>)>,
-    ) -> Result<Vec<Portion<'a>>> {
+    ) -> Result<Vec<ScheduledTokens<'a>>> {
         for at in (0..self.running.len()).rev() {
             self.fork_followers(cache, at)?;
         }
         self.admit(cache)?;
-        let mut portions = self.make_room(cache)?;
+        let mut schedule = self.make_room(cache)?;
         if !drafts.is_empty() {
-            self.add_drafts(cache, &mut portions, drafts)?;
+            self.add_drafts(cache, &mut schedule, drafts)?;
         }
-        Ok(portions)
+        Ok(schedule)
     }
 
-    /// Preempts the youngest answers until the others' portions fit.
-    fn make_room(&mut self, cache: &mut KvCache) -> Result<Vec<Portion<'static>>> {
+    /// Preempts the youngest answers until the others' tokens fit.
+    fn make_room(&mut self, cache: &mut KvCache) -> Result<Vec<ScheduledTokens<'static>>> {
         let mut budget = self.limits.step_tokens;
         loop {
-            let portions = self.divide(budget);
-            if surely_fit(cache, &portions) || self.fit(cache, &portions)? {
-                return Ok(portions);
+            let schedule = self.divide(budget);
+            if surely_fit(cache, &schedule) || self.fit(cache, &schedule)? {
+                return Ok(schedule);
             }
-            match (self.running.len(), portions[0].known) {
+            match (self.running.len(), schedule[0].known) {
                 (2.., _) => self.preempt(cache),
                 // One answer is left. A window frees pages only between steps, so its prompt may
                 // fit only in smaller steps.
@@ -73,27 +73,27 @@ impl Queues {
 
     /// Divides `budget` tokens among the running answers: one for each, and the rest to the oldest
     /// first. `budget` must be at least the number of running answers.
-    fn divide(&self, budget: usize) -> Vec<Portion<'static>> {
+    fn divide(&self, budget: usize) -> Vec<ScheduledTokens<'static>> {
         let mut spare = budget - self.running.len();
-        let portions = self.running.iter().map(|running| {
+        let schedule = self.running.iter().map(|running| {
             let known = running.unfed().min(1 + spare);
             spare -= known - 1;
             let draws = running.fed + known == running.answer.tokens.len();
-            Portion { known, proposal: draws.then(|| Proposal::undrafted(None)) }
+            ScheduledTokens { known, proposal: draws.then(|| Proposal::undrafted(None)) }
         });
-        portions.collect()
+        schedule.collect()
     }
 
-    /// Adds to the portions as many of the offered drafts as fit without preempting an answer.
+    /// Schedules as many of the offered drafts as fit without preempting an answer.
     fn add_drafts<'a>(
         &self,
         cache: &KvCache,
-        portions: &mut [Portion<'a>],
+        schedule: &mut [ScheduledTokens<'a>],
         drafts: Vec<(AnswerId, Proposal<'a>)>,
     ) -> Result<()> {
         for (id, mut offered) in drafts {
             if let Some(at) = self.position(id)
-                && let Some(proposal) = &mut portions[at].proposal
+                && let Some(proposal) = &mut schedule[at].proposal
             {
                 // A verdict has one token more than its accepted drafts, and must not carry the
                 // answer past its maximum length.
@@ -103,36 +103,36 @@ impl Queues {
             }
         }
         let mut spare =
-            self.limits.step_tokens - portions.iter().map(|portion| portion.known).sum::<usize>();
-        for proposal in portions.iter_mut().filter_map(|portion| portion.proposal.as_mut()) {
+            self.limits.step_tokens - schedule.iter().map(|scheduled| scheduled.known).sum::<usize>();
+        for proposal in schedule.iter_mut().filter_map(|scheduled| scheduled.proposal.as_mut()) {
             proposal.feed_at_most(spare);
             spare -= proposal.fed_parents().len();
         }
         // The largest number of drafts is halved until the step fits the cache.
-        while let Some(max_drafts @ 1..) = portions.iter().map(Portion::drafts).max()
-            && !self.fit(cache, portions)?
+        while let Some(max_drafts @ 1..) = schedule.iter().map(ScheduledTokens::drafts).max()
+            && !self.fit(cache, schedule)?
         {
-            let proposals = portions.iter_mut().filter_map(|portion| portion.proposal.as_mut());
+            let proposals = schedule.iter_mut().filter_map(|scheduled| scheduled.proposal.as_mut());
             proposals.for_each(|proposal| proposal.feed_at_most(max_drafts / 2));
         }
         Ok(())
     }
 
-    /// Whether the cache has room for a step of these portions.
-    fn fit(&self, cache: &KvCache, portions: &[Portion<'_>]) -> Result<bool> {
-        let new_tokens = self.running.iter().zip(portions);
+    /// Whether the cache has room for a step of the scheduled tokens.
+    fn fit(&self, cache: &KvCache, schedule: &[ScheduledTokens<'_>]) -> Result<bool> {
+        let new_tokens = self.running.iter().zip(schedule);
         cache.fits(&Vec::from_iter(
-            new_tokens.map(|(running, portion)| (running.sequence, portion.tokens())),
+            new_tokens.map(|(running, scheduled)| (running.sequence, scheduled.tokens())),
         ))
     }
 }
 
-/// A quick, conservative test for portions without drafts, which spares most steps the exact one. A
-/// portion's first token takes at most one page, new or copied, and each further `page_size` tokens
+/// A quick, conservative test for a batch without drafts, which spares most steps the exact one. An
+/// answer's first token takes at most one page, new or copied, and each further `page_size` tokens
 /// take at most one more.
-fn surely_fit(cache: &KvCache, portions: &[Portion<'_>]) -> bool {
+fn surely_fit(cache: &KvCache, schedule: &[ScheduledTokens<'_>]) -> bool {
     let page_size = cache.page_size();
-    let pages = portions.iter().map(|portion| 1 + (portion.known - 1).div_ceil(page_size));
+    let pages = schedule.iter().map(|scheduled| 1 + (scheduled.known - 1).div_ceil(page_size));
     pages.sum::<usize>() <= cache.free_tokens() / page_size
 }
 

@@ -41,8 +41,8 @@ pub(super) struct Queues {
     pub(super) prefixes: PrefixCache,
     pub(super) running: Vec<Running>,
     pub(super) waiting: Waiting,
-    /// The last answer that found no room in the cache, and the number of parts that it needed. A
-    /// part is one page of one group of layers.
+    /// The last answer that found no room in the cache, and the number of blocks that it needed. A
+    /// block is one page of one group of layers.
     pub(super) blocked: Option<(AnswerId, usize)>,
     /// The statistics that accumulate. `Scheduler::stats` fills in the other fields.
     pub(super) totals: SchedulerStats,
