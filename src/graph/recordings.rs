@@ -157,7 +157,8 @@ impl Recordings {
             return unsafe { self.capture(pass, tokens, step, is_real) };
         };
         if !recording.effects.allows(step) {
-            // The pass would refuse this step, so it is run to give its own error.
+            // A position is past the RoPE tables. Only the pass can refuse it, or clamp it for a
+            // scheduler.
             return Ok((run_pass(pass, step)?, Outcome::RanThePass));
         }
         // SAFETY: the caller guarantees the conditions of `run`. The step table now holds this
@@ -237,8 +238,13 @@ impl Recordings {
             Some(call) => Some(EagerReason::HostCall { call }),
             None => (moving_scratch::uses() > scratch_uses).then_some(EagerReason::QuantizedLinear),
         };
-        if let Some(reason) = obstacle(&step.effects()) {
+        let effects = step.effects();
+        if let Some(reason) = obstacle(&effects) {
             return Ok((logits, Outcome::GaveUp(reason)));
+        }
+        // A graph would keep this step's clamped positions, so a later step is captured instead.
+        if !effects.allows(step) {
+            return Ok((logits, Outcome::RanThePass));
         }
 
         let captured = self.room_for(&logits).and_then(|room| {

@@ -55,6 +55,10 @@ impl Step<'_> {
         x: (&str, &Tensor),
     ) -> Result<Tensor> {
         let gpu = self.on_gpu_with(rope)?;
+        if self.clamps_for(rope) {
+            // SAFETY: `rotate` has a condition only for a step table, and none is passed.
+            return unsafe { rope.rotate(check, x, &self.clamped_positions(rope), None) };
+        }
         // SAFETY: the step table was made from this packing, so it holds exactly these positions.
         unsafe { rope.rotate(check, x, &self.packing.positions, step_table_of(&gpu)) }
     }
@@ -128,7 +132,8 @@ impl Step<'_> {
             return self.attend(check, layer, q, scoring);
         };
         let gpu = self.on_gpu_with(rope)?;
-        let rotated = match step_table_of(&gpu) {
+        // The fused kernel reads its positions from the step table, where they are not clamped.
+        let rotated = match step_table_of(&gpu).filter(|_| !self.clamps_for(rope)) {
             Some(table) => {
                 rope.check(check, ("q", q), &self.packing.positions)?;
                 self.check_keys_and_values(check, layer, [k, v])?;

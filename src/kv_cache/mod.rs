@@ -40,6 +40,7 @@ mod error;
 mod forecast;
 mod groups;
 mod layers;
+mod overruns;
 mod page_list;
 mod pages;
 mod prefix;

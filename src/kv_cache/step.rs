@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use candle_core::{Result, Tensor};
 
 use super::branches::Branches;
+use super::overruns::Overruns;
 use super::reservation::Reservation;
 use super::sequences::Change;
 use super::{CacheError, KvCache, SequenceId};
@@ -36,6 +37,7 @@ pub struct Step<'a> {
     indices: OnceLock<HashMap<SequenceId, usize>>,
     /// For each layer, whether it has this step's keys and values.
     pub(super) appended: Vec<bool>,
+    pub(super) overruns: Overruns,
 }
 
 /// A sequence's part of a [`Step`].
@@ -117,7 +119,8 @@ impl<'a> Step<'a> {
         unsafe { cache.storage.make_moves(&reservation.copies(&cache.sequences)) }?;
         let appended = vec![false; cache.storage.layers.len()];
         let indices = OnceLock::new();
-        Ok(Self { cache, sequences, packing, reservation, changes, indices, appended })
+        let overruns = Overruns::Refused;
+        Ok(Self { cache, sequences, packing, reservation, changes, indices, appended, overruns })
     }
 
     /// A sequence's index among the step's sequences, if it takes part in the step.

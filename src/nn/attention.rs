@@ -153,7 +153,8 @@ impl Attention {
     ///
     /// # Errors
     /// If a setting is out of range, the layer does not exist or has a shorter window, a shape, dtype or device
-    /// does not fit, or a position is past the RoPE tables. Nothing is appended then.
+    /// does not fit, or a position is past the RoPE tables. Nothing is appended then. In a
+    /// [scheduler](crate::scheduler)'s step, such a position is no error, and ends only its own answer.
     pub fn forward(
         &self,
         q: &Tensor,

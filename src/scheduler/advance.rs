@@ -19,24 +19,31 @@ struct Verified {
 
 impl Queues {
     /// Records a committed batch, and returns its outputs. `verdicts` has one item for each answer
-    /// that draws, in order.
+    /// that draws, in order. `overrun_tables` is the length of RoPE tables that the batch has passed.
     pub(super) fn advance(
         &mut self,
         cache: &mut KvCache,
         schedule: &[ScheduledTokens<'_>],
         verdicts: Vec<Result<Verdict>>,
+        overrun_tables: Option<usize>,
     ) -> Result<Vec<Output>> {
-        self.running
-            .iter_mut()
-            .zip(schedule)
-            .for_each(|(running, scheduled)| running.fed += scheduled.known);
+        let context = overrun_tables.unwrap_or(usize::MAX);
         let mut outputs = Vec::with_capacity(verdicts.len());
+        let mut verdicts = verdicts.into_iter();
         let mut verified = Vec::new();
         // Each answer that has ended, as its indices among the running answers and in `outputs`.
         let mut ended = Vec::new();
-        let drawing = schedule.iter().enumerate().filter(|(_, scheduled)| scheduled.proposal.is_some());
-        for ((at, scheduled), verdict) in drawing.zip(verdicts) {
-            let (output, accepted) = self.running[at].answer.record(verdict);
+        for (at, (running, scheduled)) in self.running.iter_mut().zip(schedule).enumerate() {
+            let verdict = scheduled.proposal.and_then(|_| verdicts.next());
+            if running.fed + scheduled.known > context {
+                // `fed` stays as it is, so that the prefix cache learns no page of this step.
+                outputs.extend(running.answer.out_of_context());
+                ended.push((at, outputs.len() - 1));
+                continue;
+            }
+            running.fed += scheduled.known;
+            let Some(verdict) = verdict else { continue };
+            let (output, accepted) = running.answer.record(verdict, context);
             self.totals.new_tokens += output.samples.len() as u64;
             if let drafted @ 1.. = scheduled.drafts() {
                 self.totals.fed_drafts += drafted as u64;

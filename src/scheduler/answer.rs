@@ -98,15 +98,10 @@ impl Answer {
     /// Appends the verdict's tokens, up to any end token. Returns the output, and the indices of
     /// the accepted drafts that are in it.
     ///
-    /// No draft is fed that could carry the answer past its length, so only an end token cuts a verdict short.
-    pub(super) fn record(&mut self, verdict: Result<Verdict>) -> (Output, Vec<usize>) {
-        let mut output = Output {
-            answer: self.id,
-            samples: Vec::new(),
-            finish: None,
-            ends_request: false,
-            cached_tokens: self.cached_tokens.unwrap_or(0),
-        };
+    /// No draft is fed that could carry the answer past its length. But drafts may have passed the
+    /// model's `context`, which must hold the answer's known tokens. What was drawn from their rows is dropped.
+    pub(super) fn record(&mut self, verdict: Result<Verdict>, context: usize) -> (Output, Vec<usize>) {
+        let mut output = self.empty_output(self.id.index);
         let Verdict { mut accepted, mut samples } = match verdict {
             Ok(verdict) => verdict,
             Err(error) => {
@@ -114,6 +109,12 @@ impl Answer {
                 return (output, Vec::new());
             }
         };
+        let drafts_in_context = context - self.tokens.len();
+        if accepted.len() > drafts_in_context {
+            accepted.truncate(drafts_in_context);
+            samples.truncate(drafts_in_context + 1);
+            output.finish = Some(FinishReason::Length);
+        }
         let end_tokens = &self.terms.end_tokens;
         if let Some(end) = samples.iter().position(|sample| end_tokens.contains(&sample.token())) {
             output.finish = samples.drain(end..).next().map(FinishReason::EndToken);
@@ -125,6 +126,23 @@ impl Answer {
         }
         output.samples = samples;
         (output, accepted)
+    }
+
+    /// The last outputs of this answer and its followers, whose known tokens have passed the
+    /// model's context.
+    pub(super) fn out_of_context(&self) -> impl Iterator<Item = Output> {
+        let indices = std::iter::once(self.id.index).chain(self.followers.iter().copied());
+        indices.map(|index| Output { finish: Some(FinishReason::Length), ..self.empty_output(index) })
+    }
+
+    fn empty_output(&self, index: usize) -> Output {
+        Output {
+            answer: self.id.request.answer(index),
+            samples: Vec::new(),
+            finish: None,
+            ends_request: false,
+            cached_tokens: self.cached_tokens.unwrap_or(0),
+        }
     }
 
     /// A copy of this answer's sampler, with the random stream of the request's answer `index`.

@@ -77,7 +77,8 @@ impl<'a> Batch<'a> {
             trees.push((running.sequence, scheduled.tokens(), tree));
         }
         let new_tokens = trees.iter().map(|(sequence, new, tree)| (*sequence, *new, tree));
-        let step = cache.begin_draft_step(&Vec::from_iter(new_tokens))?;
+        let mut step = cache.begin_draft_step(&Vec::from_iter(new_tokens))?;
+        step.clamp_overruns();
         Ok(Self { step, tokens, queues, schedule })
     }
 
@@ -102,7 +103,8 @@ impl<'a> Batch<'a> {
     /// Draws the answers' tokens, verifies their drafts and commits the step. Returns an output for each answer
     /// that [draws](BatchEntry::draws), oldest first.
     ///
-    /// `logits` has a row for each of [`Step::logit_tokens`]. An answer whose row fails ends alone.
+    /// `logits` has a row for each of [`Step::logit_tokens`]. An answer whose row fails ends alone. So does one
+    /// that has passed the model's [`Rope`](crate::Rope) tables, which gets an output even if it draws nothing.
     ///
     /// # Errors
     /// If the logits' shape or dtype does not fit, a layer has not been appended to, or the device fails. The
@@ -157,10 +159,11 @@ impl<'a> Batch<'a> {
                 .extend(scheduled.proposal.map(|proposal| (&mut running.answer.sampler, proposal)));
         }
         let verdicts = sampler::verify_as(check, requests, &drawn_rows)?;
+        let overrun_tables = step.overrun_tables();
         let cache = step.commit_and_release()?;
         queues.totals.steps += 1;
         queues.totals.fed_tokens += tokens.len() as u64;
-        queues.advance(cache, &schedule, verdicts)
+        queues.advance(cache, &schedule, verdicts, overrun_tables)
     }
 }
 

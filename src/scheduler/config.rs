@@ -39,8 +39,8 @@ impl SchedulerConfig {
         }
     }
 
-    /// The number of positions that the model supports, such as the rows of its RoPE tables. By
-    /// default, only the cache limits a sequence.
+    /// The number of positions that the model supports, so that a longer request is refused at once.
+    /// Without it, an answer ends when it passes the model's [`Rope`](crate::Rope) tables, or fills the cache.
     #[must_use]
     pub fn context(mut self, tokens: usize) -> Self {
         self.context = tokens;

@@ -26,7 +26,7 @@ pub struct Output {
 pub enum FinishReason {
     /// The answer drew this token, which is one of its end tokens.
     EndToken(Sample),
-    /// The answer has reached its `max_tokens`, or fills the context or the cache.
+    /// The answer has reached its `max_tokens`, or fills the context, the RoPE tables or the cache.
     Length,
     /// No token could be drawn for it. [`RowFailure::of`](crate::sampler::RowFailure::of) tells the causes apart.
     Failed(candle_core::Error),

@@ -21,8 +21,12 @@ pub struct Model {
 
 impl Model {
     pub fn new(windows: [Option<usize>; 2], device: &Device) -> Result<Self> {
+        Self::with_positions(POSITIONS, windows, device)
+    }
+
+    pub fn with_positions(positions: usize, windows: [Option<usize>; 2], device: &Device) -> Result<Self> {
         let table = |seed| normal((VOCABULARY, 1, VOCABULARY), DType::F32, seed, device);
-        let rope = Rope::halves_from_frequencies(&[1., 0.3, 0.1, 0.03], POSITIONS, device)?;
+        let rope = Rope::halves_from_frequencies(&[1., 0.3, 0.1, 0.03], positions, device)?;
         Ok(Self { tables: [table(1)?, table(2)?, table(3)?], windows, rope })
     }
 
@@ -36,9 +40,9 @@ impl Model {
         let tokens = Tensor::new(tokens, self.tables[0].device())?;
         let [q, k, v] = self.tables.each_ref().map(|table| table.index_select(&tokens, 0));
         let (q, k, mut x) = (q?, k?, v?);
-        for (layer, window) in self.windows.into_iter().enumerate() {
+        for layer in 0..self.windows.len() {
             let attention = Attention::new(layer).scale(0.1).rope(self.rope.clone());
-            x = (attention.sliding_window(window).forward(&q, &k, &x, step)? - (x * 0.5)?)?;
+            x = (attention.forward(&q, &k, &x, step)? - (x * 0.5)?)?;
         }
         x.squeeze(1)?.index_select(&step.logit_tokens()?, 0)
     }
