@@ -11,8 +11,8 @@ use crate::ops::step_table::StepTableLayout;
 
 /// The index tensors below are U32, on the cache's device. Each call makes a new tensor, which on a
 /// GPU costs a copy or an upload, so ask once per step and not in every layer. A
-/// [graph](crate::graph) can replay a pass that asks for `positions`, `last_tokens`, `logit_tokens`
-/// or `pages`. A pass that asks for any of the others, or calls `read`, runs eagerly.
+/// [graph](crate::graph) can replay a pass that asks for `positions`, `logit_tokens` or
+/// `pages`. A pass that asks for any of the others, or calls `read`, runs eagerly.
 impl Step<'_> {
     /// Each token's position in its own sequence, as `[tokens]`.
     ///
@@ -41,37 +41,8 @@ impl Step<'_> {
         self.copy_of(|layout| layout.positions_at, positions.len(), positions)
     }
 
-    /// The index of the last token of each sequence that brings any, to `index_select` the rows whose
-    /// logits are wanted.
-    ///
-    /// # Errors
-    /// If the device fails.
-    ///
-    /// ```
-    /// # use candle_core::{DType, Device, Tensor};
-    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
-    /// # let capacity = Capacity::tokens(16).page_size(4);
-    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, capacity);
-    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
-    /// # let sequence = cache.add_sequence()?;
-    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
-    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
-    /// # step.append(0, &rows, &rows)?;
-    /// # step.commit()?;
-    /// // The first sequence holds one page of four tokens already.
-    /// let other = cache.add_sequence()?;
-    /// let step = cache.begin_step(&[(sequence, 1), (other, 2)])?;
-    /// assert_eq!(step.last_tokens()?.to_vec1::<u32>()?, [0, 2]);
-    /// # Ok::<(), candle_core::Error>(())
-    /// ```
-    pub fn last_tokens(&self) -> Result<Tensor> {
-        let last_tokens = Vec::from_iter(self.packing.last_tokens());
-        self.copy_of(|layout| layout.last_tokens_at, last_tokens.len(), &last_tokens)
-    }
-
-    /// The indices of the tokens whose logits a sampler needs. For each sequence, these are its
-    /// last new token that is not a draft, and then all of its drafts. Without drafts, this is
-    /// [`Step::last_tokens`].
+    /// The indices of the tokens whose logits a sampler needs, to `index_select` their rows. For each
+    /// sequence, these are its last new token that is not a draft, and then all of its drafts.
     ///
     /// # Errors
     /// If the device fails.
@@ -95,7 +66,8 @@ impl Step<'_> {
         // With at most one row for each sequence, these are the last tokens. The step table has
         // those on the device already, where a replayed graph finds them too.
         if rows.clone().all(|rows| rows.len() <= 1) {
-            return self.last_tokens();
+            let last_tokens = Vec::from_iter(self.packing.last_tokens());
+            return self.copy_of(|layout| layout.last_tokens_at, last_tokens.len(), &last_tokens);
         }
         self.list(rows.flatten().collect())
     }

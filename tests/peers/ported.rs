@@ -114,7 +114,7 @@ fn our_qwen3(tokens: &[u32], step: &mut Step<'_>, vb: &VarBuilder) -> Result<Ten
             layer.pp("mlp"),
         )? + x)?;
     }
-    let last = norm(&x.index_select(&step.last_tokens()?, 0)?, 0.0, vb.pp("model.norm"))?;
+    let last = norm(&x.index_select(&step.logit_tokens()?, 0)?, 0.0, vb.pp("model.norm"))?;
     project(&last, VOCABULARY, vb.pp("model.embed_tokens"))
 }
 
@@ -138,7 +138,7 @@ fn our_gemma2(
         let fed_forward = mlp(&norm(&x, "pre_feedforward_layernorm")?, gelu_mul, layer.pp("mlp"))?;
         x = (norm(&fed_forward, "post_feedforward_layernorm")? + x)?;
     }
-    let last = norm(&x.index_select(&step.last_tokens()?, 0)?, 1.0, vb.pp("model.norm"))?;
+    let last = norm(&x.index_select(&step.logit_tokens()?, 0)?, 1.0, vb.pp("model.norm"))?;
     (project(&last, VOCABULARY, vb.pp("model.embed_tokens"))? / 30.0)?.tanh()? * 30.0
 }
 

@@ -59,7 +59,7 @@ fn a_steps_tables_lead_to_its_keys() {
 
         let mut step = cache.begin_step(&[(a, 5), (idle, 0), (b, 1)])?;
         step.append(0, &new.narrow(0, 0, 6)?, &new.narrow(0, 3, 6)?)?;
-        assert_eq!(step.last_tokens()?.to_vec1::<u32>()?, [4, 5]);
+        assert_eq!(step.logit_tokens()?.to_vec1::<u32>()?, [4, 5]);
         assert_eq!(step.cumulative_new_tokens()?.to_vec1::<u32>()?, [0, 5, 5, 6]);
         assert_eq!(step.cumulative_lengths()?.to_vec1::<u32>()?, [0, 5, 5, 15]);
         let (table, (keys, held_values)) = (step.page_table()?.to_vec2::<u32>()?, step.pages(0)?);
