@@ -45,7 +45,8 @@ impl Queues {
             let sequence = self.prefixes.add_sequence(cache, answer.cache_key(), &answer.tokens)?;
             // The answer needs the free saved pages that its prefix has just taken, and room to
             // grow.
-            let blocks = free_blocks - cache.free_blocks() + self.growth(cache, answer, sequence)?;
+            let blocks =
+                free_blocks - cache.free_blocks() + self.growth(cache, answer, sequence)?;
             let awaits_prefix =
                 self.is_being_computed(answer, cache.length(sequence)?, cache.page_size());
             // An answer that is alone always fits, in steps that are small enough.

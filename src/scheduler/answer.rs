@@ -34,7 +34,13 @@ pub(super) struct Answer {
 
 impl Answer {
     /// The first answer of a checked request. `sampler` has the stream of `seed`.
-    pub(super) fn new(id: RequestId, request: &Request, sampler: Sampler, seed: u64, end: usize) -> Self {
+    pub(super) fn new(
+        id: RequestId,
+        request: &Request,
+        sampler: Sampler,
+        seed: u64,
+        end: usize,
+    ) -> Self {
         let terms = Terms {
             seed,
             end,
@@ -100,7 +106,11 @@ impl Answer {
     ///
     /// No draft is fed that could carry the answer past its length. But drafts may have passed the
     /// model's `context`, which must hold the answer's known tokens. What was drawn from their rows is dropped.
-    pub(super) fn record(&mut self, verdict: Result<Verdict>, context: usize) -> (Output, Vec<usize>) {
+    pub(super) fn record(
+        &mut self,
+        verdict: Result<Verdict>,
+        context: usize,
+    ) -> (Output, Vec<usize>) {
         let mut output = self.empty_output(self.id.index);
         let Verdict { mut accepted, mut samples } = match verdict {
             Ok(verdict) => verdict,
@@ -132,7 +142,8 @@ impl Answer {
     /// model's context.
     pub(super) fn out_of_context(&self) -> impl Iterator<Item = Output> {
         let indices = std::iter::once(self.id.index).chain(self.followers.iter().copied());
-        indices.map(|index| Output { finish: Some(FinishReason::Length), ..self.empty_output(index) })
+        indices
+            .map(|index| Output { finish: Some(FinishReason::Length), ..self.empty_output(index) })
     }
 
     fn empty_output(&self, index: usize) -> Output {

@@ -102,8 +102,8 @@ impl Queues {
                 *proposal = offered;
             }
         }
-        let mut spare =
-            self.limits.step_tokens - schedule.iter().map(|scheduled| scheduled.known).sum::<usize>();
+        let mut spare = self.limits.step_tokens
+            - schedule.iter().map(|scheduled| scheduled.known).sum::<usize>();
         for proposal in schedule.iter_mut().filter_map(|scheduled| scheduled.proposal.as_mut()) {
             proposal.feed_at_most(spare);
             spare -= proposal.fed_parents().len();

@@ -77,7 +77,8 @@ impl Model {
             x = add_rms_norm(&silu_mul(&y, &y)?, &x, &self.gain, 1e-5)?.1;
         }
         let positions = step.positions()?.to_dtype(DType::F32)?.sin()?.to_dtype(x.dtype())?;
-        let x = x.broadcast_add(&positions.unsqueeze(1)?)?.index_select(&step.logit_tokens()?, 0)?;
+        let x =
+            x.broadcast_add(&positions.unsqueeze(1)?)?.index_select(&step.logit_tokens()?, 0)?;
         x.apply(&Linear::new(self.embedding.clone(), None))
     }
 

@@ -71,7 +71,10 @@ fn a_prompt_that_passes_the_rope_tables_ends_all_of_its_answers() {
             ends.retain(|end| end.answer != short);
             assert_eq!(ends.len(), answers);
             for (index, end) in ends.iter().enumerate() {
-                assert_eq!((end.answer, end.ends_request), (long.answer(index), index + 1 == answers));
+                assert_eq!(
+                    (end.answer, end.ends_request),
+                    (long.answer(index), index + 1 == answers)
+                );
                 assert!(matches!(end.finish, Some(FinishReason::Length)) && end.samples.is_empty());
             }
             assert_eq!(server.drawn[&short], Server::alone(&greedy(prompt(2, 1), 10), device)?);

@@ -24,7 +24,11 @@ impl Model {
         Self::with_positions(POSITIONS, windows, device)
     }
 
-    pub fn with_positions(positions: usize, windows: [Option<usize>; 2], device: &Device) -> Result<Self> {
+    pub fn with_positions(
+        positions: usize,
+        windows: [Option<usize>; 2],
+        device: &Device,
+    ) -> Result<Self> {
         let table = |seed| normal((VOCABULARY, 1, VOCABULARY), DType::F32, seed, device);
         let rope = Rope::halves_from_frequencies(&[1., 0.3, 0.1, 0.03], positions, device)?;
         Ok(Self { tables: [table(1)?, table(2)?, table(3)?], windows, rope })
