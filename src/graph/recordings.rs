@@ -7,13 +7,13 @@
 
 use std::collections::BTreeMap;
 
-use candle_core::{DType, Device, Result, Tensor, TensorId};
+use candle_core::{DType, Device, Result, Tensor};
 
 use super::evidence::{Evidence, Inputs};
 use super::{EagerReason, Pass};
 use crate::backend::graph::{Graph, KeptUploads, discard_stored_error, upload_into};
 use crate::backend::{ThreadOrder, moving_scratch};
-use crate::kv_cache::{Effects, Step};
+use crate::kv_cache::{CacheId, Effects, Step};
 
 /// The minimum length of the step table's buffer, in u32 values. This is a megabyte, which holds
 /// 512 sequences with 150,000 pages between them.
@@ -48,7 +48,7 @@ pub(super) struct Recordings {
     thread: ThreadOrder,
     /// The ID of the cache to which the graphs belong. While a step of that cache exists, so do the
     /// pages whose addresses the graphs hold.
-    cache: TensorId,
+    cache: CacheId,
     /// The recording for each number of sequences.
     by_sequences: BTreeMap<usize, Recording>,
     /// The buffer from which every graph reads its step table.

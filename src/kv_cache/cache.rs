@@ -1,22 +1,13 @@
-//! `KvCache` and its calls between steps: adding, forking, truncating and removing sequences,
-//! asking how much room is left, and beginning a step.
+//! The cache's calls between steps: adding, forking, truncating and removing sequences, asking how
+//! much room is left, and beginning a step.
 
 use candle_core::{Device, Result};
 
-use super::sequences::Sequences;
-use super::storage::Storage;
-use super::{CacheConfig, CacheError, SequenceId, Step};
+use super::ledger::Ledger;
+use super::pool::Pool;
+use super::{CacheConfig, CacheError, KvCache, SequenceId, Step};
 use crate::DraftTree;
 use crate::error::Check;
-
-/// Preallocated pages of keys and values, for sequences that come, grow and go.
-///
-/// See the [module's page](super) for a whole step. A refused call changes nothing.
-#[derive(Debug)]
-pub struct KvCache {
-    pub(super) storage: Storage,
-    pub(super) sequences: Sequences,
-}
 
 impl KvCache {
     /// Allocates [`CacheConfig::bytes`] on `device`. The cache starts without sequences.
@@ -33,11 +24,18 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn new(config: &CacheConfig, device: &Device) -> Result<Self> {
-        let (geometry, groups) = config.plan()?;
-        Ok(Self {
-            storage: Storage::new(config, geometry, &groups, device)?,
-            sequences: Sequences::new(geometry, groups.windows),
-        })
+        let blueprint = config.blueprint()?;
+        let pool = Pool::new(&blueprint, device)?;
+        Ok(Self { ledger: Ledger::new(blueprint.geometry), pool })
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        self.pool.device()
+    }
+
+    /// The ledger, from which a scheduler forecasts the room.
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.ledger
     }
 
     /// Adds an empty sequence, which has no page yet.
@@ -56,7 +54,7 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn add_sequence(&mut self) -> std::result::Result<SequenceId, CacheError> {
-        self.sequences.add(self.sequences.empty())
+        self.ledger.add_sequence()
     }
 
     /// Adds a sequence that holds the same tokens, for parallel sampling or a shared system prompt.
@@ -84,7 +82,7 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn fork(&mut self, sequence: SequenceId) -> std::result::Result<SequenceId, CacheError> {
-        self.sequences.add(self.sequences.get(Check("KvCache::fork"), sequence)?.clone())
+        self.ledger.fork(Check("KvCache::fork"), sequence)
     }
 
     /// Removes a sequence, and frees the pages that no fork shares.
@@ -103,9 +101,7 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn remove(&mut self, sequence: SequenceId) -> Result<()> {
-        self.sequences.get(Check("KvCache::remove"), sequence)?;
-        self.sequences.remove(sequence);
-        Ok(())
+        self.ledger.remove(Check("KvCache::remove"), sequence)
     }
 
     /// How many tokens a sequence holds.
@@ -128,7 +124,7 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn length(&self, sequence: SequenceId) -> Result<usize> {
-        Ok(self.sequences.get(Check("KvCache::length"), sequence)?.length)
+        self.ledger.length(Check("KvCache::length"), sequence)
     }
 
     /// How many tokens a page holds.
@@ -144,7 +140,7 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn page_size(&self) -> usize {
-        self.sequences.geometry.page_size
+        self.ledger.page_size()
     }
 
     /// How many tokens the free pages hold in every layer, which is the most that one step can give
@@ -166,7 +162,7 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn free_tokens(&self) -> usize {
-        self.sequences.free_pages() * self.page_size()
+        self.ledger.free_pages() * self.page_size()
     }
 
     /// The capacity that is not free, in tokens. Each page in use counts once and as if it were
@@ -188,14 +184,14 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn used_tokens(&self) -> usize {
-        self.sequences.geometry.pages * self.page_size() - self.free_tokens()
+        self.ledger.used_pages() * self.page_size()
     }
 
     /// Keeps only the first `length` tokens of a sequence, and gives back the pages of the others.
     ///
     /// # Errors
     /// If the sequence is not in this cache or is shorter than that, or if a [window](super::LayerShape::window)
-    /// has freed pages that the next token would then see. A length of 0 always works.
+    /// has freed pages that the next token would then see. A length of 0 always works, and keeps the handle valid.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -212,45 +208,7 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn truncate(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
-        const CHECK: Check = Check("KvCache::truncate");
-        let own = self.sequences.get(CHECK, sequence)?;
-        let held = own.length;
-        let shortest = self.sequences.shortest_length(own);
-        CHECK.value(
-            length <= held,
-            "length",
-            length,
-            format_args!("at most the {held} tokens held"),
-        )?;
-        let expected =
-            format_args!("0 or at least {shortest}, since a window has freed earlier pages");
-        CHECK.value(length == 0 || length >= shortest, "length", length, expected)?;
-        self.sequences.truncate(sequence, length);
-        Ok(())
-    }
-
-    /// Empties a sequence. Its handle stays valid.
-    ///
-    /// # Errors
-    /// If the sequence is not in this cache.
-    ///
-    /// ```
-    /// # use candle_core::{DType, Device, Tensor};
-    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
-    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, Capacity::dense(2, 8));
-    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
-    /// # let sequence = cache.add_sequence()?;
-    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
-    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
-    /// # step.append(0, &rows, &rows)?;
-    /// # step.commit()?;
-    /// cache.reset(sequence)?;
-    /// assert_eq!(cache.length(sequence)?, 0);
-    /// # Ok::<(), candle_core::Error>(())
-    /// ```
-    pub fn reset(&mut self, sequence: SequenceId) -> Result<()> {
-        self.sequences.get(Check("KvCache::reset"), sequence)?;
-        self.truncate(sequence, 0)
+        self.ledger.truncate(Check("KvCache::truncate"), sequence, length)
     }
 
     /// Whether [`KvCache::begin_step`] would find room, counting the shared pages that it would copy.
@@ -269,11 +227,7 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn fits(&self, new_tokens: &[(SequenceId, usize)]) -> Result<bool> {
-        match self.sequences.demand_of_step(Check("KvCache::fits"), new_tokens.iter().copied()) {
-            Ok(_) => Ok(true),
-            Err(CacheError::Full { .. }) => Ok(false),
-            Err(CacheError::Other(error)) => Err(error),
-        }
+        self.ledger.fits(Check("KvCache::fits"), new_tokens)
     }
 
     /// Begins a forward pass, in which each listed sequence brings that many new tokens.

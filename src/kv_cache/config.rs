@@ -1,89 +1,13 @@
-//! The description of a cache: its layers' shapes, its dtype and its capacity. `CacheConfig::plan`
+//! The description of a cache: its layers, its dtype and its capacity. `CacheConfig::blueprint`
 //! checks that description, and works out the number of pages and the bytes that they take.
 
 use candle_core::{DType, Result};
 
-use super::groups::Groups;
+use super::LayerShape;
+use super::groups::{Footprint, Groups};
+use super::layer::LayerKind;
+use super::ledger::Geometry;
 use crate::error::Check;
-use crate::ops::paged_layer::Scales;
-
-/// The shape of one token's keys in one layer. Its values have the same shape.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LayerShape {
-    pub(super) heads: usize,
-    pub(super) head_dim: usize,
-    pub(super) window: Option<usize>,
-    pub(super) scales: Scales,
-}
-
-impl LayerShape {
-    /// `heads` counts key-value heads, which grouped-query attention has fewer of than query heads.
-    ///
-    /// ```
-    /// use candle_decode::kv_cache::LayerShape;
-    ///
-    /// let llama_3_8b = vec![LayerShape::new(8, 128); 32];
-    /// ```
-    pub const fn new(heads: usize, head_dim: usize) -> Self {
-        Self { heads, head_dim, window: None, scales: Scales::ONE }
-    }
-
-    /// Says that the layer's tokens see at most this many positions, their own included.
-    ///
-    /// The layer then gives back each page that no later token can see, for any layer to take.
-    /// [`Attention`](crate::nn::Attention) over it has this window, unless it is given a shorter
-    /// one. A sequence holds all of a step's tokens until the commit, so feed long prompts in
-    /// chunks, as the scheduler does. A dense cache frees nothing.
-    ///
-    /// ```
-    /// use candle_decode::kv_cache::LayerShape;
-    ///
-    /// let shape = LayerShape::new(4, 256);
-    /// let gemma_3_4b = (1..=34).map(|layer| if layer % 6 == 0 { shape } else { shape.window(1024) });
-    /// ```
-    #[must_use]
-    pub const fn window(self, tokens: usize) -> Self {
-        Self { window: Some(tokens), ..self }
-    }
-
-    /// Sets the scales of an FP8 cache, which are 1 by default. Caches of other dtypes ignore them.
-    ///
-    /// An element is divided by its scale and rounded to the nearest [`DType::F8E4M3`], with ties to even.
-    /// Quotients beyond ±448 saturate, infinities too, and NaN stays NaN. Attention and `read` multiply by the
-    /// scale again. These are the `k_scale` and `v_scale` of a calibrated checkpoint, from 1e-20 to 1e20.
-    ///
-    /// ```
-    /// use candle_core::DType;
-    /// use candle_decode::kv_cache::{CacheConfig, Capacity, LayerShape};
-    ///
-    /// let layers = [LayerShape::new(8, 128).scales(0.25, 0.5); 32];
-    /// let config = CacheConfig::new(layers, DType::F8E4M3, Capacity::tokens(8192));
-    /// assert_eq!(config.bytes()?, 512 << 20);
-    /// # Ok::<(), candle_core::Error>(())
-    /// ```
-    #[must_use]
-    pub const fn scales(self, keys: f32, values: f32) -> Self {
-        Self { scales: Scales { keys, values }, ..self }
-    }
-
-    /// The number of elements in one token's keys.
-    pub(super) fn width(&self) -> usize {
-        self.heads * self.head_dim
-    }
-
-    /// The window, or `usize::MAX` without one.
-    pub(super) fn reach(&self) -> usize {
-        self.window.unwrap_or(usize::MAX)
-    }
-
-    fn check(&self, check: Check, index: usize) -> Result<()> {
-        let has_sizes = self.heads > 0 && self.head_dim > 0 && self.reach() > 0;
-        check.value(has_sizes, format_args!("layers[{index}]"), self, "sizes of 1 or more")?;
-        let has_scales = self.scales.both().iter().all(|scale| (1e-20..=1e20).contains(scale));
-        let name = format_args!("layers[{index}].scales");
-        check.value(has_scales, name, self.scales, "values from 1e-20 to 1e20")
-    }
-}
 
 /// How many tokens a cache has room for in every layer, and how they are divided into pages.
 ///
@@ -147,15 +71,13 @@ impl Capacity {
     }
 }
 
-/// A capacity that has been checked and converted to pages.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Geometry {
-    /// The pool has this many pages for each group of layers.
-    pub(super) pages: usize,
-    pub(super) page_size: usize,
-    /// Whether the cache is dense. It then has no more sequences than pages, and no sequence has
-    /// more than one page.
-    pub(super) dense: bool,
+/// A configuration that has been checked, from which a ledger and a pool are made.
+#[derive(Debug)]
+pub(super) struct Blueprint<'a> {
+    pub(super) layers: &'a [LayerShape],
+    pub(super) dtype: DType,
+    pub(super) groups: Groups,
+    pub(super) geometry: Geometry,
     /// The size of all keys and values together.
     pub(super) bytes: usize,
 }
@@ -163,8 +85,8 @@ pub(super) struct Geometry {
 /// The description of a [`KvCache`](super::KvCache).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CacheConfig {
-    pub(super) layers: Vec<LayerShape>,
-    pub(super) dtype: DType,
+    layers: Vec<LayerShape>,
+    dtype: DType,
     capacity: Capacity,
 }
 
@@ -190,8 +112,8 @@ impl CacheConfig {
     /// How many bytes the keys and values will take. This call allocates no cache.
     ///
     /// # Errors
-    /// If a size is 0, the bytes do not hold one page, the total overflows, a scale is out of range, or
-    /// the dtype is not one of the four.
+    /// If a size is 0, the bytes do not hold one page, the total overflows, a scale is out of range, a
+    /// [shared](LayerShape::shared_with) layer does not fit its source, or the dtype is not one of the four.
     ///
     /// ```
     /// use candle_core::DType;
@@ -203,11 +125,11 @@ impl CacheConfig {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn bytes(&self) -> Result<usize> {
-        Ok(self.plan()?.0.bytes)
+        Ok(self.blueprint()?.bytes)
     }
 
     /// Checks the configuration, divides the layers into groups, and counts the pages.
-    pub(super) fn plan(&self) -> Result<(Geometry, Groups)> {
+    pub(super) fn blueprint(&self) -> Result<Blueprint<'_>> {
         const CHECK: Check = Check("CacheConfig");
         // Positions and pages are 32-bit in the tensors that a step exposes.
         const MAX_SIZE: usize = u32::MAX as usize;
@@ -225,13 +147,20 @@ impl CacheConfig {
         }
         CHECK.value(!self.layers.is_empty(), "layers", &self.layers, "at least one layer")?;
         in_range(if dense { "tokens" } else { "page_size" }, page_size)?;
+        let mut footprints = Vec::new();
         for (index, layer) in self.layers.iter().enumerate() {
-            layer.check(CHECK, index)?;
-            layer.heads.checked_mul(layer.head_dim).ok_or_else(overflow)?;
+            layer.check(CHECK, &self.layers[..index])?;
+            match layer.kind() {
+                LayerKind::KeysAndValues { heads, head_dim } => footprints.push(Footprint {
+                    width: heads.checked_mul(head_dim).ok_or_else(overflow)?,
+                    window: layer.own_window().unwrap_or(usize::MAX),
+                }),
+                LayerKind::Shared { .. } => {}
+            }
         }
         let groups = match dense {
-            true => Groups::single(&self.layers, usize::MAX),
-            false => Groups::by_window(&self.layers),
+            true => Groups::single(&footprints, usize::MAX),
+            false => Groups::by_window(&footprints),
         };
         let width = groups.widths.iter().try_fold(0usize, |sum, &width| sum.checked_add(width));
         // A page of the capacity holds keys and values (hence the 2) for every group.
@@ -255,6 +184,8 @@ impl CacheConfig {
             in_range("pages", pages.saturating_mul(groups.windows.len()))?;
         }
         let bytes = pages.checked_mul(page_bytes).filter(|&bytes| bytes <= isize::MAX as usize);
-        Ok((Geometry { pages, page_size, dense, bytes: bytes.ok_or_else(overflow)? }, groups))
+        let bytes = bytes.ok_or_else(overflow)?;
+        let geometry = Geometry { pages, page_size, dense, windows: groups.windows.clone() };
+        Ok(Blueprint { layers: &self.layers, dtype: self.dtype, groups, geometry, bytes })
     }
 }

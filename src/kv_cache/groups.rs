@@ -1,7 +1,7 @@
-//! How layers with different windows share one pool of pages.
+//! How layers with different windows share one pool of blocks.
 //!
-//! Layers with the same window form groups, and a sequence has one list of pages for each group. The memory is a
-//! few buffers, and page `p` is row `p` of each. Whichever group takes a page keeps its layers in those rows.
+//! Layers with the same window form groups, and a sequence has one block table for each group. The memory is a
+//! few buffers, and block `b` is row `b` of each. Whichever group takes a block keeps its layers in those rows.
 //! Gemma 3 4B has five buffers and seven groups:
 //!
 //! ```text
@@ -17,13 +17,19 @@
 
 use std::cmp::Reverse;
 
-use super::LayerShape;
-
 /// Groups are made as large as possible while at most one row in this many goes unused. Larger
 /// groups are fewer, which makes a step cheaper to begin.
 const ROWS_PER_UNUSED_ROW: usize = 11;
 
-/// Where a layer keeps its pages.
+/// What grouping needs to know of a layer that has keys and values of its own.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Footprint {
+    pub(super) width: usize,
+    /// The layer's window, or `usize::MAX` without one.
+    pub(super) window: usize,
+}
+
+/// Where a layer keeps its blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Home {
     pub(super) group: usize,
@@ -35,11 +41,11 @@ pub(super) struct Home {
 /// The division of a cache's layers into groups and buffers.
 #[derive(Debug)]
 pub(super) struct Groups {
-    /// The window of each group, longest first. It is `usize::MAX` if the group frees no page.
+    /// The window of each group, longest first. It is `usize::MAX` if the group frees no block.
     pub(super) windows: Vec<usize>,
     /// The width of each buffer.
     pub(super) widths: Vec<usize>,
-    /// The home of each layer.
+    /// The home of each layer that has a footprint, in order.
     pub(super) homes: Vec<Home>,
 }
 
@@ -53,25 +59,24 @@ struct Row {
 
 impl Groups {
     /// One group, with a buffer for each layer.
-    pub(super) fn single(layers: &[LayerShape], window: usize) -> Self {
+    pub(super) fn single(layers: &[Footprint], window: usize) -> Self {
         Self {
             windows: vec![window],
-            widths: layers.iter().map(LayerShape::width).collect(),
+            widths: layers.iter().map(|layer| layer.width).collect(),
             homes: (0..layers.len()).map(|buffer| Home { buffer, ..Home::default() }).collect(),
         }
     }
 
-    /// Groups the layers by their windows. The caller has checked that there is at least one layer,
-    /// and that no layer's width overflows.
-    pub(super) fn by_window(layers: &[LayerShape]) -> Self {
-        let mut windows: Vec<_> = layers.iter().map(LayerShape::reach).collect();
+    /// Groups the layers by their windows. The caller has checked that there is at least one layer.
+    pub(super) fn by_window(layers: &[Footprint]) -> Self {
+        let mut windows: Vec<_> = layers.iter().map(|layer| layer.window).collect();
         windows.sort_unstable_by_key(|&window| Reverse(window));
         windows.dedup();
         if let [only] = windows[..] {
             return Self::single(layers, only);
         }
 
-        let width = layers.iter().map(LayerShape::width).fold(0, usize::max);
+        let width = layers.iter().map(|layer| layer.width).fold(0, usize::max);
         let rows: Vec<_> = windows.iter().map(|&window| pack(layers, window, width)).collect();
         let buffers = buffer_count(&rows.iter().map(Vec::len).collect::<Vec<_>>());
         let mut groups = Self {
@@ -100,18 +105,18 @@ impl Groups {
 
 /// Packs the layers that have this window into rows, by first fit: starting with the widest, each
 /// layer goes into the first row that has room for it.
-fn pack(layers: &[LayerShape], window: usize, row_width: usize) -> Vec<Row> {
+fn pack(layers: &[Footprint], window: usize, row_width: usize) -> Vec<Row> {
     let mut members: Vec<_> =
-        layers.iter().enumerate().filter(|(_, shape)| shape.reach() == window).collect();
-    members.sort_by_key(|(_, shape)| Reverse(shape.width()));
+        layers.iter().enumerate().filter(|(_, shape)| shape.window == window).collect();
+    members.sort_by_key(|(_, shape)| Reverse(shape.width));
     let mut rows = Vec::<Row>::new();
     for (layer, shape) in members {
-        let has_room = |row: &Row| shape.width() <= row_width - row.width;
+        let has_room = |row: &Row| shape.width <= row_width - row.width;
         let index = rows.iter().position(has_room).unwrap_or(rows.len());
         rows.resize_with(rows.len().max(index + 1), Row::default);
         let row = &mut rows[index];
         row.layers.push((layer, row.width));
-        row.width += shape.width();
+        row.width += shape.width;
     }
     rows
 }
@@ -135,23 +140,24 @@ mod tests {
     use super::*;
 
     /// Groups `count` layers, of which every sixth has no window.
-    fn five_in_six(count: usize, local: LayerShape, global: LayerShape) -> Groups {
-        let layers = (1..=count).map(|at| if at % 6 == 0 { global } else { local.window(1024) });
+    fn five_in_six(count: usize, local_width: usize, global_width: usize) -> Groups {
+        let local = Footprint { width: local_width, window: 1024 };
+        let global = Footprint { width: global_width, window: usize::MAX };
+        let layers = (1..=count).map(|at| if at % 6 == 0 { global } else { local });
         Groups::by_window(&layers.collect::<Vec<_>>())
     }
 
     #[test]
     fn the_sizes_of_gemma_3_waste_little() {
-        let shape = LayerShape::new(4, 256);
         for (layers, buffers, groups) in [(26, 4, 7), (34, 5, 7), (48, 8, 6), (62, 5, 13)] {
-            let found = five_in_six(layers, shape, shape);
+            let found = five_in_six(layers, 4 * 256, 4 * 256);
             assert_eq!((found.widths.len(), found.windows.len()), (buffers, groups), "{layers}");
         }
     }
 
     #[test]
     fn narrow_layers_share_a_buffer() {
-        let groups = five_in_six(60, LayerShape::new(16, 256), LayerShape::new(4, 512));
+        let groups = five_in_six(60, 16 * 256, 4 * 512);
         assert_eq!((groups.widths, groups.windows.len()), (vec![4096; 5], 11));
         assert_eq!(groups.homes[11], Home { group: 0, buffer: 0, offset: 2048 });
         assert_eq!(groups.homes[6], Home { group: 2, buffer: 0, offset: 0 });

@@ -27,40 +27,44 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
-//! Three things fit more tokens into the same memory: [`LayerShape::window`], an [FP8](LayerShape::scales)
-//! dtype, and [`PrefixCache`].
+//! Four things fit more tokens into the same memory: [`LayerShape::window`], [`LayerShape::shared_with`], an
+//! [FP8](LayerShape::scales) dtype, and [`PrefixCache`].
 //!
 //! [`scatter`] and [`keep_accepted`] are the bare operators, for tensors that you manage yourself.
 
-mod branches;
 mod cache;
 mod compaction;
 mod config;
 mod error;
-mod forecast;
 mod groups;
-mod layers;
-mod overruns;
-mod page_list;
-mod pages;
+mod layer;
+mod ledger;
+mod pool;
 mod prefix;
 mod reading;
-mod replay;
-mod reservation;
 mod reuse;
-mod sequences;
 mod step;
-mod storage;
-mod tables;
-mod workspace;
 
-pub use self::cache::KvCache;
-pub use self::config::{CacheConfig, Capacity, LayerShape};
+pub use self::config::{CacheConfig, Capacity};
 pub use self::error::CacheError;
+pub use self::layer::LayerShape;
+pub(crate) use self::ledger::CacheId;
+use self::ledger::Ledger;
+pub use self::ledger::{Reusable, SavedPage, SequenceId, StepSequence};
+use self::pool::Pool;
 pub use self::prefix::{PrefixCache, PrefixStats};
-pub(crate) use self::replay::Effects;
-pub use self::reuse::{Reusable, SavedPage};
-pub use self::sequences::SequenceId;
-pub use self::step::{Step, StepSequence};
+pub(crate) use self::step::Effects;
+pub use self::step::Step;
 pub use crate::ops::keep_accepted::{Draft, keep_accepted};
 pub use crate::ops::scatter::scatter;
+
+/// Preallocated pages of keys and values, for sequences that come, grow and go.
+///
+/// See the [module's page](self) for a whole step. A refused call changes nothing.
+#[derive(Debug)]
+pub struct KvCache {
+    /// The host's bookkeeping, which knows no tensor or device.
+    ledger: Ledger,
+    /// The device's memory, which knows no sequence.
+    pool: Pool,
+}

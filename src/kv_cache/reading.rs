@@ -1,8 +1,8 @@
-//! Reading a sequence's keys and values back as tensors, between steps or during one.
+//! Reading a sequence's keys and values back as tensors, between steps.
 
 use candle_core::{Result, Tensor};
 
-use super::{KvCache, SequenceId, Step};
+use super::{KvCache, SequenceId};
 use crate::error::Check;
 use crate::layout::HeldPages;
 
@@ -68,76 +68,16 @@ impl KvCache {
         self.read_as(Check("KvCache::read_from"), layer, sequence, start)
     }
 
-    fn read_as(
+    pub(super) fn read_as(
         &self,
         check: Check,
         layer: usize,
         sequence: SequenceId,
         start: usize,
     ) -> Result<(Tensor, Tensor)> {
-        let sequence = self.sequences.get(check, sequence)?;
-        let list = &sequence.lists[self.storage.layer(check, layer)?.group];
-        let pages = Vec::from_iter(list.held().iter().copied());
-        let held = HeldPages { first: list.first(), pages: &pages };
-        self.storage.read(check, layer, held, start..sequence.length)
-    }
-}
-
-impl Step<'_> {
-    /// [`KvCache::read`] with this step's tokens included.
-    ///
-    /// # Errors
-    /// As [`KvCache::read`], and if the layer has not been appended to yet.
-    ///
-    /// ```
-    /// # use candle_core::{DType, Device, Tensor};
-    /// # use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape};
-    /// # let config = CacheConfig::new([LayerShape::new(1, 1)], DType::F32, Capacity::dense(2, 8));
-    /// # let mut cache = KvCache::new(&config, &Device::Cpu)?;
-    /// # let sequence = cache.add_sequence()?;
-    /// # let rows = Tensor::new(&[10f32, 11., 12., 13.], &Device::Cpu)?.reshape((4, 1, 1))?;
-    /// # let mut step = cache.begin_step(&[(sequence, 4)])?;
-    /// # step.append(0, &rows, &rows)?;
-    /// # step.commit()?;
-    /// // The sequence holds four tokens already.
-    /// let mut step = cache.begin_step(&[(sequence, 1)])?;
-    /// let k = Tensor::ones((1, 1, 1), DType::F32, &Device::Cpu)?;
-    /// step.append(0, &k, &k)?;
-    /// assert_eq!(step.read(0, sequence)?.0.dims(), [1, 5, 1]);
-    /// # Ok::<(), candle_core::Error>(())
-    /// ```
-    pub fn read(&self, layer: usize, sequence: SequenceId) -> Result<(Tensor, Tensor)> {
-        self.read_as(Check("Step::read"), layer, sequence, 0)
-    }
-
-    /// [`KvCache::read_from`] with this step's tokens included.
-    ///
-    /// # Errors
-    /// As [`Step::read`], and if `start` is past the sequence's end.
-    pub fn read_from(
-        &self,
-        layer: usize,
-        sequence: SequenceId,
-        start: usize,
-    ) -> Result<(Tensor, Tensor)> {
-        self.read_as(Check("Step::read_from"), layer, sequence, start)
-    }
-
-    fn read_as(
-        &self,
-        check: Check,
-        layer: usize,
-        sequence: SequenceId,
-        start: usize,
-    ) -> Result<(Tensor, Tensor)> {
-        let storage = &self.cache.storage;
-        storage.workspace.note_host_call(check.0);
-        self.check_appended(check, layer)?;
-        let Some(index) = self.index_of(sequence) else {
-            return self.cache.read_as(check, layer, sequence, start);
-        };
-        let packed = &self.packing.sequences[index];
-        let held = self.packing.pages_of(storage.layer(check, layer)?.group, packed);
-        storage.read(check, layer, held, start..packed.length())
+        let length = self.ledger.length(check, sequence)?;
+        let group = self.pool.layer(check, layer)?.group;
+        let (first, blocks) = self.ledger.block_table(check, sequence, group)?;
+        self.pool.read(check, layer, HeldPages { first, pages: &blocks }, start..length)
     }
 }

@@ -152,9 +152,9 @@ impl Attention {
     /// The result has the shape and dtype of `q`. See [`Attention`] for an example.
     ///
     /// # Errors
-    /// If a setting is out of range, the layer does not exist or has a shorter window, a shape, dtype or device
-    /// does not fit, or a position is past the RoPE tables. Nothing is appended then. In a
-    /// [scheduler](crate::scheduler)'s step, such a position is no error, and ends only its own answer.
+    /// If a setting is out of range, the layer does not exist, has a shorter window or shares another's keys,
+    /// a shape, dtype or device does not fit, or a position is past the RoPE tables. Nothing is appended then.
+    /// In a [scheduler](crate::scheduler)'s step, such a position is no error, and ends only its own answer.
     pub fn forward(
         &self,
         q: &Tensor,
@@ -167,10 +167,10 @@ impl Attention {
     }
 
     /// [`Attention::forward`] over the keys and values that the step has already appended to this
-    /// layer, as for model layers that share them.
+    /// layer, or to the one that it is [shared with](crate::kv_cache::LayerShape::shared_with).
     ///
     /// # Errors
-    /// As [`Attention::forward`], and if the step has not appended to the layer.
+    /// As [`Attention::forward`], except that the layer may be shared, and if the step has not appended its keys.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};

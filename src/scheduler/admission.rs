@@ -27,8 +27,11 @@ impl Queues {
     /// and a step looks at no more waiting answers than may run.
     pub(super) fn admit(&mut self, cache: &mut KvCache) -> Result<()> {
         let unfed = self.running.iter().map(Running::unfed).sum();
-        let mut occupancy =
-            Occupancy { answers: self.running_answers(), unfed, spare_blocks: cache.free_blocks() };
+        let mut occupancy = Occupancy {
+            answers: self.running_answers(),
+            unfed,
+            spare_blocks: cache.ledger().free_blocks(),
+        };
         if !self.waiting.after(None).is_some_and(|oldest| self.may_fit(oldest, &occupancy)) {
             return Ok(());
         }
@@ -41,12 +44,12 @@ impl Queues {
             self.waiting.after(previous).filter(|next| self.may_fit(next, &occupancy))
         {
             let id = answer.id;
-            let free_blocks = cache.free_blocks();
+            let free_blocks = cache.ledger().free_blocks();
             let sequence = self.prefixes.add_sequence(cache, answer.cache_key(), &answer.tokens)?;
             // The answer needs the free saved pages that its prefix has just taken, and room to
             // grow.
-            let blocks =
-                free_blocks - cache.free_blocks() + self.growth(cache, answer, sequence)?;
+            let blocks = free_blocks - cache.ledger().free_blocks()
+                + self.growth(cache, answer, sequence)?;
             let awaits_prefix =
                 self.is_being_computed(answer, cache.length(sequence)?, cache.page_size());
             // An answer that is alone always fits, in steps that are small enough.
@@ -80,9 +83,13 @@ impl Queues {
 
     /// The blocks that an answer needs for its known tokens, beyond those that its sequence holds.
     fn growth(&self, cache: &KvCache, answer: &Answer, sequence: SequenceId) -> Result<usize> {
-        let own = cache.blocks_to_grow(sequence, answer.tokens.len(), self.limits.step_tokens)?;
+        let own = cache.ledger().blocks_to_grow(
+            sequence,
+            answer.tokens.len(),
+            self.limits.step_tokens,
+        )?;
         // Each follower will write a last page of its own.
-        Ok(own + (answer.count() - 1) * cache.blocks_per_page())
+        Ok(own + (answer.count() - 1) * cache.ledger().groups())
     }
 
     /// Whether a running prefill is about to compute the page that follows the `cached` tokens of `answer`.

@@ -88,15 +88,15 @@ impl SchedulerConfig {
         ] {
             check.value(limit > 0, name, limit, "1 or more")?;
         }
-        if let sequences @ 1.. = cache.sequence_count() {
+        if let sequences @ 1.. = cache.ledger().sequence_count() {
             let found = format_args!("holds {sequences} sequences");
             return Err(check.refusal("cache", found, "an empty one"));
         }
         Ok(Limits {
             vocabulary: self.vocabulary,
-            length: self.context.min(cache.max_length()),
+            length: self.context.min(cache.ledger().max_length()),
             step_tokens,
-            running: self.max_running.min(step_tokens).min(cache.max_sequences()),
+            running: self.max_running.min(step_tokens).min(cache.ledger().max_sequences()),
             waiting: self.max_waiting,
         })
     }

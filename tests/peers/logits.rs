@@ -57,7 +57,7 @@ fn whole_in_chunks_and_token_by_token() -> Result<()> {
             1e-4,
         )?;
         for chunk in [300, 33, 1] {
-            cache.reset(sequence)?;
+            cache.truncate(sequence, 0)?;
             let logits = tokens.chunks(chunk).map(|chunk| model.feed(&mut cache, sequence, chunk));
             assert_close(logits.collect::<Result<Vec<_>, _>>()?.last().unwrap(), &expected, 1e-4)?;
         }

@@ -208,7 +208,6 @@ fn refusals_name_the_argument_and_change_nothing() {
                 &["begin_step", "`sequence`", &format!("{stale:?}")],
             );
             assert_refused(cache.read(0, stale), &["KvCache::read", "`sequence`"]);
-            assert_refused(cache.reset(stale), &["KvCache::reset", "`sequence`"]);
             assert_refused(cache.remove(stale), &["KvCache::remove", "`sequence`"]);
             assert_refused(cache.keep_accepted(&[(id, draft), (stale, draft)]), &["`sequence`"]);
         }
@@ -241,7 +240,7 @@ fn a_tree_is_settled_only_on_one_of_its_paths() {
             let (tree, length) = (DraftTree::new(parents.iter().copied())?, parents.len() + 1);
             let slots = Tensor::from_iter((0..length).map(|slot| slot as f32), device)?
                 .reshape(((), 1, 1))?;
-            cache.reset(id)?;
+            cache.truncate(id, 0)?;
             let mut step = cache.begin_draft_step(&[(id, length, &tree)])?;
             step.append(0, &slots, &slots)?;
             step.commit()?;

@@ -32,6 +32,7 @@ mod rope;
 mod sampler;
 mod scatter;
 mod scheduler;
+mod shared_layers;
 mod support;
 #[cfg(feature = "cuda")]
 mod tensor_cores;

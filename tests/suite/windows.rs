@@ -182,7 +182,7 @@ fn what_needs_freed_pages_is_refused_with_its_limit() {
 
         (0..2).try_for_each(|twin| twins.caches[twin].truncate(twins.ids[twin], 51))?;
         twins.feed(1)?;
-        (0..2).try_for_each(|twin| twins.caches[twin].reset(twins.ids[twin]))?;
+        (0..2).try_for_each(|twin| twins.caches[twin].truncate(twins.ids[twin], 0))?;
         twins.feed(3)?;
         let config = CacheConfig::new([SHAPE.window(0)], DType::F32, Capacity::tokens(32));
         assert_refused(config.bytes(), &["layers[0]", "Some(0)"]);

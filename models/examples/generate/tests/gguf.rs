@@ -386,7 +386,8 @@ fn the_real_model_in_f32_gives_the_ids_and_tokens_of_its_own_files() -> Result<(
     let path = folder.path().join("model.gguf");
     contents.write(&path)?;
 
-    let text = concat!(include_str!("../../../../README.md"), "<|im_end|> 12345 naïve 🦙\r\n\t  it's");
+    let text =
+        concat!(include_str!("../../../../README.md"), "<|im_end|> 12345 naïve 🦙\r\n\t  it's");
     let tokenizers = [Gguf::open(&path)?.tokenizer(config.vocab_size)?, read_tokenizer(&original)?];
     let [found, expected] = tokenizers.map(|tokenizer| tokenizer.encode(text, true).unwrap());
     assert_eq!(found.get_ids(), expected.get_ids());

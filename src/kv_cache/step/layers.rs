@@ -3,11 +3,12 @@
 use candle_core::{Result, Tensor};
 
 use super::Step;
-use super::workspace::Entered;
 use crate::Rope;
 use crate::backend;
 use crate::error::Check;
+use crate::kv_cache::pool::Entered;
 use crate::ops::attention::{self, Scoring};
+use crate::ops::paged_layer::PagedLayer;
 use crate::ops::rotate_and_append::rotate_and_append;
 use crate::ops::scatter::write_runs;
 use crate::ops::step_table::StepTable;
@@ -17,21 +18,20 @@ use crate::ops::step_table::StepTable;
 pub(super) type OnGpu<'a> = Option<Entered<'a>>;
 
 pub(super) fn step_table_of<'a>(gpu: &'a OnGpu<'_>) -> Option<&'a StepTable> {
-    gpu.as_ref()?.step_table.as_ref()
+    gpu.as_ref()?.step_table()
 }
 
 impl Step<'_> {
     /// Enters the workspace, and uploads the step table if this is its first use.
     pub(super) fn on_gpu(&self) -> Result<OnGpu<'_>> {
-        let storage = &self.cache.storage;
-        let Some(target) = backend::target(storage.device())?.filter(|_| self.packing.tokens() > 0)
+        let pool = &self.cache.pool;
+        let Some(target) = backend::target(pool.device())?.filter(|_| self.packing().tokens() > 0)
         else {
             return Ok(None);
         };
-        let mut workspace = storage.workspace.enter()?;
-        if workspace.step_table.is_none() {
-            workspace.step_table =
-                Some(StepTable::upload(&self.packing, target, storage.device())?);
+        let mut workspace = pool.workspace().enter()?;
+        if workspace.step_table().is_none() {
+            workspace.set_step_table(StepTable::upload(self.packing(), target, pool.device())?);
         }
         Ok(Some(workspace))
     }
@@ -41,8 +41,7 @@ impl Step<'_> {
     fn on_gpu_with(&self, rope: &Rope) -> Result<OnGpu<'_>> {
         let mut gpu = self.on_gpu()?;
         if let Some(workspace) = &mut gpu {
-            let shortest = workspace.trace.rope_positions.get_or_insert(usize::MAX);
-            *shortest = rope.positions().min(*shortest);
+            workspace.note_rope(rope.positions());
         }
         Ok(gpu)
     }
@@ -60,23 +59,25 @@ impl Step<'_> {
             return unsafe { rope.rotate(check, x, &self.clamped_positions(rope), None) };
         }
         // SAFETY: the step table was made from this packing, so it holds exactly these positions.
-        unsafe { rope.rotate(check, x, &self.packing.positions, step_table_of(&gpu)) }
+        unsafe { rope.rotate(check, x, &self.packing().positions, step_table_of(&gpu)) }
     }
 
+    /// Checks that the layer can take `k` and `v`, and returns it.
     fn check_keys_and_values(
         &self,
         check: Check,
         layer: usize,
         [k, v]: [&Tensor; 2],
-    ) -> Result<()> {
-        let [keys, _] = &self.cache.storage.layer(check, layer)?.halves;
+    ) -> Result<&PagedLayer> {
+        let pages = self.cache.pool.writable_layer(check, layer)?;
+        let [keys, _] = &pages.halves;
         let (_, heads, _, head_dim) = keys.dims4()?;
         for (name, new) in [("k", k), ("v", v)] {
-            check.shape(name, new, &[self.packing.tokens(), heads, head_dim])?;
+            check.shape(name, new, &[self.packing().tokens(), heads, head_dim])?;
             check.float(name, new.dtype())?;
             check.same_device(name, new, keys)?;
         }
-        Ok(())
+        Ok(pages)
     }
 
     /// [`Step::append`], whose refusals name the call in `check`.
@@ -86,13 +87,12 @@ impl Step<'_> {
         layer: usize,
         new: [&Tensor; 2],
     ) -> Result<()> {
-        self.check_keys_and_values(check, layer, new)?;
-        let pages = &self.cache.storage.layers[layer];
+        let pages = self.check_keys_and_values(check, layer, new)?;
         let gpu = self.on_gpu()?;
         let uploaded = step_table_of(&gpu)
             .map(|table| (&table.entries, table.layout.group(pages.group).places_at));
-        let places = self.packing.places(pages.group);
-        // SAFETY: the shapes, dtypes and device of the new rows were checked above. The reservation
+        let places = self.packing().places(pages.group);
+        // SAFETY: the shapes, dtypes and device of the new rows were checked above. The plan
         // gave each token a place of its own in these halves. The step table was made from this
         // packing, so it holds the same places.
         unsafe { write_runs(pages.halves.each_ref(), new, pages.scales, places, uploaded) }?;
@@ -110,10 +110,10 @@ impl Step<'_> {
         q: &Tensor,
         scoring: &Scoring,
     ) -> Result<Scoring> {
-        let layer = self.cache.storage.layer(check, layer)?;
+        let layer = self.cache.pool.layer(check, layer)?;
         let sliding_window = scoring.sliding_window.or(layer.window);
         let scoring = Scoring { sliding_window, ..scoring.clone() };
-        scoring.check(check, q, layer, self.packing.tokens())?;
+        scoring.check(check, q, layer, self.packing().tokens())?;
         Ok(scoring)
     }
 
@@ -135,9 +135,8 @@ impl Step<'_> {
         // The fused kernel reads its positions from the step table, where they are not clamped.
         let rotated = match step_table_of(&gpu).filter(|_| !self.clamps_for(rope)) {
             Some(table) => {
-                rope.check(check, ("q", q), &self.packing.positions)?;
-                self.check_keys_and_values(check, layer, [k, v])?;
-                let pages = &self.cache.storage.layers[layer];
+                rope.check(check, ("q", q), &self.packing().positions)?;
+                let pages = self.check_keys_and_values(check, layer, [k, v])?;
                 // SAFETY: `q` has passed `check_queries` and `Rope::check`, and `k` and `v` have
                 // passed `check_keys_and_values`. So `k` matches `q` in all that `Rope::check`
                 // looks at. The step table was made from this packing.
@@ -167,18 +166,23 @@ impl Step<'_> {
         let scoring = self.check_queries(check, layer, q, scoring)?;
         self.check_appended(check, layer)?;
         let mut gpu = self.on_gpu()?;
-        let workspace = gpu.as_deref_mut();
-        let uploaded =
-            workspace.and_then(|own| Some((own.step_table.as_ref()?, &mut own.arrivals)));
-        let pages = &self.cache.storage.layers[layer];
+        let uploaded = gpu.as_mut().and_then(Entered::for_attention);
+        let pages = self.cache.pool.layer(check, layer)?;
         // SAFETY: `q` has passed `Scoring::check` for this layer, and the packing lists this
         // cache's pages. The step table was made from that packing. The workspace is held, so no
         // other launch that uses the arrival counters can run beside this one.
-        unsafe { attention::attend(q, pages, &self.packing, &scoring, uploaded) }
+        unsafe { attention::attend(q, pages, self.packing(), &scoring, uploaded) }
     }
 
+    /// Checks that the layer has this step's keys and values, which a shared layer gets from its source.
     pub(super) fn check_appended(&self, check: Check, layer: usize) -> Result<()> {
-        let appended = self.appended.get(layer) == Some(&true);
-        check.value(appended, "layer", layer, "a layer that this step has appended to")
+        match self.cache.pool.source_of(layer) {
+            Some(source) if self.appended[source] => Ok(()),
+            Some(source) if source != layer => {
+                let found = format_args!("{layer} shares the keys and values of layer {source}");
+                Err(check.refusal("layer", found, "an append to that layer first"))
+            }
+            _ => check.value(false, "layer", layer, "a layer that this step has appended to"),
+        }
     }
 }

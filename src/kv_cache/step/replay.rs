@@ -1,10 +1,11 @@
 //! What a recording of a forward pass needs from a step: see [`crate::graph`].
 
-use candle_core::{Device, Result, Tensor, TensorId};
+use candle_core::{Device, Result, Tensor};
 
 use super::Step;
-use super::workspace::Trace;
 use crate::backend;
+use crate::kv_cache::CacheId;
+use crate::kv_cache::pool::Trace;
 use crate::ops::attention::Arrivals;
 use crate::ops::step_table::{StepTable, StepTableLayout};
 
@@ -24,34 +25,33 @@ impl Effects {
     /// The first call of the pass whose result the host computed, which a replay could not
     /// recompute.
     pub(crate) fn host_call(&self) -> Option<&'static str> {
-        self.trace.host_call
+        self.trace.host_call()
     }
 
     /// Whether the step's positions lie within all RoPE tables that the recorded pass used.
     pub(crate) fn allows(&self, step: &Step<'_>) -> bool {
         let positions = step.host_positions().iter();
         let highest = positions.fold(0, |highest, &position| highest.max(position as usize));
-        self.trace.rope_positions.is_none_or(|rows| highest < rows)
+        self.trace.rope_positions().is_none_or(|rows| highest < rows)
     }
 }
 
 impl Step<'_> {
     pub(crate) fn device(&self) -> &Device {
-        self.cache.storage.device()
+        self.cache.pool.device()
     }
 
-    /// An ID of the step's cache, which no other cache ever has.
-    pub(crate) fn cache_id(&self) -> TensorId {
-        self.cache.storage.id()
+    pub(crate) fn cache_id(&self) -> CacheId {
+        self.cache.ledger.id()
     }
 
     pub(crate) fn host_positions(&self) -> &[u32] {
-        &self.packing.positions
+        &self.packing().positions
     }
 
     /// Whether every sequence brings one token, and nothing has been appended yet.
     pub(crate) fn is_fresh_decode(&self) -> bool {
-        self.packing.tokens() > 0 && self.packing.is_decode() && !self.appended.contains(&true)
+        self.packing().tokens() > 0 && self.packing().is_decode() && !self.appended.contains(&true)
     }
 
     /// Builds the step table of a decode step, with each token's ID from `ids`, and has `upload`
@@ -67,42 +67,41 @@ impl Step<'_> {
         upload: impl FnOnce(&[u32]) -> Result<Tensor>,
     ) -> Result<()> {
         let Some(target) = backend::target(self.device())? else { return Ok(()) };
-        let (mut layout, mut entries) = StepTableLayout::new(&self.packing, &target)?;
+        let (mut layout, mut entries) = StepTableLayout::new(self.packing(), &target)?;
         layout.work.make_room_for_replays();
-        entries[layout.ids_at as usize..][..self.packing.tokens()].copy_from_slice(ids);
-        let mut workspace = self.cache.storage.workspace.enter()?;
-        workspace.trace = Trace::default();
-        workspace.step_table = Some(StepTable { target, layout, entries: upload(&entries)? });
+        entries[layout.ids_at as usize..][..self.packing().tokens()].copy_from_slice(ids);
+        let mut workspace = self.cache.pool.workspace().enter()?;
+        workspace.restart_trace();
+        workspace.set_step_table(StepTable { target, layout, entries: upload(&entries)? });
         Ok(())
     }
 
     /// A copy of the IDs that [`Step::upload_step_table`] was given.
     pub(crate) fn uploaded_ids(&self) -> Result<Tensor> {
-        self.copy_of(|layout| layout.ids_at, self.packing.tokens(), &[])
+        self.copy_of(|layout| layout.ids_at, self.packing().tokens(), &[])
     }
 
     /// Runs `work`, during which the cache may not allocate anything that it keeps. Memory that is
     /// allocated during a capture would belong to the graph.
     pub(crate) fn without_growing<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
-        self.cache.storage.workspace.get_mut().arrivals.is_frozen = true;
+        self.cache.pool.workspace().freeze_arrivals(true);
         let result = work(self);
-        self.cache.storage.workspace.get_mut().arrivals.is_frozen = false;
+        self.cache.pool.workspace().freeze_arrivals(false);
         result
     }
 
     /// What has been done with the step since its step table was uploaded.
-    pub(crate) fn effects(&mut self) -> Effects {
-        let workspace = self.cache.storage.workspace.get_mut();
-        let trace = workspace.trace;
-        let _arrivals = workspace.arrivals.clone();
-        Effects { trace, appended: self.appended.clone(), _arrivals }
+    pub(crate) fn effects(&self) -> Effects {
+        let workspace = self.cache.pool.workspace();
+        let appended = self.appended.clone();
+        Effects { trace: workspace.trace(), appended, _arrivals: workspace.arrivals() }
     }
 
     /// Notes that a replay has appended to the same layers as the recorded pass.
     pub(crate) fn note_replay(&mut self, effects: &Effects) -> Result<()> {
         // Leaving the workspace marks the replay's launches, so that a thread which takes the cache
         // over is ordered after them.
-        drop(self.cache.storage.workspace.enter()?);
+        drop(self.cache.pool.workspace().enter()?);
         self.appended.clone_from(&effects.appended);
         Ok(())
     }

@@ -1,17 +1,21 @@
-//! `Step`, one forward pass over the cache. Beginning it reserves pages and packs the new tokens,
-//! and committing it hands those pages to the sequences.
+//! `Step`, one forward pass over the cache. It joins the ledger's plan to the pool: beginning it makes
+//! the plan's copies, its calls write the plan's slots, and committing it applies the plan.
 
-use std::collections::{HashMap, TryReserveError};
-use std::ops::Range;
+mod layers;
+mod overruns;
+mod reading;
+mod replay;
+mod tables;
+
+use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use candle_core::{Result, Tensor};
 
-use super::branches::Branches;
-use super::overruns::Overruns;
-use super::reservation::Reservation;
-use super::sequences::Change;
-use super::{CacheError, KvCache, SequenceId};
+use self::overruns::Overruns;
+pub(crate) use self::replay::Effects;
+use super::ledger::Plan;
+use super::{CacheError, KvCache, SequenceId, StepSequence};
 use crate::error::Check;
 use crate::ops::packing::Packing;
 use crate::{DraftTree, Rope};
@@ -27,31 +31,14 @@ use crate::{DraftTree, Rope};
 #[derive(Debug)]
 #[must_use = "a step changes nothing until it is committed"]
 pub struct Step<'a> {
-    pub(super) cache: &'a mut KvCache,
-    sequences: Vec<StepSequence>,
-    pub(super) packing: Packing,
-    reservation: Reservation,
-    /// The change that the commit makes to each of `sequences`.
-    changes: Vec<Change>,
-    /// Each sequence's index in `sequences`. The map is built when a call first needs it.
+    /// This borrow keeps the ledger as it was when it made the plan.
+    cache: &'a mut KvCache,
+    plan: Plan,
+    /// Each sequence's index among the plan's. The map is built when a call first needs it.
     indices: OnceLock<HashMap<SequenceId, usize>>,
-    /// For each layer, whether it has this step's keys and values.
-    pub(super) appended: Vec<bool>,
-    pub(super) overruns: Overruns,
-}
-
-/// A sequence's part of a [`Step`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct StepSequence {
-    /// The sequence.
-    pub id: SequenceId,
-    /// Its length before the step.
-    pub past: usize,
-    /// Where its new tokens stand among the step's.
-    pub tokens: Range<usize>,
-    /// How many of those, at their end, are drafts.
-    pub drafts: usize,
+    /// For each layer, whether this step has appended to it.
+    appended: Vec<bool>,
+    overruns: Overruns,
 }
 
 impl<'a> Step<'a> {
@@ -62,70 +49,22 @@ impl<'a> Step<'a> {
         check: Check,
         new_tokens: impl Iterator<Item = (SequenceId, usize, &'t DraftTree)> + Clone,
     ) -> std::result::Result<Self, CacheError> {
-        for (index, (_, new, tree)) in new_tokens.clone().enumerate() {
-            let expected = format_args!("at least the {} drafts of its tree", tree.len());
-            check.value(new >= tree.len(), format_args!("new_tokens[{index}].1"), new, expected)?;
-        }
-        let demand = cache
-            .sequences
-            .demand_of_step(check, new_tokens.clone().map(|(id, new, _)| (id, new)))?;
-        let tokens: usize = new_tokens.clone().map(|(_, new, _)| new).sum();
-        check.value(
-            u32::try_from(tokens).is_ok(),
-            "new_tokens",
-            tokens,
-            "a sum that fits 32 bits",
-        )?;
+        let plan = cache.ledger.plan_step(check, new_tokens)?;
+        cache.pool.workspace().enter()?.begin_step();
+        // SAFETY: this cache's ledger has planned the copies. Each reads a shared block, and writes
+        // a free one that no other copy writes.
+        unsafe { cache.pool.make_moves(plan.copies()) }?;
+        let appended = vec![false; cache.pool.layer_count()];
+        Ok(Self { cache, plan, indices: OnceLock::new(), appended, overruns: Overruns::Refused })
+    }
 
-        let out_of_memory = |error: TryReserveError| {
-            let expected = format_args!("a step that fits in memory ({error})");
-            check.refusal("new_tokens", format_args!("add up to {tokens}"), expected)
-        };
-        let groups = cache.sequences.groups();
-        let page_size = cache.page_size();
-        let mut packing = Packing::new(groups, page_size);
-        let pages = new_tokens.clone().map(|(id, new, _)| {
-            // The first group has the longest window, and so the most pages.
-            cache.sequences.live[&id].lists[0].held().len() + new.div_ceil(page_size)
-        });
-        packing.make_room(tokens, pages.sum()).map_err(out_of_memory)?;
-        let reservation = cache.sequences.reserve(demand).map_err(out_of_memory)?;
-
-        let mut sequences = Vec::new();
-        let mut changes = Vec::new();
-        for (id, new, tree) in new_tokens {
-            let past = cache.sequences.live[&id].length;
-            let length = past + new;
-            let first_draft = length - tree.len();
-            sequences.push(StepSequence {
-                id,
-                past,
-                tokens: packing.tokens()..packing.tokens() + new,
-                drafts: tree.len(),
-            });
-            packing.push(past..length, tree, |group, pages| {
-                reservation.list_pages(&cache.sequences, id, group, pages)
-            });
-            changes.push(Change {
-                length,
-                sure: (first_draft > past).then_some(first_draft),
-                branches: Branches::new(tree, first_draft),
-                first_moved: None,
-            });
-        }
-        cache.storage.forget_step_table()?;
-        // SAFETY: each copy reads a shared page of this cache and writes a free page of it. No two
-        // claims have the same page, and no sequence uses a free one.
-        unsafe { cache.storage.make_moves(&reservation.copies(&cache.sequences)) }?;
-        let appended = vec![false; cache.storage.layers.len()];
-        let indices = OnceLock::new();
-        let overruns = Overruns::Refused;
-        Ok(Self { cache, sequences, packing, reservation, changes, indices, appended, overruns })
+    fn packing(&self) -> &Packing {
+        self.plan.packing()
     }
 
     /// A sequence's index among the step's sequences, if it takes part in the step.
-    pub(super) fn index_of(&self, sequence: SequenceId) -> Option<usize> {
-        let all = || self.sequences.iter().map(|member| member.id).zip(0..).collect();
+    fn index_of(&self, sequence: SequenceId) -> Option<usize> {
+        let all = || self.sequences().iter().map(|member| member.id).zip(0..).collect();
         self.indices.get_or_init(all).get(&sequence).copied()
     }
 
@@ -143,7 +82,7 @@ impl<'a> Step<'a> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn sequences(&self) -> &[StepSequence] {
-        &self.sequences
+        self.plan.sequences()
     }
 
     /// [`Rope::apply`] at this step's positions.
@@ -175,7 +114,7 @@ impl<'a> Step<'a> {
     /// gradient flows to them. Appending to a layer again replaces what this step wrote there.
     ///
     /// # Errors
-    /// If the layer does not exist, or a shape, dtype or device does not fit.
+    /// If the layer does not exist or shares another's keys, or a shape, dtype or device does not fit.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -196,7 +135,8 @@ impl<'a> Step<'a> {
     /// only earlier tokens could see.
     ///
     /// # Errors
-    /// If a layer has not been appended to, since it would hold stale data. The step is dropped then.
+    /// If a layer with keys of its own has not been appended to, since it would hold stale data. The step is
+    /// dropped then.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -218,19 +158,17 @@ impl<'a> Step<'a> {
     /// [`Step::commit`] that also returns the cache, for the rest of the step's borrow.
     pub(crate) fn commit_and_release(self) -> Result<&'a mut KvCache> {
         self.check_complete(Check("Step::commit"))?;
-        let sequences = &mut self.cache.sequences;
-        self.reservation.redeem(sequences);
-        for (member, change) in self.sequences.iter().zip(self.changes) {
-            sequences.advance(member.id, change);
-        }
+        self.cache.ledger.commit(self.plan);
         Ok(self.cache)
     }
 
-    /// Checks that every layer has been appended to, unless the step has no tokens. Nothing else
+    /// Checks that every layer with keys of its own has been appended to, unless the step has no tokens. Nothing else
     /// can make a commit fail.
     pub(crate) fn check_complete(&self, check: Check) -> Result<()> {
-        let missing = self.appended.iter().position(|appended| !appended);
-        let Some(layer) = missing.filter(|_| self.packing.tokens() > 0) else { return Ok(()) };
+        let is_written = |layer| self.cache.pool.source_of(layer) == Some(layer);
+        let missing =
+            (0..self.appended.len()).find(|&layer| !self.appended[layer] && is_written(layer));
+        let Some(layer) = missing.filter(|_| self.packing().tokens() > 0) else { return Ok(()) };
         let found = format_args!("{layer} has no new keys and values");
         Err(check.refusal("layer", found, "an append to every layer"))
     }

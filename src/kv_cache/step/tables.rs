@@ -37,7 +37,7 @@ impl Step<'_> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn positions(&self) -> Result<Tensor> {
-        let positions = &self.packing.positions;
+        let positions = &self.packing().positions;
         self.copy_of(|layout| layout.positions_at, positions.len(), positions)
     }
 
@@ -66,7 +66,7 @@ impl Step<'_> {
         // With at most one row for each sequence, these are the last tokens. The step table has
         // those on the device already, where a replayed graph finds them too.
         if rows.clone().all(|rows| rows.len() <= 1) {
-            let last_tokens = Vec::from_iter(self.packing.last_tokens());
+            let last_tokens = Vec::from_iter(self.packing().last_tokens());
             return self.copy_of(|layout| layout.last_tokens_at, last_tokens.len(), &last_tokens);
         }
         self.list(rows.flatten().collect())
@@ -150,7 +150,7 @@ impl Step<'_> {
     /// ```
     pub fn page_table(&self) -> Result<Tensor> {
         const CHECK: Check = Check("Step::page_table");
-        if self.cache.sequences.groups() > 1 {
+        if self.cache.ledger.groups() > 1 {
             let expected = "one window for all, or a call of `layer_page_table`";
             return Err(CHECK.refusal("layers", "differ in their windows", expected));
         }
@@ -175,13 +175,13 @@ impl Step<'_> {
     /// ```
     pub fn layer_page_table(&self, layer: usize) -> Result<Tensor> {
         const CHECK: Check = Check("Step::layer_page_table");
-        self.page_table_of(CHECK, self.cache.storage.layer(CHECK, layer)?.group)
+        self.page_table_of(CHECK, self.cache.pool.layer(CHECK, layer)?.group)
     }
 
     fn page_table_of(&self, check: Check, group: usize) -> Result<Tensor> {
-        self.cache.storage.workspace.note_host_call(check.0);
-        let sequences = self.packing.sequences.iter();
-        let rows = sequences.map(|sequence| self.packing.pages_of(group, sequence));
+        self.cache.pool.workspace().note_host_call(check.0);
+        let sequences = self.packing().sequences.iter();
+        let rows = sequences.map(|sequence| self.packing().pages_of(group, sequence));
         let height = rows.len();
         let width = rows.clone().map(|row| row.first + row.pages.len()).fold(0, usize::max);
         let mut table = Vec::new();
@@ -214,16 +214,16 @@ impl Step<'_> {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn pages(&self, layer: usize) -> Result<(Tensor, Tensor)> {
-        let [keys, values] = &self.cache.storage.layer(Check("Step::pages"), layer)?.halves;
+        let [keys, values] = &self.cache.pool.layer(Check("Step::pages"), layer)?.halves;
         Ok((keys.transpose(1, 2)?, values.transpose(1, 2)?))
     }
 
     /// The running sum of `count` over the step's sequences, starting with 0.
     fn cumulative(&self, check: Check, count: fn(&PackedSequence) -> usize) -> Result<Tensor> {
-        self.cache.storage.workspace.note_host_call(check.0);
+        self.cache.pool.workspace().note_host_call(check.0);
         let mut sums = vec![0];
         let mut sum = 0u64;
-        for sequence in &self.packing.sequences {
+        for sequence in &self.packing().sequences {
             sum += count(sequence) as u64;
             check.value(u32::try_from(sum).is_ok(), "sum", sum, "one that fits 32 bits")?;
             sums.push(sum as u32);
@@ -261,7 +261,7 @@ impl Step<'_> {
     }
 
     fn tensor(&self, values: Vec<u32>, shape: Shape) -> Result<Tensor> {
-        let device = self.cache.storage.device();
+        let device = self.cache.pool.device();
         match values.len() {
             // Metal has no empty buffers.
             0 => Tensor::new(&[0u32], device)?.narrow(0, 0, 0)?.reshape(shape),

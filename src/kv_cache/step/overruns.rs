@@ -26,7 +26,8 @@ impl Step<'_> {
     /// Makes the step clamp positions that lie past the RoPE tables. The caller must then ask for
     /// [`Step::overrun_tables`], and discard the results of those tokens.
     pub(crate) fn clamp_overruns(&mut self) {
-        let longest = self.packing.sequences.iter().map(PackedSequence::length).fold(0, usize::max);
+        let longest =
+            self.packing().sequences.iter().map(PackedSequence::length).fold(0, usize::max);
         self.overruns = Overruns::Clamped { longest, shortest_tables: usize::MAX.into() };
     }
 
@@ -41,7 +42,7 @@ impl Step<'_> {
     pub(super) fn clamps_for(&self, rope: &Rope) -> bool {
         let Overruns::Clamped { longest, .. } = self.overruns else { return false };
         let is_past = |&position: &u32| position as usize >= rope.positions();
-        longest > rope.positions() && self.packing.positions.iter().any(is_past)
+        longest > rope.positions() && self.packing().positions.iter().any(is_past)
     }
 
     /// The step's positions, clamped to the tables of `rope`. This records the overrun.
@@ -50,6 +51,6 @@ impl Step<'_> {
             shortest_tables.fetch_min(rope.positions(), Ordering::Relaxed);
         }
         let last = u32::try_from(rope.positions() - 1).unwrap_or(u32::MAX);
-        self.packing.positions.iter().map(|&position| position.min(last)).collect()
+        self.packing().positions.iter().map(|&position| position.min(last)).collect()
     }
 }

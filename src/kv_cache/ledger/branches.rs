@@ -5,9 +5,9 @@
 
 use candle_core::Result;
 
-use super::Draft;
 use crate::DraftTree;
 use crate::error::Check;
+use crate::ops::keep_accepted::Draft;
 
 /// A token of the tree. It and its parent are identified by the slots at which they were committed,
 /// even if a compaction has moved them since.
@@ -41,6 +41,16 @@ impl Branches {
 
     pub(super) fn start(&self) -> usize {
         self.start
+    }
+
+    #[cfg(test)]
+    pub(super) fn branch(&self) -> usize {
+        self.branch
+    }
+
+    #[cfg(test)]
+    pub(super) fn end(&self) -> usize {
+        self.start + self.nodes.len()
     }
 
     /// The branches that are left in the first `length` slots, or `None` if those hold one path.
