@@ -144,6 +144,28 @@ fn refusals_name_the_argument() {
 }
 
 #[test]
+fn tables_that_have_lost_their_positions_are_refused() {
+    on_every_device(|device| {
+        let rope = |positions: u32, held_in, stored_in| {
+            let positions = Tensor::from_iter((0..positions).map(|at| at as f32), &Device::Cpu)?;
+            let positions = positions.to_dtype(held_in)?.to_dtype(DType::F32)?.unsqueeze(1)?;
+            let angles = positions.broadcast_mul(&Tensor::new(&[1f32, 0.01], &Device::Cpu)?)?;
+            let stored = |table: Tensor| table.to_dtype(stored_in)?.to_device(device);
+            Rope::halves(&stored(angles.cos()?)?, &stored(angles.sin()?)?)
+        };
+        for stored_in in FLOATS {
+            assert_refused(rope(258, DType::BF16, stored_in), &["`cos`", "256 and 257", "BF16"]);
+            assert_refused(rope(2050, DType::F16, stored_in), &["`cos`", "2048 and 2049", " F16"]);
+            // These hold every position, however their cosines and sines were rounded afterwards.
+            rope(257, DType::BF16, stored_in)?;
+            rope(2049, DType::F16, stored_in)?;
+            rope(4096, DType::F32, stored_in)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn frequencies_turn_late_positions_as_exactly_as_early_ones() {
     const FREQUENCIES: [f32; 2] = [1.0, 0.3];
     on_every_device(|device| {

@@ -16,7 +16,7 @@ use crate::error::Check;
 
 /// Rotary position embeddings, from the model's frequencies or from tables of your own.
 ///
-/// Frequencies are the safer way: many models make their tables in bf16, which rounds the positions above 256.
+/// Many models compute their angles in bf16, which rounds the positions above 256. Such tables are refused.
 /// Tables are `[positions, pairs]`, as candle-nn's `rotary_emb` takes them. The first `2 * pairs`
 /// elements of a head turn, and any others pass through. Tables that are not contiguous F32 are copied
 /// to that once, so make one `Rope` and clone it for each layer: clones share them.
@@ -31,8 +31,8 @@ impl Rope {
     /// Pairs element `i` with element `i + pairs`, as Llama, Qwen and Gemma do in transformers.
     ///
     /// # Errors
-    /// If the tables are not float matrices of one shape on one device, are empty, or do not fit in
-    /// memory.
+    /// If the tables are not float matrices of one shape on one device, are empty, do not fit in
+    /// memory, or were computed from positions that BF16 or F16 had rounded.
     ///
     /// ```
     /// use candle_core::{Device, Tensor};
@@ -118,7 +118,9 @@ impl Rope {
             }
             table.to_dtype(DType::F32)?.contiguous()
         });
-        Ok(Self { cos: cos?, sin: sin?, interleaved })
+        let (cos, sin) = (cos?, sin?);
+        tables::check_positions(check, &cos, &sin)?;
+        Ok(Self { cos, sin, interleaved })
     }
 
     /// Turns any view of `[tokens, heads, head_dim]` by each token's position.

@@ -1,5 +1,5 @@
 //! Computes the RoPE tables, which hold the cosines and sines of every position, from a model's
-//! frequencies.
+//! frequencies, and checks the tables that a user has made.
 
 use candle_core::{Device, Result, Tensor};
 
@@ -39,4 +39,31 @@ pub(super) fn from_frequencies(
     }
     let on_device = |table| Tensor::from_vec(table, (positions, pairs), device);
     Ok([on_device(cosines)?, on_device(sines)?])
+}
+
+/// Each half-precision dtype, with the first integer that it cannot hold. It rounds that integer down.
+const FIRST_LOST_POSITIONS: [(&str, usize); 2] = [("BF16", 257), ("F16", 2049)];
+
+/// Refuses F32 tables whose positions were rounded to half precision before they became angles. The
+/// first position that was lost then repeats the row before it, which does not repeat its own predecessor.
+pub(super) fn check_positions(check: Check, cos: &Tensor, sin: &Tensor) -> Result<()> {
+    for (dtype, lost) in FIRST_LOST_POSITIONS {
+        if cos.dim(0)? <= lost {
+            break;
+        }
+        // The rows are copied on their device first, since a read-back takes the whole storage.
+        let rows =
+            |table: &Tensor| table.narrow(0, lost - 2, 3)?.force_contiguous()?.to_vec2::<f32>();
+        let tables = [rows(cos)?, rows(sin)?];
+        let repeats = |row: usize| tables.iter().all(|rows| rows[row] == rows[row - 1]);
+        if repeats(2) && !repeats(1) {
+            let found = format_args!(
+                "has one row for positions {} and {lost}, as when positions are held in {dtype}",
+                lost - 1
+            );
+            let expected = "angles computed in F32, or a `Rope` made from frequencies";
+            return Err(check.refusal("cos", found, expected));
+        }
+    }
+    Ok(())
 }
