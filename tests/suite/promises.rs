@@ -4,8 +4,10 @@ use std::fmt::Debug;
 
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, Var};
+use candle_decode::graph::{EagerReason, GraphRunner};
 use candle_decode::kv_cache::{self, Draft, keep_accepted, scatter};
 use candle_decode::sampler::{self, Draw, Sampler, random_sample};
+use candle_decode::scheduler;
 use candle_decode::{
     Rope, add_rms_norm, causal_softmax, causal_softmax_into, rms_norm, rms_norm_into, silu_mul,
 };
@@ -27,12 +29,32 @@ fn public_types_cross_threads() {
     cloneable::<(Sampler, sampler::SamplingParams, sampler::Sample, Draw)>();
     cloneable::<(sampler::Proposal<'static>, sampler::Verdict)>();
     cloneable::<(candle_decode::nn::RmsNorm, candle_decode::InstructionSet)>();
+    cloneable::<(kv_cache::LayerShape, kv_cache::Capacity, kv_cache::PrefixStats)>();
+    cloneable::<(candle_decode::nn::QuantizedLinear, sampler::RowFailure, EagerReason)>();
+    shareable::<(kv_cache::PrefixCache, kv_cache::SavedPage, candle_decode::Refusal)>();
     cloneable::<(
         candle_decode::nn::Attention,
         candle_decode::nn::Linear,
         Rope,
         candle_decode::DraftTree,
     )>();
+}
+
+/// A server gives its engine a thread, and sends requests and outputs through channels.
+#[test]
+fn a_servers_types_cross_threads() {
+    fn owned<T: Send + 'static>() {}
+    fn shared<T: Send + Sync + 'static>() {}
+    fn borrowing<T: Send>() {}
+    fn error<T: std::error::Error + Send + Sync + 'static>() {}
+    owned::<GraphRunner<'static>>();
+    borrowing::<scheduler::Batch<'_>>();
+    shared::<(scheduler::Scheduler, scheduler::SchedulerConfig, scheduler::SchedulerStats)>();
+    shared::<(scheduler::Request, scheduler::RequestId, scheduler::AnswerId)>();
+    shared::<(scheduler::Output, scheduler::FinishReason, scheduler::BatchEntry)>();
+    error::<scheduler::SubmitError>();
+    error::<kv_cache::CacheError>();
+    error::<candle_decode::Refusal>();
 }
 
 #[test]
