@@ -112,13 +112,13 @@ fn step_costs() -> Result<()> {
     for (count, length) in [(1, 32_768), (16, 2048), (16, 128)] {
         let capacity = Capacity::tokens(count * (length + 64));
         let mut cache = KvCache::new(&shape.config(DType::BF16, capacity), CPU)?;
-        let shares =
+        let scheduled =
             Vec::from_iter(shape.fill(&mut cache, count, length)?.into_iter().map(|id| (id, 1)));
         let (q, k) = (shape.rows(count, shape.heads)?, shape.rows(count, shape.kv_heads)?);
         // The sums are over two pages of steps, so they include those that take and free pages.
         let (mut own, mut attention) = (0.0, 0.0);
         for _ in 0..64 {
-            let (step, begin) = timed(|| cache.begin_step(&shares));
+            let (step, begin) = timed(|| cache.begin_step(&scheduled));
             let mut step = step?;
             for (layer, &window) in shape.windows.iter().enumerate() {
                 step.append(layer, &k, &k)?;
@@ -146,9 +146,9 @@ fn fp8_row(name: &str, shape: &Shape, [count, past, new]: [usize; 3]) -> Result<
         [DType::BF16, FP8].map(|dtype| KvCache::new(&shape.config(dtype, capacity), CPU));
     let (mut caches, mut steps) = ([bf16?, fp8?], Vec::new());
     for cache in &mut caches {
-        let shares =
+        let scheduled =
             Vec::from_iter(shape.fill(cache, count, past)?.into_iter().map(|id| (id, new)));
-        let mut step = cache.begin_step(&shares)?;
+        let mut step = cache.begin_step(&scheduled)?;
         step.append(0, &k, &k)?;
         steps.push(step);
     }

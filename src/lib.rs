@@ -47,7 +47,8 @@
 //!   batch succeeds, and offsets are 64-bit.
 //! - Operands may share storage, and inputs are read as they were before the call. An input that
 //!   partly overlaps an output is copied first. Outputs that overlap each other are refused.
-//! - A row's result has the same bits whatever else is in the batch, and however many threads run.
+//! - Results are batch invariant: a row has the same bits whatever else is in the batch, and however
+//!   many threads run.
 //! - Operators are for inference: asking for a gradient is an error. `backward` cannot see a write
 //!   in place, so such calls refuse a destination that tracks gradients, and treat sources as
 //!   detached.

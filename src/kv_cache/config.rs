@@ -66,6 +66,7 @@ impl Capacity {
     /// let small_pages = candle_decode::kv_cache::Capacity::tokens(4096).page_size(16);
     /// ```
     #[must_use]
+    #[doc(alias = "block_size")]
     pub const fn page_size(self, tokens: usize) -> Self {
         Self { page_size: tokens, ..self }
     }

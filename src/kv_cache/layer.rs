@@ -50,6 +50,7 @@ impl LayerShape {
     /// assert_eq!(CacheConfig::new(layers, DType::BF16, Capacity::tokens(1024)).bytes()?, 4 << 20);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
+    #[doc(alias = "kv_sharing")]
     pub const fn shared_with(source: usize) -> Self {
         Self { kind: LayerKind::Shared { source }, window: None, scales: Scales::ONE }
     }
@@ -68,6 +69,7 @@ impl LayerShape {
     /// let gemma_3_4b = (1..=34).map(|layer| if layer % 6 == 0 { shape } else { shape.window(1024) });
     /// ```
     #[must_use]
+    #[doc(alias = "sliding_window")]
     pub const fn window(self, tokens: usize) -> Self {
         Self { window: Some(tokens), ..self }
     }

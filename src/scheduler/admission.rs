@@ -13,7 +13,7 @@ struct Occupancy {
     /// The number of answers, including followers and those that wait for a prefix.
     answers: usize,
     /// The known tokens that the running answers have yet to feed.
-    unfed: usize,
+    uncomputed: usize,
     /// The blocks that stay free once all known tokens of the counted answers are in the cache.
     spare_blocks: usize,
 }
@@ -26,10 +26,10 @@ impl Queues {
     /// counts against the limit on running answers and the cache's room then. So no answer starves,
     /// and a step looks at no more waiting answers than may run.
     pub(super) fn admit(&mut self, cache: &mut KvCache) -> Result<()> {
-        let unfed = self.running.iter().map(Running::unfed).sum();
+        let uncomputed = self.running.iter().map(Running::uncomputed).sum();
         let mut occupancy = Occupancy {
             answers: self.running_answers(),
-            unfed,
+            uncomputed,
             spare_blocks: cache.ledger().free_blocks(),
         };
         if !self.waiting.after(None).is_some_and(|oldest| self.may_fit(oldest, &occupancy)) {
@@ -62,7 +62,7 @@ impl Queues {
             if awaits_prefix {
                 self.prefixes.remove(cache, sequence)?;
             } else if let Some(answer) = self.waiting.remove(id) {
-                occupancy.unfed += self.start(cache, answer, sequence)?;
+                occupancy.uncomputed += self.start(cache, answer, sequence)?;
             }
             previous = Some(id);
         }
@@ -76,7 +76,7 @@ impl Queues {
         let lacks_room = self
             .blocked
             .is_some_and(|(id, blocks)| id == answer.id && blocks > occupancy.spare_blocks);
-        occupancy.unfed < self.limits.step_tokens
+        occupancy.uncomputed < self.limits.step_tokens
             && occupancy.answers + answer.count() <= self.limits.running
             && (!lacks_room || self.running.is_empty())
     }
@@ -98,8 +98,8 @@ impl Queues {
         let end = cached + page_size;
         let computes_it = |other: &Running| {
             let tokens = &other.answer.tokens;
-            (other.fed + 1..=other.answer.goal()).contains(&end)
-                && other.unfed() > 1
+            (other.computed + 1..=other.answer.goal()).contains(&end)
+                && other.uncomputed() > 1
                 && other.answer.cache_key() == answer.cache_key()
                 // Prompts that differ are likeliest to do so in the new page, so that is compared first.
                 && tokens[cached..end] == answer.tokens[cached..end]
@@ -116,21 +116,23 @@ impl Queues {
         mut answer: Box<Answer>,
         sequence: SequenceId,
     ) -> Result<usize> {
-        let fed = cache.length(sequence)?;
+        let computed = cache.length(sequence)?;
         if answer.cached_tokens.is_none() {
-            answer.cached_tokens = Some(fed);
+            answer.cached_tokens = Some(computed);
             self.totals.admitted += 1;
             self.totals.prompt_tokens += answer.tokens.len() as u64;
-            self.totals.prefix_hits += u64::from(fed > 0);
-            self.totals.cached_tokens += fed as u64;
+            self.totals.prefix_hits += u64::from(computed > 0);
+            self.totals.cached_tokens += computed as u64;
         }
         self.blocked.take_if(|(id, _)| *id == answer.id);
         let at = self.running.partition_point(|running| running.answer.id < answer.id);
         let others = self.running.len();
-        self.running
-            .insert(at, Running { answer, sequence, fed, next_page_end: fed + cache.page_size() });
+        self.running.insert(
+            at,
+            Running { answer, sequence, computed, next_page_end: computed + cache.page_size() },
+        );
         self.fork_followers(cache, at)?;
         let started = self.running.len() - others;
-        Ok(self.running[at..][..started].iter().map(Running::unfed).sum())
+        Ok(self.running[at..][..started].iter().map(Running::uncomputed).sum())
     }
 }

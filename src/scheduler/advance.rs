@@ -35,13 +35,13 @@ impl Queues {
         let mut ended = Vec::new();
         for (at, (running, scheduled)) in self.running.iter_mut().zip(schedule).enumerate() {
             let verdict = scheduled.proposal.and_then(|_| verdicts.next());
-            if running.fed + scheduled.known > context {
-                // `fed` stays as it is, so that the prefix cache learns no page of this step.
+            if running.computed + scheduled.known > context {
+                // `computed` stays as it is, so that the prefix cache learns no page of this step.
                 outputs.extend(running.answer.out_of_context());
                 ended.push((at, outputs.len() - 1));
                 continue;
             }
-            running.fed += scheduled.known;
+            running.computed += scheduled.known;
             let Some(verdict) = verdict else { continue };
             let (output, accepted) = running.answer.record(verdict, context);
             self.totals.new_tokens += output.samples.len() as u64;
@@ -74,7 +74,10 @@ impl Queues {
     fn drop_rejected_drafts(&mut self, cache: &mut KvCache, verified: &[Verified]) -> Result<()> {
         let drafts = verified.iter().map(|Verified { at, drafted, accepted }| {
             let running = &self.running[*at];
-            (running.sequence, Draft { length: running.fed + drafted, drafted: *drafted, accepted })
+            (
+                running.sequence,
+                Draft { length: running.computed + drafted, drafted: *drafted, accepted },
+            )
         });
         // If the device fails here, the tokens that were drawn must still reach the caller. So all
         // drafts are truncated instead, the accepted ones are fed again, and that pass reports the
@@ -83,8 +86,8 @@ impl Queues {
         for Verified { at, accepted, .. } in verified {
             let running = &mut self.running[*at];
             match is_compacted {
-                true => running.fed += accepted.len(),
-                false => cache.truncate(running.sequence, running.fed)?,
+                true => running.computed += accepted.len(),
+                false => cache.truncate(running.sequence, running.computed)?,
             }
         }
         Ok(())
@@ -93,10 +96,10 @@ impl Queues {
     /// Lets the prefix cache learn from each running answer that has filled another page.
     fn learn_full_pages(&mut self, cache: &mut KvCache) -> Result<()> {
         for running in
-            self.running.iter_mut().filter(|running| running.fed >= running.next_page_end)
+            self.running.iter_mut().filter(|running| running.computed >= running.next_page_end)
         {
             self.prefixes.learn(cache, running.sequence, &running.answer.tokens)?;
-            running.next_page_end = (running.fed + 1).next_multiple_of(cache.page_size());
+            running.next_page_end = (running.computed + 1).next_multiple_of(cache.page_size());
         }
         Ok(())
     }

@@ -68,7 +68,7 @@ impl<'a> Batch<'a> {
         let mut tokens = Vec::with_capacity(schedule.iter().map(ScheduledTokens::tokens).sum());
         let mut trees = Vec::with_capacity(schedule.len());
         for (running, scheduled) in in_batch_order(queues, &schedule) {
-            tokens.extend(&running.answer.tokens[running.fed..][..scheduled.known]);
+            tokens.extend(&running.answer.tokens[running.computed..][..scheduled.known]);
             let mut tree = DraftTree::default();
             if let Some(proposal) = scheduled.proposal.as_ref().filter(|_| scheduled.drafts() > 0) {
                 tokens.extend(&proposal.tokens[..scheduled.drafts()]);

@@ -42,6 +42,7 @@ impl SchedulerConfig {
     /// The number of positions that the model supports, so that a longer request is refused at once.
     /// Without it, an answer ends when it passes the model's [`Rope`](crate::Rope) tables, or fills the cache.
     #[must_use]
+    #[doc(alias = "max_model_len")]
     pub fn context(mut self, tokens: usize) -> Self {
         self.context = tokens;
         self
@@ -50,6 +51,7 @@ impl SchedulerConfig {
     /// The most tokens in a batch: by default 256 on the CPU and 2,048 on a GPU. This bounds the memory of the
     /// model's activations, and how long a decoding answer waits for its next token.
     #[must_use]
+    #[doc(alias = "max_num_batched_tokens")]
     pub fn step_tokens(mut self, tokens: usize) -> Self {
         self.step_tokens = Some(tokens);
         self
@@ -58,6 +60,7 @@ impl SchedulerConfig {
     /// The most answers that run at once, 256 by default. Each needs a token of every batch, so there are never
     /// more than [`SchedulerConfig::step_tokens`], nor than the sequences of a dense cache.
     #[must_use]
+    #[doc(alias = "max_num_seqs")]
     pub fn max_running(mut self, answers: usize) -> Self {
         self.max_running = answers;
         self

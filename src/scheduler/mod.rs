@@ -64,8 +64,8 @@ use crate::sampler::Proposal;
 /// Turns requests into batches for a model, and the model's logits into each request's tokens.
 ///
 /// Requests are served in their order of arrival. When the cache is full, the youngest gives up its pages and
-/// resumes later, so the oldest always makes progress. On the CPU, a request's tokens and log-probabilities are
-/// those that it would get alone. See the [module's page](self) for a whole loop.
+/// resumes later, so the oldest always makes progress. On the CPU it is batch invariant: a request's tokens and
+/// log-probabilities are those that it would get alone. See the [module's page](self) for a whole loop.
 pub struct Scheduler {
     cache: KvCache,
     /// The queues are kept apart from the cache, so that a batch can borrow them while its step

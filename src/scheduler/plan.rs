@@ -76,9 +76,9 @@ impl Queues {
     fn divide(&self, budget: usize) -> Vec<ScheduledTokens<'static>> {
         let mut spare = budget - self.running.len();
         let schedule = self.running.iter().map(|running| {
-            let known = running.unfed().min(1 + spare);
+            let known = running.uncomputed().min(1 + spare);
             spare -= known - 1;
-            let draws = running.fed + known == running.answer.tokens.len();
+            let draws = running.computed + known == running.answer.tokens.len();
             ScheduledTokens { known, proposal: draws.then(|| Proposal::undrafted(None)) }
         });
         schedule.collect()

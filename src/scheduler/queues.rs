@@ -22,16 +22,17 @@ static SUBMITTED: AtomicU64 = AtomicU64::new(0);
 pub(super) struct Running {
     pub(super) answer: Box<Answer>,
     pub(super) sequence: SequenceId,
-    /// The sequence's length. Keeping it here spares a lookup in the cache.
-    pub(super) fed: usize,
+    /// The number of computed tokens, which is the sequence's length. Keeping it here spares a
+    /// lookup in the cache.
+    pub(super) computed: usize,
     /// The length at which the prefix cache next has a page to learn.
     pub(super) next_page_end: usize,
 }
 
 impl Running {
     /// How many tokens the answer has to feed before it can draw or fork.
-    pub(super) fn unfed(&self) -> usize {
-        self.answer.goal() - self.fed
+    pub(super) fn uncomputed(&self) -> usize {
+        self.answer.goal() - self.computed
     }
 }
 
@@ -128,7 +129,7 @@ impl Queues {
     /// Once the running answer at index `at` has fed all of its prompt but the last token, gives
     /// each of its followers a sequence of its own, forked from that answer's.
     pub(super) fn fork_followers(&mut self, cache: &mut KvCache, at: usize) -> Result<()> {
-        while self.running[at].unfed() == 0 {
+        while self.running[at].uncomputed() == 0 {
             let leader = &mut self.running[at];
             let sequence = self.prefixes.fork(cache, leader.sequence)?;
             let Some(answer) = leader.answer.split_off_follower() else { break };

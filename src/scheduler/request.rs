@@ -91,6 +91,7 @@ impl Request {
 
     /// The tokens that end an answer. This replaces any earlier list.
     #[must_use]
+    #[doc(alias = "stop_token_ids")]
     pub fn end_tokens(mut self, tokens: impl IntoIterator<Item = u32>) -> Self {
         self.end_tokens = tokens.into_iter().collect();
         self
@@ -98,6 +99,7 @@ impl Request {
 
     /// How many answers to draw, 1 by default. They share one prefill and its pages.
     #[must_use]
+    #[doc(alias = "n")]
     pub fn answers(mut self, answers: usize) -> Self {
         self.answers = answers;
         self
@@ -106,6 +108,7 @@ impl Request {
     /// Requests share cached prefixes only if their keys are equal, as in
     /// [`PrefixCache::add_sequence`](crate::kv_cache::PrefixCache::add_sequence). The default is empty.
     #[must_use]
+    #[doc(alias = "cache_salt")]
     pub fn cache_key(mut self, key: impl AsRef<[u8]>) -> Self {
         self.cache_key = key.as_ref().to_vec();
         self

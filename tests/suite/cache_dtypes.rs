@@ -169,7 +169,7 @@ fn attention_widens_every_byte_and_keeps_nan() {
 #[test]
 fn prefill_chunks_decode_and_trees_apply_the_scales() {
     let branching = Share { past: 60, undrafted: 1, tree: tree([0, 0, 1, 2, 0, 3]) };
-    let shares = vec![Share::plain(0, 13), Share::plain(70, 9), Share::plain(600, 1), branching];
+    let scheduled = vec![Share::plain(0, 13), Share::plain(70, 9), Share::plain(600, 1), branching];
     on_every_target(|device| {
         for (shape, query_dtype, page_size, window, cap) in [
             ([1, 2, 64], DType::F32, Some(32), None, None),
@@ -178,7 +178,7 @@ fn prefill_chunks_decode_and_trees_apply_the_scales() {
             ([1, 1, 130], DType::F32, Some(16), Some(3), None),
             ([1, 1, 512], DType::F32, Some(16), Some(2), None),
         ] {
-            let plain = AttentionCase::plain(shape, shares.clone());
+            let plain = AttentionCase::plain(shape, scheduled.clone());
             AttentionCase { cache_dtype: FP8, query_dtype, page_size, window, cap, ..plain }
                 .check(device)?;
         }

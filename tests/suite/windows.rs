@@ -106,7 +106,7 @@ fn rejected_drafts_do_not_cost_a_window_its_oldest_keys() {
 }
 
 #[test]
-fn a_window_moves_on_when_the_certain_token_is_the_root_of_each_tree() {
+fn a_window_moves_on_when_the_committed_token_is_the_root_of_each_tree() {
     on_every_device(|device| {
         let mut twins = Twins::new(&[(1, Some(5))], 48, device)?;
         for _ in 0..6 {

@@ -35,7 +35,7 @@ struct Model {
     dtype: DType,
     /// The heads of each layer, and their size.
     layers: Vec<(usize, usize)>,
-    longest_share: usize,
+    longest_chunk: usize,
     sequences: Vec<Plain>,
 }
 
@@ -85,13 +85,13 @@ impl Model {
         let trees = c.list(members.len()..=members.len(), |c| {
             if c.one_in(3) { c.tree(6) } else { DraftTree::default() }
         });
-        let shares: Vec<_> = (members.iter().zip(&trees))
-            .map(|(&at, tree)| (after[at].id, tree.len() + c.length(self.longest_share) - 1, tree))
+        let scheduled: Vec<_> = (members.iter().zip(&trees))
+            .map(|(&at, tree)| (after[at].id, tree.len() + c.length(self.longest_chunk) - 1, tree))
             .collect();
         let fits =
-            self.cache.fits(&shares.iter().map(|share| (share.0, share.1)).collect::<Vec<_>>());
+            self.cache.fits(&scheduled.iter().map(|entry| (entry.0, entry.1)).collect::<Vec<_>>());
         assert_eq!(fits.is_err(), members.iter().any(|&at| after[at].branch.is_some()));
-        let mut step = match (self.cache.begin_draft_step(&shares), fits) {
+        let mut step = match (self.cache.begin_draft_step(&scheduled), fits) {
             (Ok(step), Ok(true)) => step,
             (Err(CacheError::Full { .. }), Ok(false)) | (Err(CacheError::Other(_)), Err(_)) => {
                 return Ok(());
@@ -101,7 +101,7 @@ impl Model {
 
         // The sequence and the path of each new token.
         let mut new = Vec::new();
-        for (&at, &(_, count, tree)) in members.iter().zip(&shares) {
+        for (&at, &(_, count, tree)) in members.iter().zip(&scheduled) {
             let Plain { tokens, branch, paths, .. } = &mut after[at];
             let length = tokens.len() + count;
             new.extend((tokens.len()..length).map(|slot| (at, path(slot, length, tree))));
@@ -236,7 +236,7 @@ impl Model {
 
 pub fn calls(c: &mut Choices) -> Result<()> {
     // Long sequences get narrow heads, to keep the plain loops short.
-    let (tokens, widest, longest_share) =
+    let (tokens, widest, longest_chunk) =
         c.pick(&[(24, 512, 4), (48, 70, 9), (48, 16, 9), (160, 33, 40), (1200, 3, 130)]);
     let layers = c.list(1..=2, |c| (c.within(1..=2), c.length(widest)));
     let capacity = if c.one_in(4) {
@@ -248,7 +248,7 @@ pub fn calls(c: &mut Choices) -> Result<()> {
     let dtype = c.float();
     let cache =
         KvCache::new(&CacheConfig::new(shapes, dtype, capacity), &candle_core::Device::Cpu)?;
-    let mut model = Model { cache, dtype, layers, longest_share, sequences: Vec::new() };
+    let mut model = Model { cache, dtype, layers, longest_chunk, sequences: Vec::new() };
     for _ in 0..MOST_CALLS {
         if c.are_left() {
             model.call(c)?;

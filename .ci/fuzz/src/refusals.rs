@@ -150,8 +150,8 @@ pub fn cache(c: &mut Choices) -> Result<()> {
             .scale(c.extreme_float())
             .sliding_window(c.one_in(2).then(|| c.extreme_size()))
             .soft_cap(c.one_in(2).then(|| c.extreme_float()));
-        let shares = vec![(id, tokens, &tree); c.pick(&[1, 1, 1, 2])];
-        let outcome = cache.begin_draft_step(&shares).and_then(|mut step| {
+        let scheduled = vec![(id, tokens, &tree); c.pick(&[1, 1, 1, 2])];
+        let outcome = cache.begin_draft_step(&scheduled).and_then(|mut step| {
             attention.forward(&q, &k, &v, &mut step)?;
             Ok(step.commit()?)
         });

@@ -59,6 +59,7 @@ impl Step<'_> {
     /// assert_eq!(step.logit_tokens()?.to_vec1::<u32>()?, [2, 4, 5, 6]);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
+    #[doc(alias = "logits_indices")]
     pub fn logit_tokens(&self) -> Result<Tensor> {
         let rows = self.sequences().iter().map(|StepSequence { tokens, drafts, .. }| {
             (tokens.end - tokens.len().min(1 + drafts)) as u32..tokens.end as u32
@@ -94,6 +95,7 @@ impl Step<'_> {
     /// assert_eq!(step.cumulative_new_tokens()?.to_vec1::<u32>()?, [0, 1, 3]);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
+    #[doc(alias = "cu_seqlens_q")]
     pub fn cumulative_new_tokens(&self) -> Result<Tensor> {
         self.cumulative(Check("Step::cumulative_new_tokens"), |sequence| sequence.tokens.len())
     }
@@ -120,6 +122,7 @@ impl Step<'_> {
     /// assert_eq!(step.cumulative_lengths()?.to_vec1::<u32>()?, [0, 5, 7]);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
+    #[doc(alias = "cu_seqlens_k")]
     pub fn cumulative_lengths(&self) -> Result<Tensor> {
         self.cumulative(Check("Step::cumulative_lengths"), PackedSequence::length)
     }
@@ -148,6 +151,7 @@ impl Step<'_> {
     /// assert_eq!(step.page_table()?.to_vec2::<u32>()?, [[0, 1], [2, 0]]);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
+    #[doc(alias = "block_table")]
     pub fn page_table(&self) -> Result<Tensor> {
         const CHECK: Check = Check("Step::page_table");
         if self.cache.ledger.groups() > 1 {

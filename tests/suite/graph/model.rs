@@ -139,14 +139,14 @@ impl<'a> Twins<'a> {
     pub fn step(
         &mut self,
         runner: &mut GraphRunner<'_>,
-        shares: &[(usize, usize)],
+        scheduled: &[(usize, usize)],
         tokens: &[u32],
     ) -> Result<Tensor> {
         let mut outcomes = Vec::new();
         for (twin, cache) in self.caches.iter_mut().enumerate() {
-            let shares =
-                Vec::from_iter(shares.iter().map(|&(at, new)| (self.sequences[at][twin], new)));
-            let mut step = cache.begin_step(&shares)?;
+            let scheduled =
+                Vec::from_iter(scheduled.iter().map(|&(at, new)| (self.sequences[at][twin], new)));
+            let mut step = cache.begin_step(&scheduled)?;
             let logits = match twin {
                 0 => runner.forward(tokens, &mut step)?,
                 _ => self.model.forward(&Tensor::new(tokens, self.model.device())?, &mut step)?,
@@ -159,8 +159,8 @@ impl<'a> Twins<'a> {
             step.commit()?;
         }
         assert!(!outcomes[0].0.contains(&u64::MAX), "a NaN");
-        assert!(outcomes[0].0 == outcomes[1].0, "the logits differ for {shares:?}");
-        assert!(outcomes[0].1 == outcomes[1].1, "the caches differ after {shares:?}");
+        assert!(outcomes[0].0 == outcomes[1].0, "the logits differ for {scheduled:?}");
+        assert!(outcomes[0].1 == outcomes[1].1, "the caches differ after {scheduled:?}");
         Ok(outcomes.swap_remove(0).2)
     }
 
@@ -171,11 +171,11 @@ impl<'a> Twins<'a> {
         sequences: usize,
         steps: usize,
     ) -> Result<()> {
-        let shares = Vec::from_iter((0..sequences).map(|index| (index, 1)));
+        let scheduled = Vec::from_iter((0..sequences).map(|index| (index, 1)));
         (0..steps).try_for_each(|_| {
             let length = self.caches[0].length(self.sequences[0][0])?;
             let tokens = (0..sequences).map(|index| ((7 * length + index + 1) % VOCABULARY) as u32);
-            self.step(runner, &shares, &Vec::from_iter(tokens)).map(drop)
+            self.step(runner, &scheduled, &Vec::from_iter(tokens)).map(drop)
         })
     }
 }

@@ -80,16 +80,16 @@ fn hundreds_of_steps_with_sequences_that_come_go_fork_and_prefill() -> Result<()
                 3 | 4 if count > 1 => twins.remove(chosen)?,
                 _ => {}
             }
-            let mut shares = Vec::from_iter((0..twins.sequences.len()).map(|index| (index, 1)));
-            shares.shuffle(&mut rng);
-            shares.truncate(rng.random_range(1..=5));
+            let mut scheduled = Vec::from_iter((0..twins.sequences.len()).map(|index| (index, 1)));
+            scheduled.shuffle(&mut rng);
+            scheduled.truncate(rng.random_range(1..=5));
             match rng.random_range(0..15) {
-                0 => shares[0].1 = *[2, 8, 9, 21].choose(&mut rng).unwrap(),
+                0 => scheduled[0].1 = *[2, 8, 9, 21].choose(&mut rng).unwrap(),
                 _ => decodes += 1,
             }
-            let tokens = shares.iter().flat_map(|share| 0..share.1);
+            let tokens = scheduled.iter().flat_map(|entry| 0..entry.1);
             let tokens = Vec::from_iter(tokens.map(|_| rng.random_range(0..VOCABULARY as u32)));
-            twins.step(&mut runner, &shares, &tokens)?;
+            twins.step(&mut runner, &scheduled, &tokens)?;
         }
         // Each of the four sizes takes a capture and a few checks.
         assert!(runner.replayed_passes() + 4 * 4 >= decodes, "{runner:?} of {decodes}");
@@ -137,14 +137,14 @@ fn a_runner_that_alternates_between_caches_stops_capturing_and_says_so() -> Resu
 fn counted_a_replayed_step_with_sampling_is_one_graph_one_copy_and_two_uploads() -> Result<()> {
     for (model, _) in models()? {
         let (mut runner, mut cache) = (model.runner(), model.cache(Capacity::tokens(256))?);
-        let shares = [(cache.add_sequence()?, 1), (cache.add_sequence()?, 1)];
+        let scheduled = [(cache.add_sequence()?, 1), (cache.add_sequence()?, 1)];
         let new_sampler = || Sampler::new(SamplingParams::default().top_p(0.9), 1);
         let mut samplers = [new_sampler()?, new_sampler()?];
         for token in 0..5 {
             // The device memory outlasts each of the samplers that first used it.
             samplers[token as usize % 2] = new_sampler()?;
             let (before, graph_before) = (driver::counts(), driver::graph_counts());
-            let mut step = cache.begin_step(&shares)?;
+            let mut step = cache.begin_step(&scheduled)?;
             let logits = runner.forward(&[token, token + 7], &mut step)?;
             step.commit()?;
             Sampler::sample_batch(&mut samplers, &logits)?;

@@ -18,10 +18,10 @@ fn a_decode_gets_a_token_in_every_step_of_a_long_prompt() {
         for (chunk, is_last) in [(7, false), (7, false), (7, false), (7, false), (2, true)] {
             let entries =
                 server.scheduler.next_batch()?.expect("two requests").entries().collect::<Vec<_>>();
-            let shares =
+            let scheduled =
                 entries.iter().map(|entry| (entry.answer, entry.tokens.clone(), entry.draws));
             assert_eq!(
-                Vec::from_iter(shares),
+                Vec::from_iter(scheduled),
                 [(decoding, 0..1, true), (long, 1..1 + chunk, is_last)]
             );
             assert_eq!(server.step()?.len(), 1 + usize::from(is_last));
