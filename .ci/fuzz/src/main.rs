@@ -6,10 +6,17 @@ mod cache;
 mod choices;
 mod linear;
 mod moves;
+mod prefixes;
+mod quantized_linear;
 mod refusals;
 mod rows;
 mod sampler;
+mod scheduler;
 mod tensors;
+
+#[path = "../../../tests/suite/scheduler/model.rs"]
+#[allow(dead_code, reason = "the suite uses the rest")]
+mod scheduler_model;
 
 #[path = "../../../tests/suite/support"]
 #[allow(dead_code, reason = "the suite uses the rest")]
@@ -25,16 +32,19 @@ use candle_decode::InstructionSet;
 
 use crate::choices::Choices;
 
-const FAMILIES: [fn(&mut Choices) -> Result<()>; 13] = [
+const FAMILIES: [fn(&mut Choices) -> Result<()>; 16] = [
     rows::norms,
     rows::softmax,
     rows::gated,
     rows::rope,
     linear::forward,
+    quantized_linear::forward,
     moves::scatter_rows,
     moves::keep_drafts,
     cache::calls,
     cache::serving,
+    prefixes::calls,
+    scheduler::requests,
     sampler::draws,
     sampler::requests,
     refusals::operators,
