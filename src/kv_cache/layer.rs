@@ -76,7 +76,7 @@ impl LayerShape {
 
     /// Sets the scales of an FP8 cache, which are 1 by default. Caches of other dtypes ignore them.
     ///
-    /// An element is divided by its scale and rounded to the nearest [`DType::F8E4M3`], with ties to even.
+    /// An element is divided by its scale and rounded to the nearest `F8E4M3`, with ties to even.
     /// Quotients beyond ±448 saturate, infinities too, and NaN stays NaN. Attention and `read` multiply by the
     /// scale again. These are the `k_scale` and `v_scale` of a calibrated checkpoint, from 1e-20 to 1e20.
     ///

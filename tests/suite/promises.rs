@@ -43,7 +43,7 @@ fn public_types_cross_threads() {
 /// A server gives its engine a thread, and sends requests and outputs through channels.
 #[test]
 fn a_servers_types_cross_threads() {
-    fn owned<T: Send + 'static>() {}
+    fn owned<T: Send + Debug + 'static>() {}
     fn shared<T: Send + Sync + 'static>() {}
     fn borrowing<T: Send>() {}
     fn error<T: std::error::Error + Send + Sync + 'static>() {}

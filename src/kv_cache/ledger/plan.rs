@@ -32,6 +32,7 @@ pub struct StepSequence {
 pub(crate) struct Plan {
     sequences: Vec<StepSequence>,
     packing: Packing,
+    longest: usize,
     copies: Vec<Moves>,
     reservation: Reservation,
     /// The change that the commit makes to each of `sequences`.
@@ -47,6 +48,11 @@ impl Plan {
     /// The new tokens' positions and slots, and the block tables that the commit will make true.
     pub(crate) fn packing(&self) -> &Packing {
         &self.packing
+    }
+
+    /// The length of the step's longest sequence, which no position reaches.
+    pub(crate) fn longest(&self) -> usize {
+        self.longest
     }
 
     /// Each group's copies on write, which must be made before the first new token is written. Each
@@ -101,9 +107,11 @@ impl Ledger {
 
         let mut sequences = Vec::new();
         let mut changes = Vec::new();
+        let mut longest = 0;
         for (id, new, tree) in new_tokens {
             let sequence = &self.live[&id];
             let past = sequence.length();
+            longest = longest.max(past + new);
             let tokens = packing.tokens()..packing.tokens() + new;
             sequences.push(StepSequence { id, past, tokens, drafts: tree.len() });
             packing.push(past..past + new, tree, |group, blocks| {
@@ -112,7 +120,7 @@ impl Ledger {
             changes.push(sequence.change_by_step(new, tree));
         }
         let copies = self.copies_on_write(&reservation);
-        Ok(Plan { sequences, packing, copies, reservation, changes })
+        Ok(Plan { sequences, packing, longest, copies, reservation, changes })
     }
 
     /// Applies a plan whose copies and new tokens have been written. This ledger must have made it,

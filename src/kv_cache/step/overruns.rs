@@ -8,15 +8,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Step;
 use crate::Rope;
-use crate::ops::packing::PackedSequence;
 
 #[derive(Debug)]
 pub(super) enum Overruns {
     Refused,
     Clamped {
-        /// The length of the step's longest sequence. Tables of that many positions cannot be
-        /// overrun, which spares most calls a look at the positions.
-        longest: usize,
         /// The number of positions in the shortest tables that were overrun, or `usize::MAX`.
         shortest_tables: AtomicUsize,
     },
@@ -26,28 +22,29 @@ impl Step<'_> {
     /// Makes the step clamp positions that lie past the RoPE tables. The caller must then ask for
     /// [`Step::overrun_tables`], and discard the results of those tokens.
     pub(crate) fn clamp_overruns(&mut self) {
-        let longest =
-            self.packing().sequences.iter().map(PackedSequence::length).fold(0, usize::max);
-        self.overruns = Overruns::Clamped { longest, shortest_tables: usize::MAX.into() };
+        self.overruns = Overruns::Clamped { shortest_tables: usize::MAX.into() };
     }
 
     /// The number of positions in the shortest RoPE tables that a token has overrun, if any has.
     /// The results of tokens from that position on are meaningless.
     pub(crate) fn overrun_tables(&self) -> Option<usize> {
-        let Overruns::Clamped { shortest_tables, .. } = &self.overruns else { return None };
+        let Overruns::Clamped { shortest_tables } = &self.overruns else { return None };
         Some(shortest_tables.load(Ordering::Relaxed)).filter(|&positions| positions < usize::MAX)
     }
 
     /// Whether the step has positions to clamp for `rope`.
     pub(super) fn clamps_for(&self, rope: &Rope) -> bool {
-        let Overruns::Clamped { longest, .. } = self.overruns else { return false };
+        // Tables that hold the longest sequence spare most calls a look at the positions.
+        if matches!(self.overruns, Overruns::Refused) || self.plan.longest() <= rope.positions() {
+            return false;
+        }
         let is_past = |&position: &u32| position as usize >= rope.positions();
-        longest > rope.positions() && self.packing().positions.iter().any(is_past)
+        self.packing().positions.iter().any(is_past)
     }
 
     /// The step's positions, clamped to the tables of `rope`. This records the overrun.
     pub(super) fn clamped_positions(&self, rope: &Rope) -> Vec<u32> {
-        if let Overruns::Clamped { shortest_tables, .. } = &self.overruns {
+        if let Overruns::Clamped { shortest_tables } = &self.overruns {
             shortest_tables.fetch_min(rope.positions(), Ordering::Relaxed);
         }
         let last = u32::try_from(rope.positions() - 1).unwrap_or(u32::MAX);

@@ -6,9 +6,10 @@ pub mod model;
 #[cfg(feature = "cuda")]
 mod replays;
 
-use candle_core::DType;
-use candle_decode::graph::{EagerReason, GraphRunner};
+use candle_core::{DType, Tensor};
+use candle_decode::graph::EagerReason;
 use candle_decode::kv_cache::Capacity;
+use candle_decode::scheduler::{Request, Scheduler, SchedulerConfig};
 
 use self::model::{Model, Twins, VOCABULARY};
 use crate::support::rows::bits;
@@ -16,8 +17,6 @@ use crate::support::{assert_refused, on_every_device};
 
 #[test]
 fn every_step_on_every_device_has_the_bits_of_the_pass() {
-    fn sendable<T: Send + std::fmt::Debug>() {}
-    sendable::<GraphRunner<'_>>();
     on_every_device(|device| {
         let model = Model::tiny(device)?;
         let (mut runner, mut twins) =
@@ -62,6 +61,38 @@ fn a_replay_keeps_the_checks_of_the_pass_and_can_be_dropped() {
             &["Attention::forward", "`positions[0]` is 6", "6 positions"],
         );
         assert_eq!(runner.why_eager(1), None);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_schedulers_answer_ends_at_the_rope_tables_with_or_without_a_graph() {
+    on_every_device(|device| {
+        let model = Model::new(DType::F32, 4, 10, device)?;
+        let mut runner = model.runner();
+        let config = SchedulerConfig::new(VOCABULARY);
+        let mut unlimited = Scheduler::new(model.cache(Capacity::tokens(64))?, config.clone())?;
+        let mut limited = Scheduler::new(model.cache(Capacity::tokens(64))?, config.context(10))?;
+        // The first request passes the tables in the step that would be captured, and the second
+        // after some replays.
+        for prompt_length in [10, 2] {
+            let request = Request::new(vec![7; prompt_length]).seed(1);
+            unlimited.submit(&request)?;
+            limited.submit(&request)?;
+            let (mut found, mut expected) = (Vec::new(), Vec::new());
+            while let Some(mut batch) = unlimited.next_batch()? {
+                let (tokens, step) = batch.inputs();
+                let logits = runner.forward(tokens, step)?;
+                found.extend(batch.finish(&logits)?.remove(0).samples);
+            }
+            while let Some(mut batch) = limited.next_batch()? {
+                let (tokens, step) = batch.inputs();
+                let logits = model.forward(&Tensor::new(tokens, device)?, step)?;
+                expected.extend(batch.finish(&logits)?.remove(0).samples);
+            }
+            assert_eq!((found.len(), found), (11 - prompt_length, expected));
+        }
+        assert_eq!((runner.why_eager(1), runner.replayed_passes() > 0), (None, device.is_cuda()));
         Ok(())
     });
 }

@@ -108,17 +108,18 @@ fn drafts_past_the_rope_tables_add_no_token() {
 #[test]
 fn windows_let_a_prompt_be_far_longer_than_the_cache() -> Result<()> {
     on_the_cpu(|device| {
+        let answer = |prompt: &[u32], cache_tokens| -> Result<Vec<u32>> {
+            let model = Model::with_positions(prompt.len() + 8, [Some(64); 2], device)?;
+            let mut server = Server::with(model, config(), Capacity::tokens(cache_tokens))?;
+            let id = server.scheduler.submit(&greedy(prompt.to_vec(), 8))?;
+            server.drain()?;
+            Ok(server.drawn[&id.answer(0)].clone())
+        };
         for length in [318, 40_000] {
-            let answer = |cache_tokens| -> Result<Vec<u32>> {
-                let model = Model::with_positions(length + 8, [Some(64); 2], device)?;
-                let mut server = Server::with(model, config(), Capacity::tokens(cache_tokens))?;
-                let id = server.scheduler.submit(&greedy(prompt(length, 0), 8))?;
-                server.drain()?;
-                Ok(server.drawn[&id.answer(0)].clone())
-            };
-            let in_tiny_cache = answer(256)?;
-            assert_eq!(in_tiny_cache.len(), 8);
-            assert_eq!(in_tiny_cache, answer(length + 8)?);
+            let prompt = prompt(length, 0);
+            let found = answer(&prompt, 256)?;
+            // Through two windows of 64, the answer depends only on the prompt's last 127 tokens.
+            assert_eq!((found.len(), found), (8, answer(&prompt[length - 127..], 1024)?));
         }
         Ok(())
     })
