@@ -1,4 +1,4 @@
-//! candle's custom-op traits, implemented once for every [`Operator`] and back end.
+//! candle's custom-op traits, implemented once for every operator and back end.
 //!
 //! candle holds a storage's lock for as long as a custom op runs on it. A call with several
 //! operands therefore nests ops, in the order of the storages' addresses: each op notes its
@@ -10,9 +10,10 @@ use std::cell::{Cell, RefCell};
 use candle_core::backend::BackendStorage;
 use candle_core::{CustomOp1, CustomOp2, DType, Error, InplaceOp1, Layout, Result, Shape, Tensor};
 
+use super::call::Kernels;
 use super::sharing::storage_address;
-use super::storage::{Memory, Operands, Storage, cannot_allocate};
-use super::{Allocating, Operator};
+use super::stack_list::with_list;
+use super::storage::{Locked, Memory, Operand, Storage, cannot_allocate};
 
 /// Expands `$method!(name, storage type)` for each back end that is compiled in.
 macro_rules! for_each_back_end {
@@ -42,63 +43,92 @@ fn no_tensor<T>() -> Result<T> {
     Err(Error::Wrapped(Box::new(NoTensor)))
 }
 
-/// Runs `operator` into a new tensor. Asking for its gradient is an error.
+/// The operands of one call, while their locks are being taken. They are indexed with the outputs
+/// first, and then the inputs.
+struct Locking<'a, 'list> {
+    kernels: &'a dyn Kernels,
+    outputs: &'a [&'a Tensor],
+    inputs: &'a [&'a Tensor],
+    /// Each operand's memory is filled in when its lock is taken.
+    operands: RefCell<&'list mut [Operand<'a>]>,
+}
+
+/// An operand's storage address and its index. Sorting these gives the order of the locks.
+type LockKey = (usize, usize);
+
+impl<'a> Locking<'a, '_> {
+    /// Lends `then` the operands, none of which is locked yet, and the order in which to lock them.
+    #[inline]
+    fn begin<R>(
+        kernels: &'a dyn Kernels,
+        outputs: &'a [&'a Tensor],
+        inputs: &'a [&'a Tensor],
+        then: impl FnOnce(&Locking<'a, '_>, &[LockKey]) -> R,
+    ) -> R {
+        let count = outputs.len() + inputs.len();
+        let first = outputs.first().unwrap_or_else(|| &inputs[0]);
+        with_list(count, (0, 0), |order| {
+            with_list(count, (Memory::NONE, first.layout()), |operands| {
+                for (index, tensor) in outputs.iter().chain(inputs).enumerate() {
+                    order[index] = (storage_address(tensor), index);
+                    operands[index] = (Memory::NONE, tensor.layout());
+                }
+                order.sort_unstable();
+                then(&Locking { kernels, outputs, inputs, operands: RefCell::new(operands) }, order)
+            })
+        })
+    }
+
+    fn tensor(&self, index: usize) -> &'a Tensor {
+        self.outputs.get(index).unwrap_or_else(|| &self.inputs[index - self.outputs.len()])
+    }
+
+    /// Notes the memory of an operand whose storage has just been locked.
+    #[inline]
+    fn note(&self, index: usize, memory: Memory) -> Result<()> {
+        memory.check_dtype_of(self.tensor(index))?;
+        self.operands.borrow_mut()[index].0 = memory;
+        Ok(())
+    }
+}
+
+/// Runs `kernels` into a new tensor, whose shape and dtype `result` gives.
 ///
 /// Each input is locked by a custom op of its own. The ops nest in the order of the storages'
 /// addresses, since any other order could deadlock with a writer.
 ///
 /// # Safety
-/// The inputs are on one device, and have the shapes and dtypes that the operator documents. None is
-/// empty unless the result is, or the operator allows it.
-pub(crate) unsafe fn allocate<const N: usize>(
-    operator: &impl Allocating,
-    inputs: [&Tensor; N],
-) -> Result<Tensor> {
-    let mut order: [_; N] = std::array::from_fn(|index| (storage_address(inputs[index]), index));
-    order.sort_unstable();
-    let memory = [const { Cell::new(Memory::NONE) }; N];
-    let result =
-        NewTensor { operator, inputs, memory: &memory, pending: &order, made: Cell::new(None) }
-            .make()?;
-    without_gradient(result, &inputs, operator.name())
-}
-
-/// Like [`allocate`], for an operator that also writes existing tensors. Its kernel gets the new
-/// tensor as the first output, followed by `outputs`.
-///
-/// # Safety
-/// The tensors meet the conditions of [`write()`], and the result is not empty. Use this only on a
-/// GPU: on the CPU, candle aborts when memory is short.
-pub(crate) unsafe fn allocate_and_write(
-    operator: &impl Allocating,
-    outputs: &[&Tensor],
+/// The inputs meet the conditions of [`super::allocate`]. The kernels are those of an
+/// [`Allocating`](super::Allocating) operator with one output, and `result` is that operator's.
+pub(super) unsafe fn allocate(
+    kernels: &dyn Kernels,
+    result: &dyn Fn() -> (Shape, DType),
     inputs: &[&Tensor],
 ) -> Result<Tensor> {
-    let (shape, dtype) = operator.result(inputs[0].shape(), inputs[0].dtype());
-    check_size(operator, &shape, dtype)?;
-    // SAFETY: an `Allocating` operator writes every element before the tensor is returned.
-    let result = unsafe { Tensor::empty(shape, dtype, inputs[0].device()) }?;
-    let outputs = [&[&result], outputs].concat();
-    // SAFETY: the caller guarantees the conditions of `write` for its own tensors. The first output
-    // was just allocated on their device, so it is new and overlaps none of them.
-    unsafe { lock_and_run(operator, &outputs, 1, inputs) }?;
-    without_gradient(result, inputs, operator.name())
+    let made = Locking::begin(kernels, &[], inputs, |call, pending| {
+        NewTensor { call, result, pending, made: Cell::new(None) }.make()
+    });
+    without_gradient(made?, inputs, kernels.name())
 }
 
 /// Refuses a result whose size in bytes overflows. cudarc multiplies without a check, so it would
 /// return a short buffer that claims the whole length.
 #[inline]
-fn check_size(operator: &impl Allocating, shape: &Shape, dtype: DType) -> Result<()> {
+pub(super) fn check_size(operator: &str, shape: &Shape, dtype: DType) -> Result<()> {
     match shape.elem_count().checked_mul(dtype.size_in_bytes()) {
         Some(_) => Ok(()),
-        None => Err(cannot_allocate(operator.name(), shape.dims(), dtype)),
+        None => Err(cannot_allocate(operator, shape.dims(), dtype)),
     }
 }
 
 /// Returns `result`. If any input tracks gradients, it returns a copy whose `backward` fails with
 /// the operator's name.
 #[inline]
-fn without_gradient(result: Tensor, inputs: &[&Tensor], name: &'static str) -> Result<Tensor> {
+pub(super) fn without_gradient(
+    result: Tensor,
+    inputs: &[&Tensor],
+    name: &'static str,
+) -> Result<Tensor> {
     match inputs.iter().find(|input| input.track_op()) {
         Some(tracked) => tracked.apply_op2(&result, NoGradient(name)),
         None => Ok(result),
@@ -106,22 +136,20 @@ fn without_gradient(result: Tensor, inputs: &[&Tensor], name: &'static str) -> R
 }
 
 /// One of the nested ops of [`allocate`]. It locks the first pending input for reading.
-struct NewTensor<'a, O, const N: usize> {
-    operator: &'a O,
-    inputs: [&'a Tensor; N],
-    /// The memory of each input, which is filled in when its lock is taken.
-    memory: &'a [Cell<Memory>; N],
-    /// The inputs that are not locked yet, as sorted pairs of storage address and input index.
-    /// There is at least one.
-    pending: &'a [(usize, usize)],
+struct NewTensor<'op, 'a, 'list> {
+    call: &'op Locking<'a, 'list>,
+    result: &'op dyn Fn() -> (Shape, DType),
+    /// The inputs that are not locked yet, in order. There is at least one.
+    pending: &'op [LockKey],
     /// The result, if a nested op has already made it.
     made: Cell<Option<Tensor>>,
 }
 
-impl<O: Allocating, const N: usize> NewTensor<'_, O, N> {
+impl NewTensor<'_, '_, '_> {
     /// Applies this op to the first pending input, and returns the operator's result.
     fn make(self) -> Result<Tensor> {
-        let outcome = self.inputs[self.pending[0].1].apply_op1_no_bwd(&self);
+        let (_, index) = self.pending[0];
+        let outcome = self.call.tensor(index).apply_op1_no_bwd(&self);
         self.made.take().map_or(outcome, Ok)
     }
 
@@ -129,21 +157,21 @@ impl<O: Allocating, const N: usize> NewTensor<'_, O, N> {
     /// the kernel if this input was the last.
     fn forward<S: Storage>(&self, storage: &S) -> Result<(S, Shape)> {
         storage.read(|memory| {
-            memory.check_dtype_of(self.inputs[self.pending[0].1])?;
-            self.memory[self.pending[0].1].set(memory);
+            let (_, index) = self.pending[0];
+            self.call.note(index, memory)?;
             if let pending @ [_, ..] = &self.pending[1..] {
                 self.made.set(Some(Self { pending, made: Cell::new(None), ..*self }.make()?));
                 return no_tensor();
             }
-            let inputs: [_; N] = std::array::from_fn(|index| {
-                (self.memory[index].get(), self.inputs[index].layout())
-            });
-            let (shape, dtype) = self.operator.result(self.inputs[0].shape(), inputs[0].0.dtype);
-            check_size(self.operator, &shape, dtype)?;
+            let kernels = self.call.kernels;
+            let inputs = self.call.operands.borrow();
+            let (shape, dtype) = (self.result)();
+            check_size(kernels.name(), &shape, dtype)?;
             // SAFETY: each input's memory was lent to a `forward` that is still on the stack,
             // inside the op that locks its storage. The result's size was just checked, and the
-            // caller of `allocate` guarantees the inputs' device, shapes and dtypes.
-            let storage = unsafe { storage.allocate(self.operator, (&shape, dtype), &inputs) }?;
+            // caller of `allocate` vouches for the kernels, and for the inputs' device, shapes and
+            // dtypes.
+            let storage = unsafe { storage.allocate(kernels, (&shape, dtype), &inputs) }?;
             Ok((storage, shape))
         })
     }
@@ -157,9 +185,9 @@ macro_rules! make_tensor {
     };
 }
 
-impl<O: Allocating, const N: usize> CustomOp1 for NewTensor<'_, O, N> {
+impl CustomOp1 for NewTensor<'_, '_, '_> {
     fn name(&self) -> &'static str {
-        self.operator.name()
+        self.call.kernels.name()
     }
 
     for_each_back_end!(make_tensor);
@@ -191,79 +219,50 @@ impl CustomOp2 for NoGradient {
     for_each_back_end!(pass_on);
 }
 
-/// Runs `operator` into existing tensors, any of which may share storage.
-///
-/// # Safety
-/// All tensors are on one device and not empty, and have the shapes and dtypes that the operator
-/// documents. No output repeats an element. Outputs are apart from each other, and an input is apart
-/// from each output unless the operator allows the very same view. Kernels race on memory otherwise.
-pub(crate) unsafe fn write(
-    operator: &dyn Operator,
-    outputs: &[&Tensor],
-    inputs: &[&Tensor],
-) -> Result<()> {
-    // SAFETY: `lock_and_run` has the conditions of this function, and no output is marked as new.
-    unsafe { lock_and_run(operator, outputs, 0, inputs) }
-}
-
-/// Locks the storages of all operands, and runs `operator` on them.
+/// Locks the storages of all operands, and runs `kernels` on them.
 ///
 /// candle's in-place traits give one mutable tensor, and refuse most operands that share storage.
 /// So each distinct storage is locked by a custom op of its own. The ops nest in candle's lock
 /// order, and the innermost runs the kernel.
 ///
 /// # Safety
-/// The tensors meet the conditions of [`write()`], and the first `new_outputs` outputs were
+/// The tensors meet the conditions of [`super::write()`]. The output at the index `new_output` was
 /// allocated for this call.
-unsafe fn lock_and_run(
-    operator: &dyn Operator,
+pub(super) unsafe fn write(
+    kernels: &dyn Kernels,
     outputs: &[&Tensor],
-    new_outputs: usize,
+    new_output: Option<usize>,
     inputs: &[&Tensor],
 ) -> Result<()> {
-    let tensors = outputs.iter().chain(inputs).enumerate();
-    let mut order: Vec<_> = tensors.map(|(index, t)| (storage_address(t), index)).collect();
-    order.sort_unstable();
-    let memory = RefCell::new(vec![None; order.len()]);
-    let call = Call { operator, outputs, new_outputs, inputs, memory, has_run: Cell::new(false) };
-    Lock { call: &call, pending: &order }.take()
+    Locking::begin(kernels, outputs, inputs, |call, pending| {
+        Lock { call, new_output, has_run: &Cell::new(false), pending }.take()
+    })
 }
 
-/// The state that all nested ops of one [`lock_and_run`] share.
-struct Call<'a> {
-    operator: &'a dyn Operator,
-    outputs: &'a [&'a Tensor],
-    new_outputs: usize,
-    inputs: &'a [&'a Tensor],
-    /// The memory of each operand, which is filled in when its lock is taken. Operands are indexed
-    /// with the outputs first, and then the inputs.
-    memory: RefCell<Vec<Option<Memory>>>,
+/// One of the nested ops of [`write()`]. It locks the storage of the first pending operand.
+struct Lock<'op, 'a, 'list> {
+    call: &'op Locking<'a, 'list>,
+    new_output: Option<usize>,
     /// Whether the kernel has run without an error.
-    has_run: Cell<bool>,
+    has_run: &'op Cell<bool>,
+    /// The operands that are not locked yet, in order. There is at least one. Among the operands of
+    /// one storage the outputs come first, so a storage is locked for writing if any output uses it.
+    pending: &'op [LockKey],
 }
 
-/// One of the nested ops of [`lock_and_run`]. It locks the storage of the first pending operand.
-struct Lock<'a> {
-    call: &'a Call<'a>,
-    /// The operands that are not locked yet, as sorted pairs of storage address and operand index.
-    /// There is at least one. Among the operands of one storage the outputs come first, so a
-    /// storage is locked for writing if any output uses it.
-    pending: &'a [(usize, usize)],
-}
-
-impl Lock<'_> {
+impl Lock<'_, '_, '_> {
     /// Applies this op to the first pending operand: in place to an output, and otherwise as an op
     /// that only reads.
     fn take(&self) -> Result<()> {
-        let Call { outputs, inputs, .. } = self.call;
         let (_, index) = self.pending[0];
-        match index.checked_sub(outputs.len()) {
-            None => outputs[index].inplace_op1(self),
-            Some(input) => match inputs[input].apply_op1_no_bwd(self) {
-                // Once the kernel has run, the error is only `NoTensor`.
-                Err(error) if !self.call.has_run.get() => Err(error),
-                _ => Ok(()),
-            },
+        let tensor = self.call.tensor(index);
+        if index < self.call.outputs.len() {
+            return tensor.inplace_op1(self);
+        }
+        match tensor.apply_op1_no_bwd(self) {
+            // Once the kernel has run, the error is only `NoTensor`.
+            Err(error) if !self.has_run.get() => Err(error),
+            _ => Ok(()),
         }
     }
 
@@ -273,23 +272,18 @@ impl Lock<'_> {
         let call = self.call;
         let user_count = self.pending.partition_point(|user| user.0 == self.pending[0].0);
         let (users, pending) = self.pending.split_at(user_count);
-        for &(_, index) in users {
-            let input = || &call.inputs[index - call.outputs.len()];
-            memory.check_dtype_of(call.outputs.get(index).unwrap_or_else(input))?;
-            call.memory.borrow_mut()[index] = Some(memory);
-        }
+        users.iter().try_for_each(|&(_, index)| call.note(index, memory))?;
         if !pending.is_empty() {
-            return Lock { call, pending }.take();
+            return Self { pending, ..*self }.take();
         }
-        let layouts = call.outputs.iter().chain(call.inputs).map(|tensor| tensor.layout());
-        let operands: Vec<_> = call.memory.take().into_iter().flatten().zip(layouts).collect();
+        let operands = call.operands.borrow();
         let (outputs, inputs) = operands.split_at(call.outputs.len());
-        let operands = Operands { outputs, new_outputs: call.new_outputs, inputs };
+        let operands = Locked { outputs, new_output: self.new_output, inputs };
         // SAFETY: each operand's memory was lent to a `hold` that is still on the stack, inside the
-        // op that locks its storage, and for writing if an output uses it. The caller of
-        // `lock_and_run` guarantees the devices, shapes, dtypes and absence of overlap.
-        unsafe { S::run(call.outputs[0].device(), call.operator, operands) }?;
-        call.has_run.set(true);
+        // op that locks its storage, and for writing if an output uses it. The caller of `write`
+        // guarantees the devices, shapes, dtypes and absence of overlap.
+        unsafe { S::run(call.outputs[0].device(), call.kernels, operands) }?;
+        self.has_run.set(true);
         Ok(())
     }
 }
@@ -302,9 +296,9 @@ macro_rules! hold_for_writing {
     };
 }
 
-impl InplaceOp1 for Lock<'_> {
+impl InplaceOp1 for Lock<'_, '_, '_> {
     fn name(&self) -> &'static str {
-        self.call.operator.name()
+        self.call.kernels.name()
     }
 
     for_each_back_end!(hold_for_writing);
@@ -318,9 +312,9 @@ macro_rules! hold_for_reading {
     };
 }
 
-impl CustomOp1 for Lock<'_> {
+impl CustomOp1 for Lock<'_, '_, '_> {
     fn name(&self) -> &'static str {
-        self.call.operator.name()
+        self.call.kernels.name()
     }
 
     for_each_back_end!(hold_for_reading);

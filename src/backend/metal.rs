@@ -14,12 +14,12 @@ use objc2_metal::{
     MTLResourceOptions, MTLSize,
 };
 
-use super::Operator;
+use super::call::Kernels;
 use super::gpu::interface::WARP;
 use super::gpu::kernel::Entry;
 use super::gpu::plan::Bindings;
 use super::gpu::{self, Buffer, Target, metal_source};
-use super::storage::{Memory, Operand, Operands, Storage};
+use super::storage::{Locked, Memory, Operand, Storage};
 
 impl Storage for MetalStorage {
     fn tensor_device(&self) -> Device {
@@ -37,9 +37,9 @@ impl Storage for MetalStorage {
         self.read(then)
     }
 
-    unsafe fn run(device: &Device, operator: &dyn Operator, operands: Operands<'_>) -> Result<()> {
+    unsafe fn run(device: &Device, kernels: &dyn Kernels, operands: Locked<'_>) -> Result<()> {
         // SAFETY: `execute` has the conditions of this method, and gets the same operands.
-        unsafe { execute(device.as_metal_device()?, operator, operands) }
+        unsafe { execute(device.as_metal_device()?, kernels, operands) }
     }
 }
 
@@ -75,14 +75,10 @@ pub(crate) fn zeros(dims: &[usize], dtype: DType, device: &MetalDevice) -> Resul
 ///
 /// # Safety
 /// The conditions are those of [`Storage::run`].
-unsafe fn execute(
-    device: &MetalDevice,
-    operator: &dyn Operator,
-    operands: Operands<'_>,
-) -> Result<()> {
+unsafe fn execute(device: &MetalDevice, kernels: &dyn Kernels, operands: Locked<'_>) -> Result<()> {
     // The plan gets no buffer addresses, since kernels can follow bare addresses only from Metal 3
     // on.
-    let plan = gpu::plan(operator, Target::METAL, operands, |_| Ok(None))?;
+    let plan = gpu::plan(kernels, Target::METAL, operands, |_| Ok(None))?;
     // Everything that can fail or allocate is done before the encoder is taken, because the
     // encoder's guard holds a mutex that candle's allocations may take too.
     let table =

@@ -6,7 +6,7 @@
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::{DType, Error, Layout, Result, Shape, Tensor};
 
-use super::{Allocating, Operator};
+use super::call::Kernels;
 use crate::layout::extent;
 
 /// The location of a storage's elements. It is valid only while that storage stays locked.
@@ -73,19 +73,19 @@ pub(super) fn cannot_allocate(operator: &str, dims: &[usize], dtype: DType) -> E
 /// The memory of a tensor's locked storage, and the tensor's layout within it.
 pub(super) type Operand<'a> = (Memory, &'a Layout);
 
-/// All operands of one call.
+/// All operands of one call, with their storages locked.
 #[derive(Clone, Copy)]
-pub(super) struct Operands<'a> {
+pub(super) struct Locked<'a> {
     pub(super) outputs: &'a [Operand<'a>],
-    /// How many of the outputs, counted from the first, were allocated for this call. Each of those
-    /// is contiguous, and alone in its storage.
-    pub(super) new_outputs: usize,
+    /// The index of the output that was allocated for this call, if one was. It is contiguous, and
+    /// alone in its storage.
+    pub(super) new_output: Option<usize>,
     pub(super) inputs: &'a [Operand<'a>],
 }
 
-impl<'a> Operands<'a> {
+impl<'a> Locked<'a> {
     pub(super) fn with_new_output(output: &'a [Operand<'a>; 1], inputs: &'a [Operand<'a>]) -> Self {
-        Self { outputs: output, new_outputs: 1, inputs }
+        Self { outputs: output, new_output: Some(0), inputs }
     }
 }
 
@@ -100,15 +100,15 @@ pub(super) trait Storage: BackendStorage<Device: BackendDevice<Storage = Self>> 
     /// Lends the memory to `then`, for reading and writing.
     fn write<R>(&mut self, then: impl FnOnce(Memory) -> R) -> R;
 
-    /// Runs `operator` into a new storage of this shape and dtype.
+    /// Runs `kernels` into a new storage of this shape and dtype.
     ///
     /// # Safety
     /// The inputs are on loan from storages of this type on the device of `self`, and meet the
-    /// safety conditions of [`allocate`](super::allocate). The result's size in bytes fits a
-    /// `usize`.
+    /// safety conditions of [`allocate`](super::allocate). The kernels are those of an
+    /// [`Allocating`](super::Allocating) operator, and the result's size in bytes fits a `usize`.
     unsafe fn allocate(
         &self,
-        operator: &impl Allocating,
+        kernels: &dyn Kernels,
         (shape, dtype): (&Shape, DType),
         inputs: &[Operand<'_>],
     ) -> Result<Self> {
@@ -120,24 +120,20 @@ pub(super) trait Storage: BackendStorage<Device: BackendDevice<Storage = Self>> 
             // SAFETY: the caller guarantees that the inputs are on loan and suit the operator. The
             // output is new, so it overlaps none of them, and it is on loan for writing.
             storage.write(|memory| unsafe {
-                Self::run(
-                    &device,
-                    operator,
-                    Operands::with_new_output(&[(memory, &layout)], inputs),
-                )
+                Self::run(&device, kernels, Locked::with_new_output(&[(memory, &layout)], inputs))
             })?;
         }
         Ok(storage)
     }
 
-    /// Runs `operator` on this back end. A GPU only queues the work.
+    /// Runs `kernels` on this back end. A GPU only queues the work.
     ///
     /// # Safety
     /// The operands are on loan from storages of this type on `device`, the outputs for writing.
     /// They meet the safety conditions of [`write()`](super::write).
     unsafe fn run(
         device: &candle_core::Device,
-        operator: &dyn Operator,
-        operands: Operands<'_>,
+        kernels: &dyn Kernels,
+        operands: Locked<'_>,
     ) -> Result<()>;
 }

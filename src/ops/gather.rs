@@ -12,9 +12,9 @@ use candle_core::{DType, Result, Shape, Tensor};
 
 use super::paged_layer::{PagedLayer, Scales};
 use crate::backend::cpu::{Input, NewOutput, Output, copy_elements};
-use crate::backend::gpu::interface::GatherParams;
+use crate::backend::gpu::interface::{GatherBuffers, GatherParams};
 use crate::backend::gpu::{Buffer, Grid, Plan, Unit, View, kernel};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, One, Operator};
 use crate::layout::{Heads, HeldPages};
 use crate::simd::Simd;
 use crate::simd::dispatch::{InstructionSet, Kernel};
@@ -31,7 +31,7 @@ pub(crate) fn gather(layer: &PagedLayer, pages: &[u32], slots: Range<usize>) -> 
     assert!(pages.iter().all(|&page| (page as usize) < page_count));
     // SAFETY: the assertions above show that `pages` covers the slots, and that the layer has every
     // one of those pages.
-    unsafe { backend::allocate(&Gather { pages, slots, scales: layer.scales }, [&layer.tensor]) }
+    unsafe { backend::allocate(&Gather { pages, slots, scales: layer.scales }, &layer.tensor) }
 }
 
 /// The operator behind [`gather`]. Its only input is the layer.
@@ -91,7 +91,8 @@ impl Gather<'_> {
         };
         plan.upload_pairs(self.pages);
         let grid = Grid::covering(2 * heads * self.slots.len() * units, THREADS);
-        plan.launch(kernel, grid, params, [out, layer.buffer, Buffer::Table])
+        let buffers = GatherBuffers { out, layer: layer.buffer, pages: Buffer::Table };
+        plan.launch(kernel, grid, params, buffers)
     }
 }
 
@@ -125,22 +126,24 @@ impl Kernel for (&Gather<'_>, &NewOutput<'_>, &Input<'_>) {
 
 // SAFETY: a thread reads a listed slot of a listed page, and writes its own unit of the result.
 unsafe impl Operator for Gather<'_> {
+    type Outputs = One;
+    type Inputs = One;
+
     fn name(&self) -> &'static str {
         "KvCache::read"
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        let out = &outputs[0].as_new()?;
-        let layer = &inputs[0];
+    unsafe fn cpu(&self, out: Output<'_>, layer: Input<'_>) -> Result<()> {
+        let out = out.as_new()?;
         if layer.dtype() == DType::F8E4M3 {
-            InstructionSet::active().run((self, out, layer));
+            InstructionSet::active().run((self, &out, &layer));
             return Ok(());
         }
         let size = layer.dtype().size_in_bytes();
         // SAFETY: each stretch lies inside one page of the layer, and a page is contiguous. The
         // stretches exactly fill the result, which has the layer's dtype and is newly allocated, so
         // it does not overlap the layer.
-        self.for_each_stretch(layer, |_, from, to, len| unsafe {
+        self.for_each_stretch(&layer, |_, from, to, len| unsafe {
             copy_elements(
                 layer.base().add(from * size),
                 out.base().add(to * size),
@@ -152,17 +155,17 @@ unsafe impl Operator for Gather<'_> {
         Ok(())
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        self.plan(plan, outputs[0].buffer, inputs[0])
+    fn gpu(&self, plan: &mut Plan, out: View<'_>, layer: View<'_>) -> Result<()> {
+        self.plan(plan, out.buffer, layer)
     }
 }
 
 // SAFETY: every element of the result is written, by a thread on a GPU or as part of a stretch on
 // the CPU. Neither kernel loads from the result.
 unsafe impl Allocating for Gather<'_> {
-    fn result(&self, layer: &Shape, dtype: DType) -> (Shape, DType) {
+    fn result(&self, layer: &&Tensor) -> (Shape, DType) {
         let shape = (2, layer.dims()[2], self.slots.len(), layer.dims()[4]).into();
-        (shape, if dtype == DType::F8E4M3 { DType::F32 } else { dtype })
+        (shape, if layer.dtype() == DType::F8E4M3 { DType::F32 } else { layer.dtype() })
     }
 }
 

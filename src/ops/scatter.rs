@@ -6,7 +6,7 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::apart::apart_from;
-use super::copy_runs::CopyRuns;
+use super::copy_runs::{Caches, CopyRuns, Inputs};
 use super::paged_layer::Scales;
 use crate::backend;
 use crate::error::Check;
@@ -123,22 +123,26 @@ pub(crate) unsafe fn write_runs(
     places: &[Place],
     uploaded: Option<(&Tensor, u32)>,
 ) -> Result<()> {
-    let new = [apart_from(new[0], &caches)?, apart_from(new[1], &caches)?];
-    let halves = caches.into_iter().zip(&new).zip(scales.both());
-    let mut halves = halves.filter(|((_, new), _)| !new.dims().contains(&0));
-    let (table, places_at) = uploaded.unzip();
-    // SAFETY: the caller guarantees the shapes and dtypes, and that the runs fit their pages
-    // without overlapping. Empty halves have been filtered out, and `apart_from` has copied any new
-    // rows that overlapped a cache.
-    let write = |caches: &[&Tensor], inputs: &[&Tensor], scales: &[f32]| unsafe {
-        backend::write(&CopyRuns { places, places_at, scales }, caches, inputs)
+    let [k_cache, v_cache] = caches;
+    let [k, v] = new;
+    let (k, v) = (apart_from(k, &caches)?, apart_from(v, &caches)?);
+    let [k, v] = [&*k, &*v].map(|new| Some(new).filter(|new| !new.dims().contains(&0)));
+    let (step_table, places_at) = uploaded.unzip();
+    let write = |k: Option<&Tensor>, v: Option<&Tensor>| {
+        if k.or(v).is_none() {
+            return Ok(());
+        }
+        let caches = Caches { k: k.and(Some(k_cache)), v: v.and(Some(v_cache)) };
+        let inputs = Inputs { k, v, step_table };
+        // SAFETY: the caller guarantees the shapes and dtypes, and that the runs fit their pages
+        // without overlapping. Empty halves have been left out, and `apart_from` has copied any new
+        // rows that overlapped a cache.
+        unsafe { backend::write(&CopyRuns { places, places_at, scales }, caches, inputs) }
     };
     // The CPU writes keys and values in separate calls, and a GPU writes both in one launch.
-    if backend::runs_on_host(caches[0].device()) {
-        return halves.try_for_each(|((cache, new), scale)| write(&[cache], &[new], &[scale]));
+    if backend::runs_on_host(k_cache.device()) {
+        write(k, None)?;
+        return write(None, v);
     }
-    let (caches, mut inputs, scales): (Vec<_>, Vec<_>, Vec<_>) =
-        halves.map(|((cache, new), scale)| (cache, &**new, scale)).collect();
-    inputs.extend(table);
-    if caches.is_empty() { Ok(()) } else { write(&caches, &inputs, &scales) }
+    write(k, v)
 }

@@ -1,4 +1,4 @@
-//! Operands in host memory, and allocation that returns an error where candle's would abort.
+//! Locked in host memory, and allocation that returns an error where candle's would abort.
 //!
 //! A CPU kernel gets its operands as [`Input`] and [`Output`] views, which have been checked to lie
 //! inside their storages.
@@ -11,10 +11,11 @@ use candle_core::{CpuStorage, DType, Device, Error, Layout, Result, Shape, Tenso
 use half::{bf16, f16};
 
 use super::with_float;
+use crate::backend::call::Kernels;
+use crate::backend::device::run_in_host_memory;
 use crate::backend::storage::{
-    Memory, Operand, Operands, Storage, cannot_allocate, unexpected_dtype,
+    Locked, Memory, Operand, Storage, cannot_allocate, unexpected_dtype,
 };
-use crate::backend::{Allocating, Operator};
 use crate::layout::Rows;
 use crate::simd::Float;
 use crate::simd::e4m3::E4m3;
@@ -177,25 +178,34 @@ impl<'a> Output<'a> {
     }
 }
 
-/// Checks that each operand lies inside its storage, and lends them all to `then` as views. The
-/// first `new_count` are marked as new. Up to three operands, the usual number, need no allocation.
+/// Checks that each operand lies inside its storage, and returns their views. The one at the index
+/// `new` is marked as new.
 #[inline]
-fn with_views<const WRITABLE: bool>(
-    operands: &[Operand<'_>],
-    new_count: usize,
-    then: impl FnOnce(&[View<'_, WRITABLE>]) -> Result<()>,
-) -> Result<()> {
+fn views<'a, const WRITABLE: bool>(
+    operands: &'a [Operand<'a>],
+    new: Option<usize>,
+) -> Result<impl Iterator<Item = View<'a, WRITABLE>>> {
     operands.iter().try_for_each(|(memory, layout)| memory.check_holds(layout))?;
-    let view = |index: usize| {
-        let (memory, layout) = operands[index];
-        View { memory, layout, is_new: index < new_count }
-    };
-    match operands.len() {
-        1 => then(&[view(0)]),
-        2 => then(&[view(0), view(1)]),
-        3 => then(&[view(0), view(1), view(2)]),
-        count => then(&(0..count).map(view).collect::<Vec<_>>()),
-    }
+    let operands = operands.iter().enumerate();
+    Ok(operands.map(move |(index, &(memory, layout))| View {
+        memory,
+        layout,
+        is_new: new == Some(index),
+    }))
+}
+
+#[inline]
+pub(in crate::backend) fn output_views(
+    operands: Locked<'_>,
+) -> Result<impl Iterator<Item = Output<'_>>> {
+    views(operands.outputs, operands.new_output)
+}
+
+#[inline]
+pub(in crate::backend) fn input_views(
+    operands: Locked<'_>,
+) -> Result<impl Iterator<Item = Input<'_>>> {
+    views(operands.inputs, None)
 }
 
 /// The [`Memory`] of a `CpuStorage` of any dtype. `$pointer` is `as_ptr` or `as_mut_ptr`.
@@ -226,7 +236,7 @@ impl Storage for CpuStorage {
 
     unsafe fn allocate(
         &self,
-        operator: &impl Allocating,
+        kernels: &dyn Kernels,
         (shape, dtype): (&Shape, DType),
         inputs: &[Operand<'_>],
     ) -> Result<Self> {
@@ -242,40 +252,32 @@ impl Storage for CpuStorage {
         // either choice of `layout` is contiguous from offset 0.
         unsafe {
             match dtype {
-                DType::U32 => fill::<u32>(operator, &layout, inputs),
-                float => with_float!(float, T => fill::<T>(operator, &layout, inputs)),
+                DType::U32 => fill::<u32>(kernels, &layout, inputs),
+                float => with_float!(float, T => fill::<T>(kernels, &layout, inputs)),
             }
         }
     }
 
     #[inline]
-    unsafe fn run(_: &Device, operator: &dyn Operator, operands: Operands<'_>) -> Result<()> {
-        #[cfg(metal_stand_in)]
-        if !crate::backend::runs_on_host(&Device::Cpu) {
-            // SAFETY: `execute` has the conditions of this method, and gets the same operands.
-            return unsafe { crate::backend::metal_stand_in::execute(operator, operands) };
-        }
-        with_views(operands.outputs, operands.new_outputs, |outputs| {
-            // SAFETY: the caller guarantees that the operands meet the conditions of `write`, and
-            // the views stand for exactly those operands.
-            with_views(operands.inputs, 0, |inputs| unsafe { operator.cpu(outputs, inputs) })
-        })
+    unsafe fn run(_: &Device, kernels: &dyn Kernels, operands: Locked<'_>) -> Result<()> {
+        // SAFETY: the caller guarantees the conditions of this method, for storages in host memory.
+        unsafe { run_in_host_memory(kernels, operands) }
     }
 }
 
-/// Runs `operator` into a new storage, which is not zeroed first.
+/// Runs `kernels` into a new storage, which is not zeroed first.
 ///
 /// # Safety
 /// The conditions of [`Storage::allocate`] hold, and `layout` is contiguous from offset 0.
 unsafe fn fill<T: WithDType>(
-    operator: &impl Allocating,
+    kernels: &dyn Kernels,
     layout: &Layout,
     inputs: &[Operand<'_>],
 ) -> Result<CpuStorage> {
     let len = layout.shape().elem_count();
     let mut values = Vec::<T>::new();
     if values.try_reserve_exact(len).is_err() {
-        return Err(cannot_allocate(operator.name(), layout.dims(), T::DTYPE));
+        return Err(cannot_allocate(kernels.name(), layout.dims(), T::DTYPE));
     }
     if len > 0 {
         let memory = Memory { base: values.as_mut_ptr().cast(), len, dtype: T::DTYPE };
@@ -284,8 +286,8 @@ unsafe fn fill<T: WithDType>(
         unsafe {
             CpuStorage::run(
                 &Device::Cpu,
-                operator,
-                Operands::with_new_output(&[(memory, layout)], inputs),
+                kernels,
+                Locked::with_new_output(&[(memory, layout)], inputs),
             )?;
             values.set_len(len);
         }

@@ -15,6 +15,7 @@ pub(crate) use copy::{copy_elements, swap_elements};
 pub(crate) use memory::{
     Input, InputRows, NewOutput, Output, aligned_zeros, fits_in_memory, zeroed,
 };
+pub(super) use memory::{input_views, output_views};
 pub(crate) use scratch::{Kept, Scratch};
 pub(crate) use threads::{Claims, distribute, distribute_ranges, parallel_for, threads_for};
 pub(crate) use widen::Widen;

@@ -16,10 +16,10 @@ use candle_core::{CudaDevice, CudaStorage, Device, Error, Result};
 use self::card::Card;
 pub(super) use self::handover::Handover;
 pub(super) use self::temporaries::Temporaries;
-use super::Operator;
+use super::call::Kernels;
 use super::gpu::plan::Bindings;
 use super::gpu::{self, Grid, Plan, Target};
-use super::storage::{Memory, Operand, Operands, Storage};
+use super::storage::{Locked, Memory, Operand, Storage};
 
 pub(super) fn target(device: &CudaDevice) -> Result<Target> {
     Ok(Card::of(device)?.target)
@@ -55,9 +55,9 @@ impl Storage for CudaStorage {
         lend!(self, &mut self.slice, device_ptr_mut, then)
     }
 
-    unsafe fn run(device: &Device, operator: &dyn Operator, operands: Operands<'_>) -> Result<()> {
+    unsafe fn run(device: &Device, kernels: &dyn Kernels, operands: Locked<'_>) -> Result<()> {
         // SAFETY: `execute` has the conditions of this method, and gets the same operands.
-        unsafe { execute(device.as_cuda_device()?, operator, operands) }
+        unsafe { execute(device.as_cuda_device()?, kernels, operands) }
     }
 }
 
@@ -69,22 +69,18 @@ fn address(memory: Memory) -> u64 {
 ///
 /// # Safety
 /// The conditions are those of [`Storage::run`].
-unsafe fn execute(
-    device: &CudaDevice,
-    operator: &dyn Operator,
-    operands: Operands<'_>,
-) -> Result<()> {
+unsafe fn execute(device: &CudaDevice, kernels: &dyn Kernels, operands: Locked<'_>) -> Result<()> {
     let card = Card::of(device)?;
-    let plan = gpu::plan(operator, card.target, operands, |memory| match address(memory) {
+    let plan = gpu::plan(kernels, card.target, operands, |memory| match address(memory) {
         // Kernels need storages that are aligned to 16 bytes. The driver's own allocations always
         // are, but a slice can wrap any pointer.
         aligned if aligned.is_multiple_of(16) => Ok(Some(aligned)),
         other => Err(Error::Msg(format!(
             "{}: a storage starts at {other:#x}, expected a multiple of 16",
-            operator.name()
+            kernels.name()
         ))),
     })?;
-    let spare = operator.spare();
+    let spare = kernels.spare();
     let earlier = spare.and_then(|spare| spare.replace(None));
     let mut temporaries = Temporaries::for_plan(device, &plan, earlier)?;
     // SAFETY: the caller guarantees that the operands are on loan and suit the operator. The plan
@@ -105,7 +101,7 @@ unsafe fn launch_all(
     device: &CudaDevice,
     card: &Card,
     plan: &Plan,
-    operands: Operands<'_>,
+    operands: Locked<'_>,
     temporaries: &mut Temporaries,
 ) -> Result<()> {
     let stream = device.cuda_stream();

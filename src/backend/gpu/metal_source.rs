@@ -21,7 +21,7 @@ fn append(source: &mut String, path: &str) -> Result<()> {
     let (_, text) = file.ok_or_else(|| Error::Msg(format!("Metal: {path} is not embedded")))?;
     for line in text.lines() {
         match line.strip_prefix("#include \"").and_then(|rest| rest.strip_suffix('"')) {
-            Some("interface.h") => *source += &super::interface::header(),
+            Some("interface.h") => *source += &crate::backend::gpu::interface::header(),
             // Every other include is of a file directly in `kernels/`.
             Some(included) => {
                 let name = included.rsplit('/').next().unwrap_or(included);

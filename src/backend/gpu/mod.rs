@@ -4,14 +4,14 @@
 //! Kernels trust a plan, because the operator has checked the call. Every buffer is bound at its
 //! start, and a view's offset travels in the parameters, in elements.
 #![cfg_attr(
-    not(any(feature = "cuda", feature = "metal", metal_stand_in)),
+    not(any(feature = "cuda", feature = "metal")),
     allow(dead_code, reason = "only a GPU back end runs plans")
 )]
 
 mod format;
 pub(crate) mod interface;
 pub(super) mod kernel;
-#[cfg(any(feature = "metal", metal_stand_in))]
+#[cfg(feature = "metal")]
 mod metal_source;
 pub(super) mod plan;
 mod rows;
@@ -20,17 +20,18 @@ mod target;
 use candle_core::{DType, Layout, Result};
 
 pub(crate) use self::format::{CacheFormat, Format, Unit};
+pub(crate) use self::interface::Buffer;
 use self::interface::CachePlace;
 pub(crate) use self::kernel::{Kernel, kernel};
-#[cfg(any(feature = "metal", metal_stand_in))]
+#[cfg(feature = "metal")]
 pub(super) use self::metal_source::metal_source;
-pub(crate) use self::plan::{Buffer, Grid, Plan, check_blocks};
+pub(crate) use self::plan::{Grid, Plan, check_blocks};
 pub(crate) use self::rows::{RowSets, is_dense_row};
 #[cfg(feature = "cuda")]
 pub(super) use self::target::BackEnd;
 pub(crate) use self::target::Target;
-use super::Operator;
-use super::storage::{Memory, Operand, Operands};
+use super::call::Kernels;
+use super::storage::{Locked, Memory, Operand};
 use crate::layout::Place;
 
 /// An operand whose elements all lie inside its buffer.
@@ -50,12 +51,12 @@ impl View<'_> {
     }
 }
 
-/// Checks that each operand lies inside its buffer, and asks `operator` for its launches. The
+/// Checks that each operand lies inside its buffer, and asks `kernels` for their launches. The
 /// function `address` supplies each [`View::address`].
 pub(super) fn plan<'a>(
-    operator: &dyn Operator,
+    kernels: &dyn Kernels,
     target: Target,
-    operands: Operands<'a>,
+    operands: Locked<'a>,
     address: impl Fn(Memory) -> Result<Option<u64>>,
 ) -> Result<Plan> {
     let view = |buffer, &(memory, layout): &Operand<'a>| -> Result<View<'a>> {
@@ -63,7 +64,7 @@ pub(super) fn plan<'a>(
         Ok(View { buffer, dtype: memory.dtype, layout, address: address(memory)? })
     };
     let outputs = operands.outputs.iter().enumerate().map(|(index, output)| {
-        let is_new = index < operands.new_outputs;
+        let is_new = operands.new_output == Some(index);
         view(if is_new { Buffer::NewOutput(index) } else { Buffer::AliasedOutput(index) }, output)
     });
     let inputs = operands.inputs.iter().enumerate();
@@ -71,7 +72,7 @@ pub(super) fn plan<'a>(
     let outputs = outputs.collect::<Result<Vec<_>>>()?;
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
     let mut plan = Plan::new(target);
-    operator.gpu(&mut plan, &outputs, &inputs)?;
+    kernels.gpu(&mut plan, &outputs, &inputs)?;
     Ok(plan)
 }
 

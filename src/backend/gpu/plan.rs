@@ -2,24 +2,9 @@
 
 use candle_core::{Error, Result};
 
-use super::interface::{Access, Params, Shared};
+use super::interface::{Access, Buffer, Buffers, Params, Shared};
 use super::kernel::{Build, Entry};
 use super::{Kernel, Target};
-
-/// A pointer argument of a kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Buffer {
-    /// The operator's input of this index.
-    Input(usize),
-    /// An output that was allocated for this call, so no other operand reaches its memory.
-    NewOutput(usize),
-    /// An output that the caller gave, which may share its memory with any other operand.
-    AliasedOutput(usize),
-    /// The upload table, which [`Plan::upload`] fills. Kernels may also write it.
-    Table,
-    /// The scratch memory that [`Plan::reserve_scratch`] sets aside. It starts uninitialised.
-    Scratch,
-}
 
 /// The size of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,23 +86,24 @@ impl Plan {
 
     /// Adds a launch. It is an error if the grid is too large, the target cannot run the kernel, or
     /// a buffer does not allow the [`Access`] that the kernel declares for it.
-    pub(crate) fn launch<P: Params, const BUFFERS: usize>(
+    pub(crate) fn launch<P: Params>(
         &mut self,
         kernel: &'static Kernel<P>,
         grid: Grid,
         params: P,
-        buffers: [Buffer; BUFFERS],
+        buffers: P::Buffers,
     ) -> Result<()> {
-        const { assert!(BUFFERS == P::BUFFERS.len() && size_of::<P>() <= 8 * MAX_PARAM_U64S) };
+        const { assert!(size_of::<P>() <= 8 * MAX_PARAM_U64S) };
         let module = P::MODULE;
         let name = kernel.entry.name;
         check_blocks(module, grid.blocks)?;
         let build = kernel.entry.build_for(&self.target).ok_or_else(|| {
             Error::Msg(format!("{module}: {:?} cannot run the kernel {name}", self.target))
         })?;
-        for (&access, &buffer) in P::BUFFERS.iter().zip(&buffers) {
+        let buffers = buffers.in_order();
+        for (argument, &buffer) in P::Buffers::ARGUMENTS.iter().zip(&buffers) {
             let is_unique = || buffers.iter().filter(|&&other| other == buffer).count() == 1;
-            let fits = match (access, buffer) {
+            let fits = match (argument.access, buffer) {
                 (Access::Read, _) => true,
                 (Access::Aliased | Access::New, Buffer::Input(_)) => false,
                 (Access::Aliased, _) => true,
@@ -128,15 +114,15 @@ impl Plan {
             };
             if !fits {
                 return Err(Error::Msg(format!(
-                    "{module}: {name} is given {buffers:?}, expected {:?}",
-                    P::BUFFERS
+                    "{module}: `{}` of {name} is {buffer:?}, expected a buffer that allows {:?}",
+                    argument.name, argument.access
                 )));
             }
         }
         let mut padded = [0; MAX_PARAM_U64S];
         padded.iter_mut().zip(params.words()).for_each(|(to, value)| *to = value);
         let kernel = &kernel.entry;
-        self.launches.push(Launch { kernel, build, grid, params: padded, buffers: buffers.into() });
+        self.launches.push(Launch { kernel, build, grid, params: padded, buffers });
         Ok(())
     }
 
@@ -185,7 +171,10 @@ impl<T: Copy> Bindings<T> {
 mod tests {
     use super::Buffer::{AliasedOutput, Input, NewOutput, Scratch, Table};
     use super::*;
-    use crate::backend::gpu::interface::{CausalSoftmaxParams, GatedParams, TensorAttentionParams};
+    use crate::backend::gpu::interface::{
+        CausalSoftmaxBuffers, CausalSoftmaxParams, GatedBuffers, GatedParams,
+        TensorAttentionBuffers, TensorAttentionParams,
+    };
     use crate::backend::gpu::kernel;
 
     const ONE_WARP: Grid = Grid { blocks: 1, threads: 32 };
@@ -193,9 +182,10 @@ mod tests {
     #[test]
     fn a_grid_that_no_card_takes_is_refused() {
         let params = CausalSoftmaxParams::default();
+        let buffers = CausalSoftmaxBuffers { out: Table, x: Table };
         let launch = |blocks| {
             let grid = Grid { blocks, threads: 32 };
-            Plan::new(Target::SM_80).launch(kernel!("causal_softmax_F32"), grid, params, [Table; 2])
+            Plan::new(Target::SM_80).launch(kernel!("causal_softmax_F32"), grid, params, buffers)
         };
         assert!(launch(i32::MAX as usize).is_ok());
         assert!(
@@ -205,7 +195,8 @@ mod tests {
 
     #[test]
     fn only_a_new_buffer_that_is_bound_once_may_be_restricted() {
-        let launch = |buffers| {
+        let launch = |[out, gate, up]: [Buffer; 3]| {
+            let buffers = GatedBuffers { out, gate, up };
             let params = GatedParams::default();
             Plan::new(Target::SM_80).launch(kernel!("gated_F32"), ONE_WARP, params, buffers).is_ok()
         };
@@ -218,8 +209,15 @@ mod tests {
     #[test]
     fn a_kernel_for_compute_80_is_refused_elsewhere() {
         for (target, runs_sm80) in Target::ALL {
-            let buffers =
-                [NewOutput(0), Input(0), Input(1), Input(2), Input(3), Scratch, AliasedOutput(1)];
+            let buffers = TensorAttentionBuffers {
+                out: NewOutput(0),
+                queries: Input(0),
+                cache: Input(1),
+                sinks: Input(2),
+                table: Input(3),
+                partials: Scratch,
+                arrivals: AliasedOutput(1),
+            };
             let kernel = kernel!("tensor_attention_narrow_F16_64");
             let params = TensorAttentionParams::default();
             assert_eq!(
@@ -233,7 +231,8 @@ mod tests {
     fn a_missing_buffer_is_an_error() -> Result<()> {
         let mut plan = Plan::new(Target::METAL);
         let params = CausalSoftmaxParams::default();
-        plan.launch(kernel!("causal_softmax_F32"), ONE_WARP, params, [Scratch, Input(0)])?;
+        let buffers = CausalSoftmaxBuffers { out: Scratch, x: Input(0) };
+        plan.launch(kernel!("causal_softmax_F32"), ONE_WARP, params, buffers)?;
         let mut bindings =
             Bindings { outputs: vec![], inputs: vec![7], table: None, scratch: None };
         assert!(bindings.of(&plan.launches[0]).is_err());

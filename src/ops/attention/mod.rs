@@ -9,7 +9,7 @@ mod gpu;
 use std::borrow::Cow;
 use std::f64::consts::LOG2_E;
 
-use candle_core::{Error, Result, Tensor};
+use candle_core::{DType, Error, Result, Shape, Tensor};
 
 pub(crate) use self::gpu::{Arrivals, Work};
 use self::gpu::{Choice, Problem};
@@ -19,7 +19,7 @@ use super::paged_layer::{PagedLayer, Scales};
 use super::step_table::StepTable;
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, Destination, Operator, operands};
 use crate::error::Check;
 
 /// The size of a head is limited because a GPU's warp keeps its rows' sums in registers.
@@ -127,13 +127,15 @@ pub(crate) unsafe fn attend(
     let operator =
         Attention { packing, scoring, group: layer.group, scales: layer.scales, on_gpu: None };
     let layer = &layer.tensor;
-    // Without sinks, the layer fills their argument, so that the inputs keep their indices.
-    let sinks = scoring.sinks.as_ref().unwrap_or(layer);
+    let outputs = Outputs { out: Destination::Result, arrivals: None };
+    let inputs =
+        Inputs { q, layer, sinks: scoring.sinks.as_ref(), step_table: None, original_q: None };
     let Some((table, arrivals)) = uploaded else {
         // SAFETY: the caller guarantees that `q` and the sinks fit the layer, and that the layer
-        // has the pages of `packing`.
-        return unsafe { backend::allocate(&operator, [q, layer, sinks]) };
+        // has the pages of `packing`. The result is the only output.
+        return unsafe { backend::allocate_and_write(&operator, outputs, inputs) };
     };
+    let inputs = Inputs { step_table: Some(&table.entries), ..inputs };
     let (_, _, _, page_size, head_dim) = layer.dims5()?;
     let problem = Problem {
         query_dtype: q.dtype(),
@@ -147,8 +149,8 @@ pub(crate) unsafe fn attend(
     let operator = Attention { on_gpu: Some((choice, table)), ..operator };
     if let Choice::Plain = choice {
         // SAFETY: the caller guarantees that `q` and the sinks fit the layer, and that the step
-        // table lists only pages that the layer has.
-        return unsafe { backend::allocate(&operator, [q, layer, sinks, &table.entries]) };
+        // table lists only pages that the layer has. The result is the only output.
+        return unsafe { backend::allocate_and_write(&operator, outputs, inputs) };
     }
     // Queries that tensor cores cannot read as they lie are copied. Falling back to the plain
     // kernel would make the result's bits depend on the view.
@@ -158,26 +160,39 @@ pub(crate) unsafe fn attend(
     };
     let earlier_arrivals = arrivals.clone();
     let counters = arrivals.for_rows(q.elem_count() / head_dim, q.device())?;
-    let inputs = [&aligned, layer, sinks, &table.entries, q];
+    let outputs = Outputs { arrivals: Some(Destination::Existing(&counters)), ..outputs };
+    let inputs = Inputs { q: &*aligned, original_q: Some(q), ..inputs };
     // SAFETY: the caller guarantees that the inputs and the step table fit the layer, and that no
     // other launch uses the counters meanwhile. The queries are now aligned, and no user can reach
     // the counters.
-    unsafe { backend::allocate_and_write(&operator, &[&counters], &inputs) }
+    unsafe { backend::allocate_and_write(&operator, outputs, inputs) }
         // A call that fails, as one that is too large does, must not leave the counters that it
         // allocated in the cache.
         .inspect_err(|_| *arrivals = earlier_arrivals)
 }
 
-/// The attention operator. Its inputs are, in order:
-///
-/// 1. The queries.
-/// 2. The layer.
-/// 3. The sinks, or the layer again if there are none.
-/// 4. On a GPU, the step table.
-/// 5. On tensor cores, the queries as the caller gave them, since the first input may be a copy.
-///
-/// No kernel reads the last input. It is there so that a gradient through a copy is refused too.
-/// Tensor cores also have the arrival counters as a second output.
+operands! {
+    struct Outputs<T> {
+        out: T,
+        /// On tensor cores, the counters of [`Arrivals`].
+        arrivals: Option<T>,
+    }
+}
+
+operands! {
+    struct Inputs<T> {
+        q: T,
+        layer: T,
+        sinks: Option<T>,
+        /// On a GPU, the step table.
+        step_table: Option<T>,
+        /// On tensor cores, the queries as the caller gave them, since `q` may be a copy. No kernel
+        /// reads them. They are here so that a gradient through the copy is refused too.
+        original_q: Option<T>,
+    }
+}
+
+/// The attention operator.
 struct Attention<'a> {
     packing: &'a Packing,
     scoring: &'a Scoring,
@@ -192,33 +207,47 @@ struct Attention<'a> {
 // layer has and tokens that the queries have. They write only the result, their scratch memory and
 // the arrival counters of the queries' rows.
 unsafe impl Operator for Attention<'_> {
+    type Outputs = Outputs;
+    type Inputs = Inputs;
+
     fn name(&self) -> &'static str {
         "attention"
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        let sinks = self.scoring.sinks.as_ref().map(|_| &inputs[2]);
-        cpu::run(self, &outputs[0].as_new()?, &inputs[0], &inputs[1], sinks)
+    unsafe fn cpu(&self, outputs: Outputs<Output<'_>>, inputs: Inputs<Input<'_>>) -> Result<()> {
+        let Inputs { q, layer, sinks, .. } = &inputs;
+        cpu::run(self, &outputs.out.as_new()?, q, layer, sinks.as_ref())
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        let (choice, table) =
-            self.on_gpu.ok_or_else(|| Error::msg("attention: the step was not uploaded"))?;
+    fn gpu(
+        &self,
+        plan: &mut Plan,
+        outputs: Outputs<View<'_>>,
+        inputs: Inputs<View<'_>>,
+    ) -> Result<()> {
+        let Some(((choice, table), entries)) = self.on_gpu.zip(inputs.step_table) else {
+            return Err(Error::msg("attention: the step was not uploaded"));
+        };
         let call = gpu::Call {
             scoring: self.scoring,
             scales: self.scales,
             layout: &table.layout,
             pages: table.layout.group(self.group),
-            out: outputs[0],
-            q: inputs[0],
-            layer: inputs[1],
-            sinks: inputs[2],
-            table: inputs[3],
+            out: outputs.out,
+            arrivals: outputs.arrivals,
+            q: inputs.q,
+            layer: inputs.layer,
+            sinks: inputs.sinks,
+            table: entries,
         };
-        gpu::plan(plan, choice, &call, &outputs[1..])
+        gpu::plan(plan, choice, &call)
     }
 }
 
 // SAFETY: every token belongs to one sequence, and each of its heads is stored by the block that
 // attends for it or by the merge of its splits. Nothing loads from the output.
-unsafe impl Allocating for Attention<'_> {}
+unsafe impl Allocating for Attention<'_> {
+    fn result(&self, inputs: &Inputs<&Tensor>) -> (Shape, DType) {
+        backend::result_like(inputs.q)
+    }
+}

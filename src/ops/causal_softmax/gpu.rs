@@ -3,7 +3,7 @@
 use candle_core::{D, DType, Result};
 
 use crate::backend::gpu::interface::{
-    CausalSoftmaxParams, DenseCausalSoftmaxParams, DenseGeometry, HELD,
+    CausalSoftmaxBuffers, CausalSoftmaxParams, DenseCausalSoftmaxParams, DenseGeometry, HELD,
 };
 use crate::backend::gpu::{Plan, RowSets, View, kernel};
 
@@ -27,7 +27,7 @@ pub(super) fn plan(plan: &mut Plan, out: View<'_>, x: View<'_>) -> Result<()> {
     let sets = RowSets::new([out.layout, x.layout, x.layout], HELD);
     let rows_per_matrix = x.layout.dim(D::Minus2)?;
     let format = x.format()?;
-    let buffers = [out.buffer, x.buffer];
+    let buffers = CausalSoftmaxBuffers { out: out.buffer, x: x.buffer };
     match choose(&sets, x.dtype) {
         Form::Dense(rows) => {
             let rows_per_matrix = rows_per_matrix as u32;

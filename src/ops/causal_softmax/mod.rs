@@ -3,12 +3,12 @@
 mod cpu;
 mod gpu;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Shape, Tensor};
 
 use super::apart::apart_or_same;
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, One, Operator};
 use crate::error::Check;
 
 /// Softmax over the last dimension of `[.., R, C]`, in which row `i` sees columns `j <= C - R + i`.
@@ -32,7 +32,7 @@ use crate::error::Check;
 pub fn causal_softmax(x: &Tensor) -> Result<Tensor> {
     check(Check("causal_softmax"), x)?;
     // SAFETY: `check` has shown that `x` holds floats, and has no more rows than columns.
-    unsafe { backend::allocate(&CausalSoftmax, [x]) }
+    unsafe { backend::allocate(&CausalSoftmax, x) }
 }
 
 /// [`causal_softmax`] into `out`, a view with `x`'s shape and dtype. `out` may be `x`.
@@ -61,7 +61,7 @@ pub fn causal_softmax_into(out: &Tensor, x: &Tensor) -> Result<()> {
     let x = apart_or_same(x, out)?;
     // SAFETY: `x` has passed `check` and is not empty, and `out` is writable and like `x`. After
     // `apart_or_same`, `x` either is `out` or does not overlap it.
-    unsafe { backend::write(&CausalSoftmax, &[out], &[&x]) }
+    unsafe { backend::write(&CausalSoftmax, out, &*x) }
 }
 
 /// Checks the shape and dtype of `x`, and returns its number of elements.
@@ -79,19 +79,26 @@ struct CausalSoftmax;
 // SAFETY: the kernels take all sizes and strides from the two views. A thread writes only elements
 // that it alone reads, so the views may be the same.
 unsafe impl Operator for CausalSoftmax {
+    type Outputs = One;
+    type Inputs = One;
+
     fn name(&self) -> &'static str {
         "causal_softmax"
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(&outputs[0], &inputs[0])
+    unsafe fn cpu(&self, out: Output<'_>, x: Input<'_>) -> Result<()> {
+        cpu::run(&out, &x)
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        gpu::plan(plan, outputs[0], inputs[0])
+    fn gpu(&self, plan: &mut Plan, out: View<'_>, x: View<'_>) -> Result<()> {
+        gpu::plan(plan, out, x)
     }
 }
 
 // SAFETY: the kernel stores the visible columns of every row and zeroes the rest. It loads only
 // from its input.
-unsafe impl Allocating for CausalSoftmax {}
+unsafe impl Allocating for CausalSoftmax {
+    fn result(&self, x: &&Tensor) -> (Shape, DType) {
+        backend::result_like(x)
+    }
+}

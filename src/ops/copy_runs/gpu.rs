@@ -6,14 +6,16 @@
 
 use candle_core::Result;
 
-use super::CopyRuns;
+use super::{Caches, CopyRuns, Inputs};
 use crate::backend::gpu::interface::{
-    CachePlace, PACK, ScatterHalf, ScatterParams, TOKENS_PER_THREAD,
+    CachePlace, PACK, ScatterBuffers, ScatterHalf, ScatterParams, TOKENS_PER_THREAD,
 };
 use crate::backend::gpu::{Buffer, CacheFormat, Grid, Plan, Unit, View, kernel};
 use crate::layout::Heads;
 
 const THREADS: usize = 256;
+
+type Half<'a> = super::Half<View<'a>, View<'a>>;
 
 #[derive(Clone, Copy)]
 enum Form {
@@ -23,16 +25,17 @@ enum Form {
     Converting(CacheFormat),
 }
 
-fn choose(caches: &[View<'_>], new: &[View<'_>]) -> Result<Form> {
-    if new.iter().zip(caches).any(|(new, cache)| new.dtype != cache.dtype) {
-        return Ok(Form::Converting(CacheFormat::of(caches[0].dtype)?));
+fn choose(k: Half<'_>, v: Half<'_>) -> Result<Form> {
+    if k.new.dtype != k.cache.dtype || v.new.dtype != v.cache.dtype {
+        return Ok(Form::Converting(CacheFormat::of(k.cache.dtype)?));
     }
     let widest = |view: &View<'_>| Unit::widest(&Heads::new(view.layout), view.dtype);
-    Ok(Form::Copying(caches.iter().chain(new).map(widest).fold(Unit::Bytes16, Unit::min)))
+    let views = [k.cache, k.new, v.cache, v.new];
+    Ok(Form::Copying(views.iter().map(widest).fold(Unit::Bytes16, Unit::min)))
 }
 
 /// Describes the keys or the values to the kernel.
-fn half(form: Form, cache: &View<'_>, new: &View<'_>, scale: f32) -> Result<ScatterHalf> {
+fn describe(form: Form, Half { cache, new, scale }: Half<'_>) -> Result<ScatterHalf> {
     let (from, to) = (Heads::new(new.layout), Heads::new(cache.layout));
     let head_dim = from.dims[3];
     Ok(match form {
@@ -53,42 +56,51 @@ fn half(form: Form, cache: &View<'_>, new: &View<'_>, scale: f32) -> Result<Scat
     })
 }
 
-/// Plans the launch for one or two `caches`. `inputs` has the new rows of each cache, followed by
-/// the step table if `scatter.places_at` is set.
-pub(super) fn plan(
+pub(super) fn plan<'a>(
     plan: &mut Plan,
     scatter: &CopyRuns<'_>,
-    caches: &[View<'_>],
-    inputs: &[View<'_>],
+    caches: Caches<View<'a>>,
+    inputs: Inputs<View<'a>>,
 ) -> Result<()> {
-    let new = &inputs[..caches.len()];
-    // A lone cache also fills the parameters of the values, but the grid has no blocks for them.
-    let last = caches.len() - 1;
-    let form = choose(caches, new)?;
-    let keys = half(form, &caches[0], &new[0], scatter.scales[0])?;
-    let values = half(form, &caches[last], &new[last], scatter.scales[last])?;
+    // A lone half takes the kernel's place for the keys. It also fills the parameters of the values,
+    // but the grid has no blocks for them.
+    let mut halves = scatter.halves(caches, inputs);
+    let Some(k) = halves.next() else { return Ok(()) };
+    let second = halves.next();
+    let v = second.unwrap_or(k);
+    let form = choose(k, v)?;
+    let keys = describe(form, k)?;
+    let values = describe(form, v)?;
 
-    let [runs, heads, tokens, _] = Heads::new(new[0].layout).dims;
+    let [runs, heads, tokens, _] = Heads::new(k.new.layout).dims;
     let rows = runs * heads * tokens.div_ceil(TOKENS_PER_THREAD);
-    let blocks = [keys, values].map(|half| (rows * half.pieces as usize).div_ceil(THREADS));
+    let blocks_of = |half: ScatterHalf| (rows * half.pieces as usize).div_ceil(THREADS);
+    let key_blocks = blocks_of(keys);
+    let blocks = key_blocks + second.map_or(0, |_| blocks_of(values));
     // Without a step table, the places are uploaded. The upload's offset counts 64-bit words, and
     // the kernel counts `u32`s.
-    let (table, places_at) = match scatter.places_at {
-        Some(at) => (inputs[caches.len()].buffer, at.into()),
+    let (table, places_at) = match inputs.step_table.zip(scatter.places_at) {
+        Some((table, at)) => (table.buffer, at.into()),
         None => {
             (Buffer::Table, 2 * plan.upload(scatter.places.iter().map(|&at| CachePlace::from(at))))
         }
     };
-    let [key_blocks, runs, heads, tokens] = [blocks[0], runs, heads, tokens].map(|n| n as u64);
+    let [key_blocks, runs, heads, tokens] = [key_blocks, runs, heads, tokens].map(|n| n as u64);
     let kernel = match form {
         Form::Copying(unit) => kernel!("scatter_"[unit]),
         Form::Converting(format) => kernel!("scatter_"(format)),
     };
     plan.launch(
         kernel,
-        Grid { blocks: blocks[..=last].iter().sum(), threads: THREADS },
+        Grid { blocks, threads: THREADS },
         ScatterParams { keys, values, key_blocks, runs, heads, tokens, places_at },
-        [caches[0].buffer, caches[last].buffer, new[0].buffer, new[last].buffer, table],
+        ScatterBuffers {
+            k_cache: k.cache.buffer,
+            v_cache: v.cache.buffer,
+            k: k.new.buffer,
+            v: v.new.buffer,
+            table,
+        },
     )
 }
 
@@ -99,21 +111,30 @@ mod tests {
     use super::*;
     use crate::backend::gpu::testing::{assert_launches, view};
     use crate::layout::Place;
+    use crate::ops::paged_layer::Scales;
 
     #[test]
     fn equal_dtypes_are_copied_and_others_converted() {
         let (cache, new) = (Layout::contiguous((4, 2, 32, 12)), Layout::contiguous((1, 2, 12)));
-        let scatter =
-            CopyRuns { places: &[Place { page: 1, slot: 5 }], places_at: None, scales: &[1.0] };
+        let scatter = CopyRuns {
+            places: &[Place { page: 1, slot: 5 }],
+            places_at: None,
+            scales: Scales::ONE,
+        };
         for (cache_dtype, new_dtype, name) in [
             (DType::F32, DType::F32, "scatter_16"),
             (DType::F8E4M3, DType::F8E4M3, "scatter_4"),
             (DType::F16, DType::F32, "scatter_F16"),
             (DType::F8E4M3, DType::BF16, "scatter_F8E4M3"),
         ] {
-            let caches = [view(Buffer::AliasedOutput(0), cache_dtype, &cache)];
-            let inputs = [view(Buffer::Input(0), new_dtype, &new)];
-            assert_launches(&[name], false, |made| plan(made, &scatter, &caches, &inputs));
+            let caches =
+                Caches { k: Some(view(Buffer::AliasedOutput(0), cache_dtype, &cache)), v: None };
+            let inputs = Inputs {
+                k: Some(view(Buffer::Input(0), new_dtype, &new)),
+                v: None,
+                step_table: None,
+            };
+            assert_launches(&[name], false, |made| plan(made, &scatter, caches, inputs));
         }
     }
 }

@@ -5,7 +5,10 @@
 
 use candle_core::{DType, Result};
 
-use crate::backend::gpu::interface::{DenseGatedParams, DenseGeometry, GatedParams, PACK, Sigmoid};
+use super::Inputs;
+use crate::backend::gpu::interface::{
+    DenseGatedParams, DenseGeometry, GatedBuffers, GatedParams, PACK, Sigmoid,
+};
 use crate::backend::gpu::{Grid, Plan, RowSets, View, kernel};
 
 const THREADS: usize = 128;
@@ -21,12 +24,16 @@ fn choose(rows: &RowSets<'_>, dtype: DType) -> Form {
     rows.dense(dtype).map_or(Form::Strided, Form::Dense)
 }
 
-/// Plans the launch. `views` are the output, the gate and `up`, in that order.
-pub(super) fn plan(plan: &mut Plan, sigmoid: Sigmoid, views: [View<'_>; 3]) -> Result<()> {
-    let [_, gate, _] = views;
-    let sets = RowSets::new(views.map(|view| view.layout), PACK);
+pub(super) fn plan(
+    plan: &mut Plan,
+    sigmoid: Sigmoid,
+    out: View<'_>,
+    inputs: Inputs<View<'_>>,
+) -> Result<()> {
+    let Inputs { gate, up } = inputs;
+    let sets = RowSets::new([out.layout, gate.layout, up.layout], PACK);
     let format = gate.format()?;
-    let buffers = views.map(|view| view.buffer);
+    let buffers = GatedBuffers { out: out.buffer, gate: gate.buffer, up: up.buffer };
     match choose(&sets, gate.dtype) {
         Form::Dense(rows) => {
             let bytes = rows.count as usize * rows.len as usize * gate.dtype.size_in_bytes();
@@ -55,9 +62,14 @@ mod tests {
         for (inner, name) in [(14_336, "dense_gated_F16"), (14_340, "gated_F16")] {
             let (out, fused) = (Layout::contiguous((5, inner)), Layout::contiguous((5, 2 * inner)));
             let (gate, up) = (fused.narrow(1, 0, inner)?, fused.narrow(1, inner, inner)?);
-            let views = [(NewOutput(0), &out), (Input(0), &gate), (Input(1), &up)];
-            let views = views.map(|(buffer, layout)| view(buffer, DType::F16, layout));
-            assert_launches(&[name], inner == 14_336, |made| plan(made, Sigmoid::default(), views));
+            let out = view(NewOutput(0), DType::F16, &out);
+            let inputs = Inputs {
+                gate: view(Input(0), DType::F16, &gate),
+                up: view(Input(1), DType::F16, &up),
+            };
+            assert_launches(&[name], inner == 14_336, |made| {
+                plan(made, Sigmoid::default(), out, inputs)
+            });
         }
         Ok(())
     }

@@ -8,12 +8,12 @@ mod gpu;
 
 use std::f64::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Shape, Tensor};
 
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::interface::Sigmoid;
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, One, Operator, operands};
 use crate::error::Check;
 
 /// `silu(gate) * up`, as in Llama's and Qwen's feed-forward layers.
@@ -58,8 +58,15 @@ pub fn gelu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         .apply(gate, up)
 }
 
-/// The operator that computes `x / (1 + 2^(x * (linear + cubic * x²))) * up`. Its inputs are the
-/// gate `x`, and `up`.
+operands! {
+    /// Two views of one shape and dtype.
+    struct Inputs<T> {
+        gate: T,
+        up: T,
+    }
+}
+
+/// The operator that computes `gate / (1 + 2^(gate * (linear + cubic * gate²))) * up`.
 #[derive(Clone, Copy)]
 struct Gated {
     name: &'static str,
@@ -78,25 +85,31 @@ impl Gated {
         check.like("up", up, gate)?;
         // SAFETY: the checks above show that both inputs have rows, and have the same shape, float
         // dtype and device.
-        unsafe { backend::allocate(&self, [gate, up]) }
+        unsafe { backend::allocate(&self, Inputs { gate, up }) }
     }
 }
 
 // SAFETY: the kernels take all sizes and strides from the three views, which have the same shape.
 unsafe impl Operator for Gated {
+    type Outputs = One;
+    type Inputs = Inputs;
+
     fn name(&self) -> &'static str {
         self.name
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(*self, &outputs[0].as_new()?, &inputs[0], &inputs[1])
+    unsafe fn cpu(&self, out: Output<'_>, inputs: Inputs<Input<'_>>) -> Result<()> {
+        cpu::run(*self, &out.as_new()?, &inputs.gate, &inputs.up)
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        let sigmoid = Sigmoid { linear: self.linear, cubic: self.cubic };
-        gpu::plan(plan, sigmoid, [outputs[0], inputs[0], inputs[1]])
+    fn gpu(&self, plan: &mut Plan, out: View<'_>, inputs: Inputs<View<'_>>) -> Result<()> {
+        gpu::plan(plan, Sigmoid { linear: self.linear, cubic: self.cubic }, out, inputs)
     }
 }
 
 // SAFETY: the kernel stores every column of every row, and loads only from its inputs.
-unsafe impl Allocating for Gated {}
+unsafe impl Allocating for Gated {
+    fn result(&self, inputs: &Inputs<&Tensor>) -> (Shape, DType) {
+        backend::result_like(inputs.gate)
+    }
+}

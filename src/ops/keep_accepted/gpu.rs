@@ -11,7 +11,9 @@
 use candle_core::Result;
 
 use super::Moves;
-use crate::backend::gpu::interface::{CacheLayer, KeepAcceptedParams, SlotMove};
+use crate::backend::gpu::interface::{
+    CacheLayer, KeepAcceptedBuffers, KeepAcceptedParams, SlotMove,
+};
 use crate::backend::gpu::{Buffer, Grid, Plan, Unit, View, kernel};
 use crate::layout::Heads;
 
@@ -72,13 +74,13 @@ pub(super) fn plan(plan: &mut Plan, views: &[View<'_>], moves: &Moves) -> Result
     let kernel = kernel!("keep_accepted_moves");
     let blocks_per_layer = (params.sequences * params.blocks_per_sequence) as usize;
     let grid = |layers: usize| Grid { blocks: layers * blocks_per_layer, threads: THREADS };
+    let buffers =
+        |layer: &View<'_>| KeepAcceptedBuffers { memory: layer.buffer, table: Buffer::Table };
     match form {
-        Form::AllLayersFrom(base) => {
-            plan.launch(kernel, grid(views.len()), params, [base.buffer, Buffer::Table])
-        }
+        Form::AllLayersFrom(base) => plan.launch(kernel, grid(views.len()), params, buffers(base)),
         Form::LayerByLayer => (0..).zip(views).try_for_each(|(first_layer, layer)| {
             let params = KeepAcceptedParams { first_layer, ..params };
-            plan.launch(kernel, grid(1), params, [layer.buffer, Buffer::Table])
+            plan.launch(kernel, grid(1), params, buffers(layer))
         }),
     }
 }

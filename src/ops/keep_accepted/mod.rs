@@ -11,9 +11,9 @@ use candle_core::{Result, Tensor};
 
 pub(crate) use moves::Moves;
 
-use crate::backend::cpu::{Input, Output};
+use crate::backend::cpu::Output;
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Operator};
+use crate::backend::{self, Many, Operator};
 use crate::error::Check;
 use crate::layout::Place;
 
@@ -107,7 +107,9 @@ pub(crate) unsafe fn apply(layers: &[Tensor], moves: &Moves) -> Result<()> {
     let mut calls = layers.chunks(if on_host { 1 } else { LAYERS_PER_LAUNCH });
     // SAFETY: the caller guarantees that the layers are writable, apart and hold every place, which
     // is then true of any subset of them. Empty layers have been filtered out.
-    calls.try_for_each(|layers| unsafe { backend::write(&KeepAccepted { moves }, layers, &[]) })
+    calls.try_for_each(|layers| unsafe {
+        backend::write(&KeepAccepted { moves }, layers.to_vec(), ())
+    })
 }
 
 /// The compaction operator. Its outputs are the layers, and it has no inputs.
@@ -118,18 +120,21 @@ struct KeepAccepted<'a> {
 // SAFETY: every layer holds the places of the moves, and a thread touches only its own unit of each
 // place.
 unsafe impl Operator for KeepAccepted<'_> {
+    type Outputs = Many;
+    type Inputs = ();
+
     fn name(&self) -> &'static str {
         CHECK.0
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], _: &[Input<'_>]) -> Result<()> {
+    unsafe fn cpu(&self, layers: Vec<Output<'_>>, (): ()) -> Result<()> {
         // SAFETY: only `apply` makes this operator, and its caller guarantees that no sequence
         // writes a place that another uses.
-        outputs.iter().for_each(|layer| unsafe { cpu::run(layer, self.moves) });
+        layers.iter().for_each(|layer| unsafe { cpu::run(layer, self.moves) });
         Ok(())
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], _: &[View<'_>]) -> Result<()> {
-        gpu::plan(plan, outputs, self.moves)
+    fn gpu(&self, plan: &mut Plan, layers: Vec<View<'_>>, (): ()) -> Result<()> {
+        gpu::plan(plan, &layers, self.moves)
     }
 }

@@ -7,7 +7,7 @@ use candle_core::{DType, Error, Result, Shape, Tensor};
 
 use crate::backend::cpu::{Input, Output, fits_in_memory};
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, One, Operator, operands};
 use crate::error::Check;
 
 const CHECK: Check = Check("Linear::forward");
@@ -73,20 +73,21 @@ pub(crate) fn linear(
     CHECK.float("weight", weight.dtype())?;
     let rounds = round_activations && x.dtype() == DType::F32 && weight.dtype() == DType::BF16;
     let operator = Linear { outputs: weight.dims()[0], rounds };
-    match bias {
-        // SAFETY: the checks above found float tensors on one device, with matching shapes.
-        None => unsafe { backend::allocate(&operator, [x, weight]) },
-        Some(bias) => {
-            CHECK.float("bias", bias.dtype())?;
-            // SAFETY: as without a bias, and the bias was checked to be a float tensor of shape
-            // `[outputs]` on the same device.
-            unsafe { backend::allocate(&operator, [x, weight, bias]) }
-        }
+    bias.map_or(Ok(()), |bias| CHECK.float("bias", bias.dtype()))?;
+    // SAFETY: the checks above found float tensors on one device, with matching shapes.
+    unsafe { backend::allocate(&operator, Inputs { x, weight, bias }) }
+}
+
+operands! {
+    /// `x` and the weight may be empty even though the result is not, when the layer has zero input
+    /// features.
+    struct Inputs<T> {
+        x: T,
+        weight: T,
+        bias: Option<T>,
     }
 }
 
-/// The operator's inputs are `x`, the weight and an optional bias. `x` and the weight may be empty
-/// even though the result is not, when the layer has zero input features.
 struct Linear {
     outputs: usize,
     /// Whether `x` is rounded to bf16.
@@ -95,15 +96,19 @@ struct Linear {
 
 // SAFETY: `gpu` always fails, so there is no plan that a GPU could run.
 unsafe impl Operator for Linear {
+    type Outputs = One;
+    type Inputs = Inputs;
+
     fn name(&self) -> &'static str {
         "linear"
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(&outputs[0].as_new()?, &inputs[0], &inputs[1], inputs.get(2), self.rounds)
+    unsafe fn cpu(&self, out: Output<'_>, inputs: Inputs<Input<'_>>) -> Result<()> {
+        let Inputs { x, weight, bias } = &inputs;
+        cpu::run(&out.as_new()?, x, weight, bias.as_ref(), self.rounds)
     }
 
-    fn gpu(&self, _: &mut Plan, _: &[View<'_>], _: &[View<'_>]) -> Result<()> {
+    fn gpu(&self, _: &mut Plan, _: View<'_>, _: Inputs<View<'_>>) -> Result<()> {
         Err(Error::msg("linear: the tensors are on a GPU, expected the CPU"))
     }
 }
@@ -111,7 +116,7 @@ unsafe impl Operator for Linear {
 // SAFETY: the panels cover all rows of the output, and each panel's claims cover all columns. Each
 // claim stores all of its results, and nothing loads from the output.
 unsafe impl Allocating for Linear {
-    fn result(&self, x: &Shape, dtype: DType) -> (Shape, DType) {
-        ([&x.dims()[..x.rank() - 1], &[self.outputs]].concat().into(), dtype)
+    fn result(&self, Inputs { x, .. }: &Inputs<&Tensor>) -> (Shape, DType) {
+        ([&x.dims()[..x.rank() - 1], &[self.outputs]].concat().into(), x.dtype())
     }
 }

@@ -5,12 +5,12 @@
 
 use std::cell::Cell;
 
-use candle_core::{DType, Result, Shape, Tensor};
+use candle_core::{DType, Error, Result, Shape, Tensor};
 
 use super::{NextTokens, Request, cpu, gpu};
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, Destination, One, Operator, operands};
 use crate::ops::random_sample::NO_TOKEN;
 
 /// Returns the probabilities, in the shape of `logits`, and the last token that the filters keep.
@@ -23,50 +23,66 @@ use crate::ops::random_sample::NO_TOKEN;
 pub(crate) unsafe fn distribution(request: &Request<'_>, logits: &Tensor) -> Result<(Tensor, u32)> {
     let call = NextTokens::new(std::slice::from_ref(request));
     let operator = Distribution { call, token: Cell::new(NO_TOKEN) };
-    if backend::runs_on_host(logits.device()) {
-        // SAFETY: the only input is one row of floats that holds the request's vocabulary, as this
-        // function requires of its caller.
-        let probabilities = unsafe { backend::allocate(&operator, [logits]) }?;
-        return Ok((probabilities, operator.token.get()));
-    }
-    let token = Tensor::zeros(1, DType::U32, logits.device())?;
+    let token = match backend::runs_on_host(logits.device()) {
+        true => None,
+        false => Some(Tensor::zeros(1, DType::U32, logits.device())?),
+    };
+    let outputs = Outputs {
+        probabilities: Destination::Result,
+        token: token.as_ref().map(Destination::Existing),
+    };
     // SAFETY: the caller guarantees one row of floats that holds the request's vocabulary, so the
-    // result is not empty. The device is a GPU, and `token` was just made on it, so it overlaps
-    // nothing and no other code can reach it.
-    let probabilities = unsafe { backend::allocate_and_write(&operator, &[&token], &[logits]) }?;
-    Ok((probabilities, backend::read_back(&token)?[0]))
+    // result is not empty. Only a GPU has `token`, which was just made on it, so it overlaps nothing
+    // and no other code can reach it.
+    let probabilities = unsafe { backend::allocate_and_write(&operator, outputs, logits) }?;
+    match token {
+        Some(token) => Ok((probabilities, backend::read_back(&token)?[0])),
+        None => Ok((probabilities, operator.token.get())),
+    }
 }
 
-/// A checked call. Its input is the logits. Its outputs are the probabilities and, on a GPU, one
-/// `u32` for the token.
+operands! {
+    struct Outputs<T> {
+        probabilities: T,
+        /// On a GPU, one `u32` for the token.
+        token: Option<T>,
+    }
+}
+
+/// A checked call. Its input is the logits.
 struct Distribution<'a> {
     call: NextTokens<'a>,
-    /// The token that the CPU kernel found. A GPU writes it to the second output instead.
+    /// The token that the CPU kernel found. A GPU writes it to `Outputs::token` instead.
     token: Cell<u32>,
 }
 
 // SAFETY: the request's vocabulary and mask fit the row of logits, and the result is as wide as
 // that row, so the kernels stay inside both.
 unsafe impl Operator for Distribution<'_> {
+    type Outputs = Outputs;
+    type Inputs = One;
+
     fn name(&self) -> &'static str {
         "Sampler::probabilities"
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+    unsafe fn cpu(&self, outputs: Outputs<Output<'_>>, logits: Input<'_>) -> Result<()> {
         let request = &self.call.requests[0];
-        self.token.set(cpu::distribution(request, &outputs[0].as_new()?, &inputs[0])?);
+        self.token.set(cpu::distribution(request, &outputs.probabilities.as_new()?, &logits)?);
         Ok(())
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        gpu::plan_distribution(plan, &self.call, outputs[0].buffer, outputs[1].buffer, inputs[0])
+    fn gpu(&self, plan: &mut Plan, outputs: Outputs<View<'_>>, logits: View<'_>) -> Result<()> {
+        let token =
+            outputs.token.ok_or_else(|| Error::msg("distribution: no room for the token"))?;
+        gpu::plan_distribution(plan, &self.call, outputs.probabilities.buffer, token.buffer, logits)
     }
 }
 
 // SAFETY: the CPU kernel zeroes the result first, and a GPU stores every element, even for a row
 // that fails.
 unsafe impl Allocating for Distribution<'_> {
-    fn result(&self, shape: &Shape, _: DType) -> (Shape, DType) {
-        (shape.clone(), DType::F32)
+    fn result(&self, logits: &&Tensor) -> (Shape, DType) {
+        (logits.shape().clone(), DType::F32)
     }
 }

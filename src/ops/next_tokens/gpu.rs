@@ -23,8 +23,8 @@ use super::{
 };
 use crate::backend::gpu::Buffer::{self, Scratch, Table};
 use crate::backend::gpu::interface::{
-    self, MAX_THREADS, NextTokensParams, NodeSettings, RandomSampleParams, RawTile, Shared,
-    TILE_LOGITS, TableRange, WARP,
+    self, MAX_THREADS, NextTokensBuffers, NextTokensParams, NodeSettings, RandomSampleParams,
+    RawTile, Shared, TILE_LOGITS, TableRange, WARP,
 };
 use crate::backend::gpu::{Format, Grid, Plan, View, kernel};
 use crate::layout::Rows;
@@ -37,6 +37,10 @@ const _: () = {
     assert!(NAN_IN_ROW == interface::NAN_IN_ROW);
     assert!(REPORT_HEADER == interface::REPORT_HEADER);
 };
+
+fn buffers(input: Buffer, result: Buffer) -> NextTokensBuffers {
+    NextTokensBuffers { input, table: Table, scratch: Scratch, result }
+}
 
 /// Plans a call. `probabilities` holds the distributions of the drafts, if any node has trials.
 pub(super) fn plan(
@@ -60,16 +64,21 @@ pub(super) fn plan(
 
     let params = process_and_draw(plan, call, &selections, result, logits)?;
     let rows = selections.len();
-    let buffers = |input: View<'_>| [input.buffer, Table, Scratch, result];
     if let Some(probabilities) = probabilities {
         let input = row_params(probabilities, Rows::new(logits.layout).len);
         let kernel = kernel!("next_tokens_reject_" {probabilities.format()?});
         let grid = Grid { blocks: rows, threads: MAX_THREADS };
-        plan.launch(kernel, grid, NextTokensParams { input, ..params }, buffers(probabilities))?;
+        let params = NextTokensParams { input, ..params };
+        plan.launch(kernel, grid, params, buffers(probabilities.buffer, result))?;
     }
     if has_reports {
         let kernel = kernel!("next_tokens_report_" {logits.format()?});
-        plan.launch(kernel, Grid { blocks: rows, threads: WARP }, params, buffers(logits))?;
+        plan.launch(
+            kernel,
+            Grid { blocks: rows, threads: WARP },
+            params,
+            buffers(logits.buffer, result),
+        )?;
     }
     Ok(())
 }
@@ -86,8 +95,7 @@ pub(super) fn plan_distribution(
     let selection = call.requests[0].nodes[0].selection;
     let params = process_and_draw(plan, call, &[selection], token, logits)?;
     let grid = Grid { blocks: 1, threads: MAX_THREADS };
-    let buffers = [token, Table, Scratch, probabilities];
-    plan.launch(kernel!("next_tokens_distribution"), grid, params, buffers)
+    plan.launch(kernel!("next_tokens_distribution"), grid, params, buffers(token, probabilities))
 }
 
 /// Plans the launches that leave the processed rows in the scratch, and a token for each row at the
@@ -109,7 +117,7 @@ fn process_and_draw(
         processed: plan.reserve_scratch(tiles * TILE_LOGITS * size_of::<f32>()),
     };
     let kernel = kernel!("next_tokens_process_" {logits.format()?});
-    plan.launch(kernel, by_tile(input), params, [logits.buffer, Table, Scratch, result])?;
+    plan.launch(kernel, by_tile(input), params, buffers(logits.buffer, result))?;
 
     let start = params.processed / size_of::<f32>() as u64;
     let processed = RandomSampleParams {

@@ -28,7 +28,7 @@ pub(crate) use self::report::Report;
 pub(crate) use self::request::{Node, Rejection, Request};
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator, Spare};
+use crate::backend::{self, Allocating, One, Operator, Spare, operands};
 
 /// Runs `requests`, whose nodes are the rows of `logits` in order. `spare` lends the device memory
 /// of an earlier call, and receives this call's.
@@ -48,12 +48,7 @@ pub(crate) unsafe fn next_tokens<'a>(
     spare.inspect(|spare| spare.move_to(&operator.spare));
     // SAFETY: the caller guarantees what `NextTokens` needs: the inputs are floats on one device,
     // and hold every row and token that the requests name.
-    let result = unsafe {
-        match probabilities {
-            Some(probabilities) => backend::allocate(&operator, [logits, probabilities]),
-            None => backend::allocate(&operator, [logits]),
-        }
-    };
+    let result = unsafe { backend::allocate(&operator, Inputs { logits, probabilities }) };
     let result = backend::read_back(&result?)?;
     spare.inspect(|spare| operator.spare.move_to(spare));
     Ok(Outcome { result, operator })
@@ -96,8 +91,15 @@ struct Start {
     report: usize,
 }
 
-/// A checked call. Its inputs are the logits, and the drafts' probabilities if any node has a
-/// [`Rejection`]. The result is a token for each row, then a [`Report`] for each row that wants
+operands! {
+    struct Inputs<T> {
+        logits: T,
+        /// The drafts' probabilities, if any node has a [`Rejection`].
+        probabilities: Option<T>,
+    }
+}
+
+/// A checked call. The result is a token for each row, then a [`Report`] for each row that wants
 /// one.
 struct NextTokens<'a> {
     requests: &'a [Request<'a>],
@@ -124,16 +126,19 @@ impl<'a> NextTokens<'a> {
 // SAFETY: each request names only rows and tokens that the inputs have, and the result has room for
 // all the tokens and reports that `new` counted.
 unsafe impl Operator for NextTokens<'_> {
+    type Outputs = One;
+    type Inputs = Inputs;
+
     fn name(&self) -> &'static str {
         "Sampler"
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(self, &outputs[0].as_new()?, &inputs[0], inputs.get(1))
+    unsafe fn cpu(&self, out: Output<'_>, inputs: Inputs<Input<'_>>) -> Result<()> {
+        cpu::run(self, &out.as_new()?, &inputs.logits, inputs.probabilities.as_ref())
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        gpu::plan(plan, self, outputs[0].buffer, inputs[0], inputs.get(1).copied())
+    fn gpu(&self, plan: &mut Plan, out: View<'_>, inputs: Inputs<View<'_>>) -> Result<()> {
+        gpu::plan(plan, self, out.buffer, inputs.logits, inputs.probabilities)
     }
 
     fn spare(&self) -> Option<&Spare> {
@@ -144,7 +149,7 @@ unsafe impl Operator for NextTokens<'_> {
 // SAFETY: the CPU kernel zeroes the result first. A GPU stores every row's token before it loads
 // any, and then stores every element of each report.
 unsafe impl Allocating for NextTokens<'_> {
-    fn result(&self, _: &Shape, _: DType) -> (Shape, DType) {
+    fn result(&self, _: &Inputs<&Tensor>) -> (Shape, DType) {
         (self.result_len.into(), DType::U32)
     }
 }

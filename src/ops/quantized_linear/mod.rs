@@ -23,7 +23,7 @@ use self::format::FormatId;
 pub(crate) use self::weights::Weights;
 use crate::backend::cpu::{Input, Output, distribute, zeroed};
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, One, Operator};
 use crate::error::Check;
 use crate::simd::integers::DotInstructions;
 
@@ -108,7 +108,7 @@ fn multiply_with(dot: DotInstructions, x: &Tensor, weights: &[Arc<Weights>]) -> 
     check_input(x, [outputs, inputs], &Device::Cpu)?;
     // SAFETY: `check_input` found that `x` is a float tensor on the CPU, whose last dimension is
     // the number of inputs of every weight.
-    unsafe { backend::allocate(&QuantizedLinear { dot, weights, outputs }, [x]) }
+    unsafe { backend::allocate(&QuantizedLinear { dot, weights, outputs }, x) }
 }
 
 /// Dequantizes the weight's rows at `ids`, and returns them end to end. The indices must have come
@@ -135,15 +135,18 @@ struct QuantizedLinear<'a> {
 
 // SAFETY: `gpu` always fails, so there is no plan that a GPU could run.
 unsafe impl Operator for QuantizedLinear<'_> {
+    type Outputs = One;
+    type Inputs = One;
+
     fn name(&self) -> &'static str {
         "quantized_linear"
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(self.dot, &outputs[0].as_new()?, &inputs[0], self.weights)
+    unsafe fn cpu(&self, out: Output<'_>, x: Input<'_>) -> Result<()> {
+        cpu::run(self.dot, &out.as_new()?, &x, self.weights)
     }
 
-    fn gpu(&self, _: &mut Plan, _: &[View<'_>], _: &[View<'_>]) -> Result<()> {
+    fn gpu(&self, _: &mut Plan, _: View<'_>, _: View<'_>) -> Result<()> {
         Err(Error::msg("quantized_linear: the input is on a GPU, expected the CPU"))
     }
 }
@@ -151,7 +154,7 @@ unsafe impl Operator for QuantizedLinear<'_> {
 // SAFETY: the panels cover all rows of the output, and each panel's claims cover all tiles. Each
 // tile stores all of its results, and nothing loads from the output.
 unsafe impl Allocating for QuantizedLinear<'_> {
-    fn result(&self, x: &Shape, dtype: DType) -> (Shape, DType) {
-        ([&x.dims()[..x.rank() - 1], &[self.outputs]].concat().into(), dtype)
+    fn result(&self, x: &&Tensor) -> (Shape, DType) {
+        ([&x.dims()[..x.rank() - 1], &[self.outputs]].concat().into(), x.dtype())
     }
 }

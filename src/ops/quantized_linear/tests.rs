@@ -9,7 +9,6 @@ use super::*;
 use crate::InstructionSet;
 
 #[test]
-#[cfg_attr(metal_stand_in, ignore = "it tests the CPU's kernels")]
 fn every_dot_product_gives_the_bits_of_the_scalar_one() -> Result<()> {
     let mut rng = StdRng::seed_from_u64(3);
     let [rows, outputs, inputs] = [8, 40, 512];

@@ -15,7 +15,8 @@ use super::selection::{LOWEST_LEVEL, Method};
 use super::{Rule, Selection};
 use crate::backend::gpu::Buffer::{self, Scratch, Table};
 use crate::backend::gpu::interface::{
-    self, MAX_THREADS, RandomSampleParams, RowSelection, TILE_LOGITS, TileSummary, WARP,
+    self, MAX_THREADS, RandomSampleBuffers, RandomSampleParams, RowSelection, TILE_LOGITS,
+    TileSummary, WARP,
 };
 use crate::backend::gpu::{Format, Grid, Plan, View, kernel};
 use crate::layout::Rows;
@@ -71,7 +72,7 @@ pub(crate) fn plan(
     let params = row_params(logits, vocabulary);
     let draws = Draws::new(plan, tokens, selections, nan_token, params);
     let format = logits.format()?;
-    let buffers = [logits.buffer, Table, Scratch, tokens];
+    let buffers = draws.buffers(logits.buffer);
     plan.launch(kernel!("random_sample_maxima_" {format}), by_tile(params), params, buffers)?;
     draws.finish(plan, logits.buffer, format, params)
 }
@@ -121,6 +122,10 @@ impl Draws {
         Self { tokens, needs_masses }
     }
 
+    fn buffers(&self, logits: Buffer) -> RandomSampleBuffers {
+        RandomSampleBuffers { logits, selections: Table, tiles: Scratch, tokens: self.tokens }
+    }
+
     /// Adds the launch for the masses, if any row needs them, and the one that draws the tokens.
     pub(crate) fn finish(
         self,
@@ -129,7 +134,7 @@ impl Draws {
         format: Format,
         params: RandomSampleParams,
     ) -> Result<()> {
-        let buffers = [logits, Table, Scratch, self.tokens];
+        let buffers = self.buffers(logits);
         if self.needs_masses {
             plan.launch(
                 kernel!("random_sample_masses_" {format}),

@@ -13,7 +13,7 @@ pub(crate) use selection::{Fraction, Method, Rule, Selection};
 
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, One, Operator};
 use crate::error::Check;
 use crate::layout::Rows;
 
@@ -73,7 +73,7 @@ pub fn random_sample(logits: &Tensor, draws: &[Draw]) -> Result<Tensor> {
     let operator = RandomSample { selections: selections.collect::<Result<_>>()? };
     // SAFETY: `check_logits` has shown that the logits are floats with one row for each selection,
     // and that no row is empty.
-    unsafe { backend::allocate(&operator, [logits]) }
+    unsafe { backend::allocate(&operator, logits) }
 }
 
 /// Checks that `logits` has `rows` rows, one per `item`, and returns the size of the vocabulary.
@@ -107,23 +107,26 @@ struct RandomSample {
 // SAFETY: the kernels take their rows from the layout of the logits' view. Each row has one
 // selection to read, and one token to write in the output.
 unsafe impl Operator for RandomSample {
+    type Outputs = One;
+    type Inputs = One;
+
     fn name(&self) -> &'static str {
         "random_sample"
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(&outputs[0].as_new()?, &inputs[0], &self.selections)
+    unsafe fn cpu(&self, tokens: Output<'_>, logits: Input<'_>) -> Result<()> {
+        cpu::run(&tokens.as_new()?, &logits, &self.selections)
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        let vocabulary = Rows::new(inputs[0].layout).len;
-        gpu::plan(plan, outputs[0].buffer, inputs[0], vocabulary, &self.selections, NO_TOKEN)
+    fn gpu(&self, plan: &mut Plan, tokens: View<'_>, logits: View<'_>) -> Result<()> {
+        let vocabulary = Rows::new(logits.layout).len;
+        gpu::plan(plan, tokens.buffer, logits, vocabulary, &self.selections, NO_TOKEN)
     }
 }
 
 // SAFETY: the kernel stores one token for every row, and loads only from its input.
 unsafe impl Allocating for RandomSample {
-    fn result(&self, logits: &Shape, _: DType) -> (Shape, DType) {
+    fn result(&self, logits: &&Tensor) -> (Shape, DType) {
         (logits.dims()[..logits.rank() - 1].into(), DType::U32)
     }
 }

@@ -5,6 +5,7 @@
 
 use candle_core::{Result, WithDType};
 
+use super::AddInputs;
 use crate::backend::cpu::{Input, InputRows, NewOutput, Output, RowKernel, map_rows, with_float};
 use crate::simd::row::{Row, RowMut, fold_spans, for_each_span};
 use crate::simd::{Float, Simd};
@@ -32,13 +33,17 @@ pub(super) unsafe fn run(
     }))
 }
 
-/// Adds the residual to `x`, and normalises the sum. `inputs` are `x`, the residual and the weight.
+/// Adds the residual to `x`, and normalises the sum.
 ///
 /// ```text
 /// out: [ normalised rows | rows of x + residual ]
 /// ```
-pub(super) fn add_and_run(out: &NewOutput<'_>, inputs: &[Input<'_>], eps: f32) -> Result<()> {
-    let (x, residual, weight) = (&inputs[0], &inputs[1], &inputs[2]);
+pub(super) fn add_and_run(
+    out: &NewOutput<'_>,
+    inputs: &AddInputs<Input<'_>>,
+    eps: f32,
+) -> Result<()> {
+    let AddInputs { x, residual, weight } = inputs;
     let to_sum = x.layout().shape().elem_count();
     with_float!(x.dtype(), T => with_float!(weight.dtype(), W => {
         residual.expect::<T>()?;

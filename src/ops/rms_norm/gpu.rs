@@ -2,7 +2,9 @@
 
 use candle_core::Result;
 
-use crate::backend::gpu::interface::{DenseGeometry, DenseRmsNormParams, HELD, RmsNormParams};
+use crate::backend::gpu::interface::{
+    DenseGeometry, DenseRmsNormParams, HELD, RmsNormBuffers, RmsNormParams,
+};
 use crate::backend::gpu::{Plan, RowSets, View, is_dense_row, kernel};
 use crate::layout::Rows;
 
@@ -44,7 +46,12 @@ pub(super) fn plan(plan: &mut Plan, call: &Call<'_>) -> Result<()> {
     // Without a residual, `x` fills the kernel's argument for it.
     let residual_or_x = residual.unwrap_or(x);
     let sets = RowSets::new([out.layout, x.layout, residual_or_x.layout], ELEMENTS_PER_THREAD);
-    let buffers = [out, x, residual_or_x, weight].map(|view| view.buffer);
+    let buffers = RmsNormBuffers {
+        out: out.buffer,
+        x: x.buffer,
+        residual: residual_or_x.buffer,
+        weight: weight.buffer,
+    };
     let (format, weight_format) = (x.format()?, weight.format()?);
     let weight_start = weight.layout.start_offset() as u64;
     let to_sum = out.layout.shape().elem_count() as u64;

@@ -8,7 +8,7 @@ use candle_core::{DType, Layout, Result, Shape, Tensor};
 use super::apart::{apart_from, apart_or_same};
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, One, Operator, operands};
 use crate::error::Check;
 
 /// `x / sqrt(mean(x²) + eps) * weight` over the last dimension.
@@ -32,7 +32,7 @@ pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
     check(Check("rms_norm"), x, weight, eps)?;
     // SAFETY: `check` has shown that both inputs are floats on one device, and that the weight is
     // as long as a row.
-    unsafe { backend::allocate(&RmsNorm { eps }, [x, weight]) }
+    unsafe { backend::allocate(&RmsNorm { eps }, Inputs { x, weight }) }
 }
 
 /// [`rms_norm`] into `out`, a view with `x`'s shape and dtype. `out` may be `x`.
@@ -62,7 +62,7 @@ pub fn rms_norm_into(out: &Tensor, x: &Tensor, weight: &Tensor, eps: f32) -> Res
     let weight = apart_from(weight, &[out])?;
     // SAFETY: the inputs have passed `check` and are not empty, and `out` is writable and like `x`.
     // The weight does not overlap `out`, and `x` either is `out` or does not overlap it.
-    unsafe { backend::write(&RmsNorm { eps }, &[out], &[&x, &weight]) }
+    unsafe { backend::write(&RmsNorm { eps }, out, Inputs { x: &*x, weight: &*weight }) }
 }
 
 /// `x + residual` and its [`rms_norm`], in that order, from one pass over memory.
@@ -95,7 +95,8 @@ pub fn add_rms_norm(
     CHECK.like("residual", residual, x)?;
     // SAFETY: `x` and the weight have passed `check`, and the residual has the shape, dtype and
     // device of `x`.
-    let both = unsafe { backend::allocate(&AddRmsNorm { eps }, [x, residual, weight]) }?;
+    let both =
+        unsafe { backend::allocate(&AddRmsNorm { eps }, AddInputs { x, residual, weight }) }?;
     // The operator puts the normalised rows first, but this function returns the sums first.
     let half = |index| both.narrow(0, index, 1)?.squeeze(0);
     Ok((half(1)?, half(0)?))
@@ -114,8 +115,16 @@ fn check(check: Check, x: &Tensor, weight: &Tensor, eps: f32) -> Result<usize> {
     check.element_count("x", x)
 }
 
-/// The plain operator. Its inputs are `x`, which may also be the output, and the weight, which must
-/// not overlap the output.
+operands! {
+    struct Inputs<T> {
+        /// The rows, which may also be the output.
+        x: T,
+        /// The weight, which must not overlap the output.
+        weight: T,
+    }
+}
+
+/// The plain operator.
 struct RmsNorm {
     eps: f32,
 }
@@ -123,28 +132,41 @@ struct RmsNorm {
 // SAFETY: the kernels take all sizes and strides from the views. The weight is as long as a row,
 // and the other inputs have the shape of the normalised rows.
 unsafe impl Operator for RmsNorm {
+    type Outputs = One;
+    type Inputs = Inputs;
+
     fn name(&self) -> &'static str {
         "rms_norm"
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
+    unsafe fn cpu(&self, out: Output<'_>, inputs: Inputs<Input<'_>>) -> Result<()> {
         // SAFETY: the weight does not overlap the output. Either the output is new, or
         // `rms_norm_into` has passed the weight through `apart_from`.
-        unsafe { cpu::run(&outputs[0], &inputs[0], &inputs[1], self.eps) }
+        unsafe { cpu::run(&out, &inputs.x, &inputs.weight, self.eps) }
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        let out = outputs[0];
-        let (x, weight) = (inputs[0], inputs[1]);
+    fn gpu(&self, plan: &mut Plan, out: View<'_>, inputs: Inputs<View<'_>>) -> Result<()> {
+        let Inputs { x, weight } = inputs;
         gpu::plan(plan, &gpu::Call { out, x, residual: None, weight, eps: self.eps })
     }
 }
 
 // SAFETY: the kernel stores every column of every row, and loads only from its inputs.
-unsafe impl Allocating for RmsNorm {}
+unsafe impl Allocating for RmsNorm {
+    fn result(&self, inputs: &Inputs<&Tensor>) -> (Shape, DType) {
+        backend::result_like(inputs.x)
+    }
+}
 
-/// The fused operator. Its inputs are `x`, the residual and the weight. Its output is `[2, ..]`:
-/// first the normalised rows, and then the sums.
+operands! {
+    struct AddInputs<T> {
+        x: T,
+        residual: T,
+        weight: T,
+    }
+}
+
+/// The fused operator. Its output is `[2, ..]`: first the normalised rows, and then the sums.
 struct AddRmsNorm {
     eps: f32,
 }
@@ -152,27 +174,28 @@ struct AddRmsNorm {
 // SAFETY: the kernels take all sizes and strides from the views. The weight is as long as a row,
 // and the other inputs have the shape of the normalised rows.
 unsafe impl Operator for AddRmsNorm {
+    type Outputs = One;
+    type Inputs = AddInputs;
+
     fn name(&self) -> &'static str {
         "add_rms_norm"
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::add_and_run(&outputs[0].as_new()?, inputs, self.eps)
+    unsafe fn cpu(&self, out: Output<'_>, inputs: AddInputs<Input<'_>>) -> Result<()> {
+        cpu::add_and_run(&out.as_new()?, &inputs, self.eps)
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        let x = inputs[0];
-        let residual = Some(inputs[1]);
-        let weight = inputs[2];
-        let out = View { layout: &Layout::contiguous(x.layout.shape()), ..outputs[0] };
-        gpu::plan(plan, &gpu::Call { out, x, residual, weight, eps: self.eps })
+    fn gpu(&self, plan: &mut Plan, out: View<'_>, inputs: AddInputs<View<'_>>) -> Result<()> {
+        let AddInputs { x, residual, weight } = inputs;
+        let out = View { layout: &Layout::contiguous(x.layout.shape()), ..out };
+        gpu::plan(plan, &gpu::Call { out, x, residual: Some(residual), weight, eps: self.eps })
     }
 }
 
 // SAFETY: the kernel stores every column of every row in both halves, and reads back only sums that it
 // has stored.
 unsafe impl Allocating for AddRmsNorm {
-    fn result(&self, x: &Shape, dtype: DType) -> (Shape, DType) {
-        ([&[2], x.dims()].concat().into(), dtype)
+    fn result(&self, AddInputs { x, .. }: &AddInputs<&Tensor>) -> (Shape, DType) {
+        ([&[2], x.dims()].concat().into(), x.dtype())
     }
 }

@@ -10,20 +10,24 @@
 
 use candle_core::Result;
 
-use super::Rotate;
+use super::{Inputs, Rotate};
 use crate::backend::cpu::{Input, NewOutput, RowKernel, map_rows, with_float};
 use crate::simd::row::{Row, RowMut, Span, for_each_span_rolled};
 use crate::simd::{Float, Simd};
 
-pub(super) fn run(rotate: &Rotate<'_>, out: &NewOutput<'_>, inputs: &[Input<'_>]) -> Result<()> {
-    inputs[1..3].iter().try_for_each(Input::expect::<f32>)?;
+pub(super) fn run(
+    rotate: &Rotate<'_>,
+    out: &NewOutput<'_>,
+    inputs: &Inputs<Input<'_>>,
+) -> Result<()> {
+    let Inputs { x, cos, sin, .. } = inputs;
+    cos.expect::<f32>()?;
+    sin.expect::<f32>()?;
     // SAFETY: the only output is newly allocated, so it is not in a RoPE table's storage.
-    let table =
-        |input: usize| unsafe { &inputs[input].storage()[inputs[input].layout().start_offset()..] };
-    let x = &inputs[0];
-    let pairs = inputs[1].layout().dims()[1];
-    let kernel =
-        RotateRows { rotate, heads: x.layout().dims()[1], pairs, tables: [table(1), table(2)] };
+    let tables =
+        [cos, sin].map(|table| unsafe { &table.storage()[table.layout().start_offset()..] });
+    let pairs = cos.layout().dims()[1];
+    let kernel = RotateRows { rotate, heads: x.layout().dims()[1], pairs, tables };
     with_float!(x.dtype(), T => map_rows::<T, _>(&kernel, out, x))
 }
 

@@ -5,8 +5,8 @@
 
 use candle_core::Result;
 
-use super::Rotate;
-use crate::backend::gpu::interface::{PACK, RopeParams, Rotation};
+use super::{Inputs, Rotate};
+use crate::backend::gpu::interface::{PACK, RopeBuffers, RopeParams, Rotation};
 use crate::backend::gpu::{Buffer, Grid, Plan, RowSets, View, kernel};
 
 const THREADS: usize = 128;
@@ -35,23 +35,30 @@ pub(super) fn plan(
     plan: &mut Plan,
     rotate: &Rotate<'_>,
     out: View<'_>,
-    inputs: &[View<'_>],
+    inputs: Inputs<View<'_>>,
 ) -> Result<()> {
-    let (x, cos, sin) = (inputs[0], inputs[1], inputs[2]);
+    let Inputs { x, cos, sin, step_table } = inputs;
     let (_, heads, head_dim) = x.layout.shape().dims3()?;
     // Without a step table, the positions are uploaded. The upload's offset counts 64-bit words,
     // and the kernel counts `u32`s.
-    let (table, positions_at) = match rotate.positions_at {
-        Some(at) => (inputs[3].buffer, at.into()),
+    let (table, positions_at) = match step_table.zip(rotate.positions_at) {
+        Some((table, at)) => (table.buffer, at.into()),
         None => (Buffer::Table, 2 * plan.upload_pairs(rotate.positions)),
     };
     let rotation = rotation([cos, sin], rotate.interleaved, head_dim, positions_at);
     let kernel = kernel!("rope_" {x.format()?});
+    let buffers = RopeBuffers {
+        out: out.buffer,
+        x: x.buffer,
+        cos_table: cos.buffer,
+        sin_table: sin.buffer,
+        table,
+    };
     // `x` has only two dimensions before its rows, so this is always a single launch.
     RowSets::new([out.layout, x.layout, x.layout], PACK).strided().try_for_each(|rows| {
         let grid = Grid::covering((rows.count * rotation.pieces) as usize, THREADS);
         let params = RopeParams { rows, rotation, heads: heads as u64 };
-        plan.launch(kernel, grid, params, [out.buffer, x.buffer, cos.buffer, sin.buffer, table])
+        plan.launch(kernel, grid, params, buffers)
     })
 }
 
@@ -67,9 +74,14 @@ mod tests {
     fn every_target_has_one_kernel() {
         let (heads, angles) = (Layout::contiguous((2, 4, 64)), Layout::contiguous((9, 32)));
         let table = |index| view(Input(index), DType::F32, &angles);
-        let inputs = [view(Input(0), DType::F16, &heads), table(1), table(2)];
+        let inputs = Inputs {
+            x: view(Input(0), DType::F16, &heads),
+            cos: table(1),
+            sin: table(2),
+            step_table: None,
+        };
         let out = view(NewOutput(0), DType::F16, &heads);
         let rotate = Rotate { interleaved: false, positions: &[3, 8], positions_at: None };
-        assert_launches(&["rope_F16"], false, |made| plan(made, &rotate, out, &inputs));
+        assert_launches(&["rope_F16"], false, |made| plan(made, &rotate, out, inputs));
     }
 }

@@ -6,12 +6,12 @@ mod cpu;
 pub(super) mod gpu;
 mod tables;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 
 use super::step_table::StepTable;
 use crate::backend::cpu::{Input, Output, fits_in_memory};
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, One, Operator, operands};
 use crate::error::Check;
 
 /// Rotary position embeddings, from the model's frequencies or from tables of your own.
@@ -152,9 +152,14 @@ impl Rope {
         self.cos.dims()[0]
     }
 
-    /// The cosines and the sines, each a contiguous F32 tensor `[positions, pairs]`.
-    pub(super) fn tables(&self) -> [&Tensor; 2] {
-        [&self.cos, &self.sin]
+    /// The cosines, as a contiguous F32 tensor `[positions, pairs]`.
+    pub(super) fn cos(&self) -> &Tensor {
+        &self.cos
+    }
+
+    /// The sines, in the form of [`Self::cos`].
+    pub(super) fn sin(&self) -> &Tensor {
+        &self.sin
     }
 
     pub(super) fn is_interleaved(&self) -> bool {
@@ -202,22 +207,26 @@ impl Rope {
         self.check(check, (name, x), positions)?;
         let positions_at = table.map(|table| table.layout.positions_at);
         let operator = Rotate { interleaved: self.interleaved, positions, positions_at };
-        match table {
-            // SAFETY: `check` has shown that `x` fits the RoPE tables, and that they have a row for
-            // every position.
-            None => unsafe { backend::allocate(&operator, [x, &self.cos, &self.sin]) },
-            Some(StepTable { entries, .. }) => {
-                check.same_device(name, x, entries)?;
-                // SAFETY: `check` has shown that `x` and `positions` fit the RoPE tables, and the
-                // caller guarantees that the step table holds those same positions.
-                unsafe { backend::allocate(&operator, [x, &self.cos, &self.sin, entries]) }
-            }
-        }
+        let step_table = table.map(|table| &table.entries);
+        step_table.map_or(Ok(()), |entries| check.same_device(name, x, entries))?;
+        let inputs = Inputs { x, cos: &self.cos, sin: &self.sin, step_table };
+        // SAFETY: `check` has shown that `x` and `positions` fit the RoPE tables, and the caller
+        // guarantees that a step table holds those same positions.
+        unsafe { backend::allocate(&operator, inputs) }
     }
 }
 
-/// The RoPE operator. Its inputs are `x`, the cosines, the sines and, if `positions_at` is set, the
-/// step table.
+operands! {
+    struct Inputs<T> {
+        x: T,
+        cos: T,
+        sin: T,
+        /// The step table, if [`Rotate::positions_at`] is set.
+        step_table: Option<T>,
+    }
+}
+
+/// The RoPE operator.
 struct Rotate<'a> {
     interleaved: bool,
     positions: &'a [u32],
@@ -228,19 +237,26 @@ struct Rotate<'a> {
 // SAFETY: the kernels take all sizes and strides from the views, and the RoPE tables have a row for
 // every position.
 unsafe impl Operator for Rotate<'_> {
+    type Outputs = One;
+    type Inputs = Inputs;
+
     fn name(&self) -> &'static str {
         "rope"
     }
 
-    unsafe fn cpu(&self, outputs: &[Output<'_>], inputs: &[Input<'_>]) -> Result<()> {
-        cpu::run(self, &outputs[0].as_new()?, inputs)
+    unsafe fn cpu(&self, out: Output<'_>, inputs: Inputs<Input<'_>>) -> Result<()> {
+        cpu::run(self, &out.as_new()?, &inputs)
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        gpu::plan(plan, self, outputs[0], inputs)
+    fn gpu(&self, plan: &mut Plan, out: View<'_>, inputs: Inputs<View<'_>>) -> Result<()> {
+        gpu::plan(plan, self, out, inputs)
     }
 }
 
 // SAFETY: the kernels store both the rotated pairs and the remaining elements of every row, and
 // load only from their inputs.
-unsafe impl Allocating for Rotate<'_> {}
+unsafe impl Allocating for Rotate<'_> {
+    fn result(&self, inputs: &Inputs<&Tensor>) -> (Shape, DType) {
+        backend::result_like(inputs.x)
+    }
+}

@@ -5,26 +5,13 @@
 
 use candle_core::Result;
 
-use super::RotateAndAppend;
-use crate::backend::gpu::interface::{PACK, RotateAndAppendParams};
+use super::{Inputs, Outputs, RotateAndAppend};
+use crate::backend::gpu::interface::{PACK, RotateAndAppendBuffers, RotateAndAppendParams};
 use crate::backend::gpu::{CacheFormat, Format, Grid, Plan, Unit, View, is_dense_row, kernel};
 use crate::layout::{Heads, Rows};
 use crate::ops::rope::gpu::rotation;
 
 const THREADS: usize = 128;
-
-/// The operands of one launch.
-pub(super) struct Call<'a> {
-    /// The output for the rotated queries.
-    pub(super) rotated: View<'a>,
-    pub(super) layer: View<'a>,
-    /// The queries, keys and values.
-    pub(super) heads: [View<'a>; 3],
-    /// The cosines and sines.
-    pub(super) angles: [View<'a>; 2],
-    /// The step table, which holds each token's position and place.
-    pub(super) table: View<'a>,
-}
 
 /// The variants of the kernel, each with the cache's format.
 enum Form {
@@ -35,8 +22,9 @@ enum Form {
     Strided(CacheFormat),
 }
 
-fn choose(call: &Call<'_>) -> Result<Form> {
-    let dtype = call.layer.dtype;
+fn choose(layer: View<'_>, inputs: Inputs<View<'_>>) -> Result<Form> {
+    let Inputs { q, k, v, cos, sin, .. } = inputs;
+    let dtype = layer.dtype;
     let has_dense_heads = |view: &View<'_>| {
         view.dtype == dtype && Unit::widest(&Heads::new(view.layout), dtype) == Unit::Bytes16
     };
@@ -44,21 +32,27 @@ fn choose(call: &Call<'_>) -> Result<Form> {
         let rows = Rows::new(view.layout);
         is_dense_row(&rows, view.dtype) && rows.len.is_multiple_of(PACK)
     };
-    let is_dense = call.heads.iter().all(has_dense_heads)
-        && call.angles.iter().chain([&call.layer]).all(has_whole_packs)
-        && Unit::widest(&Heads::halves(call.layer.layout)[0], dtype) == Unit::Bytes16;
+    let is_dense = [q, k, v].iter().all(has_dense_heads)
+        && [cos, sin, layer].iter().all(has_whole_packs)
+        && Unit::widest(&Heads::halves(layer.layout)[0], dtype) == Unit::Bytes16;
     Ok(match is_dense {
         true => Form::Dense(Format::of(dtype)?),
         false => Form::Strided(CacheFormat::of(dtype)?),
     })
 }
 
-pub(super) fn plan(plan: &mut Plan, operator: &RotateAndAppend<'_>, call: &Call<'_>) -> Result<()> {
-    let &Call { rotated, layer, heads: [q, k, v], angles: [cos, sin], table } = call;
+pub(super) fn plan(
+    plan: &mut Plan,
+    operator: &RotateAndAppend<'_>,
+    outputs: Outputs<View<'_>>,
+    inputs: Inputs<View<'_>>,
+) -> Result<()> {
+    let Outputs { rotated, layer } = outputs;
+    let Inputs { q, k, v, cos, sin, step_table } = inputs;
     let (tokens, heads, head_dim) = q.layout.shape().dims3()?;
     let (_, _, kv_heads, page_size, _) = layer.layout.shape().dims5()?;
     let positions_at = operator.layout.positions_at.into();
-    let rotation = rotation(call.angles, operator.interleaved, head_dim, positions_at);
+    let rotation = rotation([cos, sin], operator.interleaved, head_dim, positions_at);
     let params = RotateAndAppendParams {
         rotation,
         q: (&Heads::new(q.layout)).into(),
@@ -78,12 +72,21 @@ pub(super) fn plan(plan: &mut Plan, operator: &RotateAndAppend<'_>, call: &Call<
         v_format: v.format()?.code() as u32,
         converts: (k.dtype != layer.dtype || v.dtype != layer.dtype).into(),
     };
-    let kernel = match choose(call)? {
+    let kernel = match choose(layer, inputs)? {
         Form::Dense(format) => kernel!("rotate_and_append_dense_" {format}),
         Form::Strided(format) => kernel!("rotate_and_append_strided_"(format)),
     };
     let grid = Grid::covering(tokens * (heads + 2 * kv_heads) * rotation.pieces as usize, THREADS);
-    let buffers = [rotated, layer, q, k, v, cos, sin, table].map(|view| view.buffer);
+    let buffers = RotateAndAppendBuffers {
+        rotated: rotated.buffer,
+        cache: layer.buffer,
+        q: q.buffer,
+        k: k.buffer,
+        v: v.buffer,
+        cos_table: cos.buffer,
+        sin_table: sin.buffer,
+        table: step_table.buffer,
+    };
     plan.launch(kernel, grid, params, buffers)
 }
 
@@ -116,14 +119,15 @@ mod tests {
             let heads = [fused.narrow(1, 0, 8)?, fused.narrow(1, 8, 2)?, fused.narrow(1, 10, 2)?];
             let (layer, angles) =
                 (Layout::contiguous((4, 2, 2, 32, 64)), Layout::contiguous((9, pairs)));
-            let call = Call {
+            let outputs = Outputs {
                 rotated: view(NewOutput(0), dtype, &heads[0]),
                 layer: view(AliasedOutput(1), DType::BF16, &layer),
-                heads: [0, 1, 2].map(|index| view(Input(index), dtype, &heads[index])),
-                angles: [3, 4].map(|index| view(Input(index), DType::F32, &angles)),
-                table: view(Input(5), DType::U32, &angles),
             };
-            assert_launches(&[name], true, |made| plan(made, &operator, &call));
+            let [q, k, v] = [0, 1, 2].map(|index| view(Input(index), dtype, &heads[index]));
+            let [cos, sin] = [3, 4].map(|index| view(Input(index), DType::F32, &angles));
+            let inputs =
+                Inputs { q, k, v, cos, sin, step_table: view(Input(5), DType::U32, &angles) };
+            assert_launches(&[name], true, |made| plan(made, &operator, outputs, inputs));
         }
         Ok(())
     }

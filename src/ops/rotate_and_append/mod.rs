@@ -3,7 +3,7 @@
 
 mod gpu;
 
-use candle_core::{Error, Result, Tensor};
+use candle_core::{DType, Error, Result, Shape, Tensor};
 
 use super::apart::apart_from;
 use super::paged_layer::{PagedLayer, Scales};
@@ -11,7 +11,7 @@ use super::rope::Rope;
 use super::step_table::{StepTable, StepTableLayout};
 use crate::backend::cpu::{Input, Output};
 use crate::backend::gpu::{Plan, View};
-use crate::backend::{self, Allocating, Operator};
+use crate::backend::{self, Allocating, Destination, Operator, operands};
 
 /// Returns the rotated queries, and writes the rotated keys and the values to the step's places.
 ///
@@ -32,28 +32,44 @@ pub(crate) unsafe fn rotate_and_append(
     // No gradient flows into the cache, so only the other inputs can make the result track one.
     let (k, v) = (k.detach(), v.detach());
     let apart = |input| apart_from(input, &[&layer.tensor]);
-    let [cos, sin] = rope.tables();
     let (q, k, v) = (apart(q)?, apart(&k)?, apart(&v)?);
-    let (cos, sin) = (apart(cos)?, apart(sin)?);
+    let (cos, sin) = (apart(rope.cos())?, apart(rope.sin())?);
     let operator = RotateAndAppend {
         interleaved: rope.is_interleaved(),
         layout: &table.layout,
         group: layer.group,
         scales: layer.scales,
     };
+    let outputs =
+        Outputs { rotated: Destination::Result, layer: Destination::Existing(&layer.tensor) };
+    let inputs =
+        Inputs { q: &*q, k: &*k, v: &*v, cos: &*cos, sin: &*sin, step_table: &table.entries };
     // SAFETY: the caller guarantees that the inputs fit the step and the layer, and `apart_from`
     // has copied any input that overlapped the layer.
-    unsafe {
-        backend::allocate_and_write(
-            &operator,
-            &[&layer.tensor],
-            &[&q, &k, &v, &cos, &sin, &table.entries],
-        )
+    unsafe { backend::allocate_and_write(&operator, outputs, inputs) }
+}
+
+operands! {
+    struct Outputs<T> {
+        /// The rotated queries.
+        rotated: T,
+        layer: T,
     }
 }
 
-/// The fused operator. Its outputs are the rotated queries and the layer. Its inputs are the
-/// queries, keys and values, the two RoPE tables, and the step table.
+operands! {
+    struct Inputs<T> {
+        q: T,
+        k: T,
+        v: T,
+        cos: T,
+        sin: T,
+        /// The step table, which holds each token's position and place.
+        step_table: T,
+    }
+}
+
+/// The fused operator.
 struct RotateAndAppend<'a> {
     interleaved: bool,
     layout: &'a StepTableLayout,
@@ -66,26 +82,31 @@ struct RotateAndAppend<'a> {
 // has been checked. It writes either to that row of the rotated queries, or to its token's place in
 // the layer, which no other token has.
 unsafe impl Operator for RotateAndAppend<'_> {
+    type Outputs = Outputs;
+    type Inputs = Inputs;
+
     fn name(&self) -> &'static str {
         "rope"
     }
 
-    unsafe fn cpu(&self, _: &[Output<'_>], _: &[Input<'_>]) -> Result<()> {
+    unsafe fn cpu(&self, _: Outputs<Output<'_>>, _: Inputs<Input<'_>>) -> Result<()> {
         Err(Error::msg("rotate_and_append: the tensors are on the CPU, expected a GPU"))
     }
 
-    fn gpu(&self, plan: &mut Plan, outputs: &[View<'_>], inputs: &[View<'_>]) -> Result<()> {
-        let call = gpu::Call {
-            rotated: outputs[0],
-            layer: outputs[1],
-            heads: [inputs[0], inputs[1], inputs[2]],
-            angles: [inputs[3], inputs[4]],
-            table: inputs[5],
-        };
-        gpu::plan(plan, self, &call)
+    fn gpu(
+        &self,
+        plan: &mut Plan,
+        outputs: Outputs<View<'_>>,
+        inputs: Inputs<View<'_>>,
+    ) -> Result<()> {
+        gpu::plan(plan, self, outputs, inputs)
     }
 }
 
 // SAFETY: the kernel stores both the rotated pairs and the remaining elements of every query, and
 // loads only from its inputs.
-unsafe impl Allocating for RotateAndAppend<'_> {}
+unsafe impl Allocating for RotateAndAppend<'_> {
+    fn result(&self, inputs: &Inputs<&Tensor>) -> (Shape, DType) {
+        backend::result_like(inputs.q)
+    }
+}

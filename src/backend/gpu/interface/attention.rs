@@ -69,10 +69,7 @@ super::interface! {
         split_tokens_at: u32,
     }
 
-    struct AttentionParams for Portable attention(
-        out: New<char>, q: Read<char>, cache: Read<char>, sinks: Read<char>, table: Read<u32>,
-        partials: New<float>
-    ) {
+    struct AttentionParams for Portable attention(AttentionBuffers) {
         lists: PlainLists,
         finish: Finish,
         queries: HeadStrides,
@@ -119,12 +116,7 @@ super::interface! {
         first_partial: u32,
     }
 
-    /// Blocks hand partial results to each other, so `partials` is `Aliased`: the compiler must not
-    /// assume that nothing else writes it.
-    struct TensorAttentionParams for Sm80 tensor_attention(
-        out: New<char>, queries: Read<char>, cache: Read<char>, sinks: Read<char>, table: Read<u32>,
-        partials: Aliased<float>, arrivals: Aliased<u32>
-    ) {
+    struct TensorAttentionParams for Sm80 tensor_attention(TensorAttentionBuffers) {
         /// This field and the next four count bytes, and are multiples of 16.
         query_start: u64,
         query_token_stride: u64,
@@ -151,5 +143,28 @@ super::interface! {
         /// `query_factor` must then be above 0, since it multiplies `-inf`.
         query_factor: f32,
         cap_factor: f32,
+    }
+}
+
+super::declare_buffers! {
+    struct AttentionBuffers {
+        out: New<char>,
+        q: Read<char>,
+        cache: Read<char>,
+        sinks: Read<char>,
+        table: Read<u32>,
+        partials: New<float>,
+    }
+
+    /// Blocks hand partial results to each other, so `partials` is `Aliased`: the compiler must not
+    /// assume that nothing else writes it.
+    struct TensorAttentionBuffers {
+        out: New<char>,
+        queries: Read<char>,
+        cache: Read<char>,
+        sinks: Read<char>,
+        table: Read<u32>,
+        partials: Aliased<float>,
+        arrivals: Aliased<u32>,
     }
 }

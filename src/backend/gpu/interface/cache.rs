@@ -36,10 +36,7 @@ super::interface! {
         scale: f32,
     }
 
-    /// The two caches are often halves of one buffer, and a call with one cache binds it twice.
-    struct ScatterParams for Portable scatter(
-        k_cache: Aliased<char>, v_cache: Aliased<char>, k: Read<char>, v: Read<char>, table: Read<u32>
-    ) {
+    struct ScatterParams for Portable scatter(ScatterBuffers) {
         keys: ScatterHalf,
         values: ScatterHalf,
         /// The number of blocks that write keys. The blocks after them write values.
@@ -71,7 +68,7 @@ super::interface! {
         swap: u64,
     }
 
-    struct KeepAcceptedParams for Portable keep_accepted(memory: Aliased<char>, table: Read<u64>) {
+    struct KeepAcceptedParams for Portable keep_accepted(KeepAcceptedBuffers) {
         first_layer: u64,
         sequences: u64,
         blocks_per_sequence: u64,
@@ -81,10 +78,7 @@ super::interface! {
         moves_at: u64,
     }
 
-    struct RotateAndAppendParams for PortableAndSm80 rotate_and_append(
-        rotated: New<char>, cache: Aliased<char>, q: Read<char>, k: Read<char>, v: Read<char>,
-        cos_table: Read<char>, sin_table: Read<char>, table: Read<u32>
-    ) {
+    struct RotateAndAppendParams for PortableAndSm80 rotate_and_append(RotateAndAppendBuffers) {
         rotation: Rotation,
         /// The strides of `q`, `k` and `v` count elements, and their outer dimension is the token.
         q: HeadStrides,
@@ -108,7 +102,7 @@ super::interface! {
         converts: u32,
     }
 
-    struct GatherParams for Portable gather(out: New<char>, layer: Read<char>, pages: Read<u32>) {
+    struct GatherParams for Portable gather(GatherBuffers) {
         layer_start: u64,
         page_stride: u64,
         heads: u64,
@@ -120,5 +114,38 @@ super::interface! {
         units: u64,
         key_scale: f32,
         value_scale: f32,
+    }
+}
+
+super::declare_buffers! {
+    /// The two caches are often halves of one buffer, and a call with one cache binds it twice.
+    struct ScatterBuffers {
+        k_cache: Aliased<char>,
+        v_cache: Aliased<char>,
+        k: Read<char>,
+        v: Read<char>,
+        table: Read<u32>,
+    }
+
+    struct KeepAcceptedBuffers {
+        memory: Aliased<char>,
+        table: Read<u64>,
+    }
+
+    struct RotateAndAppendBuffers {
+        rotated: New<char>,
+        cache: Aliased<char>,
+        q: Read<char>,
+        k: Read<char>,
+        v: Read<char>,
+        cos_table: Read<char>,
+        sin_table: Read<char>,
+        table: Read<u32>,
+    }
+
+    struct GatherBuffers {
+        out: New<char>,
+        layer: Read<char>,
+        pages: Read<u32>,
     }
 }

@@ -4,12 +4,13 @@
 //! `build.rs` includes this module too, so it imports nothing from the crate.
 
 mod attention;
+mod buffers;
 mod cache;
 mod rows;
 mod sampling;
 mod tilings;
 
-pub(crate) use self::{attention::*, cache::*, rows::*, sampling::*, tilings::*};
+pub(crate) use self::{attention::*, buffers::*, cache::*, rows::*, sampling::*, tilings::*};
 
 /// Returns the text of `interface.h`, which declares the same constants and structs in C. It
 /// asserts each struct's size, and since neither side has padding, equal sizes mean equal offsets.
@@ -42,17 +43,6 @@ pub(crate) unsafe trait Shared: Copy {
 // SAFETY: a `u64` is 8 bytes without padding.
 unsafe impl Shared for u64 {}
 
-/// What a kernel may do with a buffer, and may assume about it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Access {
-    /// The kernel only reads the buffer.
-    Read,
-    /// The kernel may write the buffer, which other arguments may reach too.
-    Aliased,
-    /// The kernel may write the buffer, which no other argument reaches. On CUDA it is `__restrict__`.
-    New,
-}
-
 /// The architectures that a module's kernels are built for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Builds {
@@ -69,8 +59,8 @@ pub(crate) trait Params: Shared {
     /// The start of the kernels' names, and the name of their file in `kernels/entry/`.
     const MODULE: &'static str;
     const BUILDS: Builds;
-    /// The access to each pointer argument, in order.
-    const BUFFERS: &'static [Access];
+    /// The pointers that follow this struct.
+    type Buffers: Buffers;
 }
 
 /// Declares a Rust field in C, as `type name;` or `type name[length];`.
@@ -82,20 +72,10 @@ fn field(name: &str, rust_type: &str) -> String {
     format!("    {} {name}{length};\n", if element == "f32" { "float" } else { element })
 }
 
-/// Returns the C text that counts a kernel's pointer arguments, and defines the macro that lists
-/// them. Each of `buffers` is an access, a C type and a name.
-fn buffer_list(params: &str, buffers: &[[&str; 3]]) -> String {
-    let arguments = buffers.iter().zip(1..).map(|([access, c_type, name], index)| {
-        format!("BUFFER_{access}({c_type}, {name}, {index})")
-    });
-    let list = arguments.collect::<Vec<_>>().join(", ");
-    format!("    enum {{ BUFFERS = {} }};\n#define {params}_BUFFERS {list}\n", buffers.len())
-}
-
 /// Declares constants and, after `---`, `repr(C)` structs. It also defines `declarations()`, which
 /// returns the same in C.
 ///
-/// A struct that is written `struct Name for Builds module(buffer: Access<c_type>, ...)` is the
+/// A struct that is written `struct Name for Builds module(Buffers)` is the
 /// first argument of that module's kernels, and implements `Params`. A field named `unused` fills
 /// what would otherwise be padding.
 macro_rules! interface {
@@ -105,7 +85,7 @@ macro_rules! interface {
         $(
             $(#[$doc:meta])*
             struct $name:ident $(
-                for $builds:ident $module:ident($($buffer:ident: $access:ident<$c_type:ident>),*)
+                for $builds:ident $module:ident($buffers:ident)
             )? {
                 $($(#[$field_doc:meta])* $field:ident: $type:ty,)*
             }
@@ -127,7 +107,7 @@ macro_rules! interface {
             $(impl super::Params for $name {
                 const MODULE: &'static str = stringify!($module);
                 const BUILDS: super::Builds = super::Builds::$builds;
-                const BUFFERS: &'static [super::Access] = &[$(super::Access::$access),*];
+                type Buffers = $buffers;
             })?
         )*
 
@@ -141,10 +121,7 @@ macro_rules! interface {
             $(
                 let name = stringify!($name);
                 _ = writeln!(text, "struct {name} {{");
-                $(text += &super::buffer_list(
-                    name,
-                    &[$([stringify!($access), stringify!($c_type), stringify!($buffer)]),*],
-                );)?
+                $(text += &super::buffer_list::<$buffers>(name);)?
                 $(text += &super::field(stringify!($field), stringify!($type));)*
                 let size = size_of::<$name>();
                 _ = writeln!(text, "}};\nstatic_assert(sizeof({name}) == {size}, \"the host's size\");");

@@ -57,9 +57,7 @@ super::interface! {
         unused: u32,
     }
 
-    struct RmsNormParams for Portable rms_norm(
-        out: Aliased<char>, x: Read<char>, residual: Read<char>, weight: Read<char>
-    ) {
+    struct RmsNormParams for Portable rms_norm(RmsNormBuffers) {
         rows: RowsGeometry,
         weight_start: u64,
         weight_stride: u64,
@@ -70,9 +68,7 @@ super::interface! {
         unused: u32,
     }
 
-    struct DenseRmsNormParams for PortableAndSm80 dense_rms_norm(
-        out: Aliased<char>, x: Read<char>, residual: Read<char>, weight: Read<char>
-    ) {
+    struct DenseRmsNormParams for PortableAndSm80 dense_rms_norm(RmsNormBuffers) {
         rows: DenseGeometry,
         weight_start: u64,
         /// The same distance as in `RmsNormParams`.
@@ -81,14 +77,12 @@ super::interface! {
         unused: u32,
     }
 
-    struct CausalSoftmaxParams for Portable causal_softmax(out: Aliased<char>, x: Read<char>) {
+    struct CausalSoftmaxParams for Portable causal_softmax(CausalSoftmaxBuffers) {
         rows: RowsGeometry,
         rows_per_matrix: u64,
     }
 
-    struct DenseCausalSoftmaxParams for PortableAndSm80 dense_causal_softmax(
-        out: Aliased<char>, x: Read<char>
-    ) {
+    struct DenseCausalSoftmaxParams for PortableAndSm80 dense_causal_softmax(CausalSoftmaxBuffers) {
         rows: DenseGeometry,
         rows_per_matrix: u32,
         unused: u32,
@@ -100,14 +94,12 @@ super::interface! {
         cubic: f32,
     }
 
-    struct GatedParams for Portable gated(out: New<char>, gate: Read<char>, up: Read<char>) {
+    struct GatedParams for Portable gated(GatedBuffers) {
         rows: RowsGeometry,
         sigmoid: Sigmoid,
     }
 
-    struct DenseGatedParams for PortableAndSm80 dense_gated(
-        out: New<char>, gate: Read<char>, up: Read<char>
-    ) {
+    struct DenseGatedParams for PortableAndSm80 dense_gated(GatedBuffers) {
         rows: DenseGeometry,
         sigmoid: Sigmoid,
     }
@@ -127,11 +119,37 @@ super::interface! {
         positions_at: u64,
     }
 
-    struct RopeParams for Portable rope(
-        out: New<char>, x: Read<char>, cos_table: Read<char>, sin_table: Read<char>, table: Read<u32>
-    ) {
+    struct RopeParams for Portable rope(RopeBuffers) {
         rows: RowsGeometry,
         rotation: Rotation,
         heads: u64,
+    }
+}
+
+super::declare_buffers! {
+    struct RmsNormBuffers {
+        out: Aliased<char>,
+        x: Read<char>,
+        residual: Read<char>,
+        weight: Read<char>,
+    }
+
+    struct CausalSoftmaxBuffers {
+        out: Aliased<char>,
+        x: Read<char>,
+    }
+
+    struct GatedBuffers {
+        out: New<char>,
+        gate: Read<char>,
+        up: Read<char>,
+    }
+
+    struct RopeBuffers {
+        out: New<char>,
+        x: Read<char>,
+        cos_table: Read<char>,
+        sin_table: Read<char>,
+        table: Read<u32>,
     }
 }

@@ -62,10 +62,7 @@ super::interface! {
         unused: u32,
     }
 
-    struct RandomSampleParams for Portable random_sample(
-        logits: Read<char>, selections: Aliased<RowSelection>, tiles: Aliased<TileSummary>,
-        tokens: Aliased<u32>
-    ) {
+    struct RandomSampleParams for Portable random_sample(RandomSampleBuffers) {
         rows: u64,
         vocabulary: u64,
         /// The number of tiles in a row.
@@ -140,9 +137,7 @@ super::interface! {
         mass: u64,
     }
 
-    struct NextTokensParams for Portable next_tokens(
-        input: Read<char>, table: Aliased<u64>, scratch: Aliased<char>, result: Aliased<u32>
-    ) {
+    struct NextTokensParams for Portable next_tokens(NextTokensBuffers) {
         /// The launch's input: the logits, or the draft's probabilities.
         input: RandomSampleParams,
         /// The offset of the rows' `NodeSettings` in the upload table, in words.
@@ -151,5 +146,21 @@ super::interface! {
         raw_tiles: u64,
         /// The byte offset of the processed rows in scratch memory.
         processed: u64,
+    }
+}
+
+super::declare_buffers! {
+    struct RandomSampleBuffers {
+        logits: Read<char>,
+        selections: Aliased<RowSelection>,
+        tiles: Aliased<TileSummary>,
+        tokens: Aliased<u32>,
+    }
+
+    struct NextTokensBuffers {
+        input: Read<char>,
+        table: Aliased<u64>,
+        scratch: Aliased<char>,
+        result: Aliased<u32>,
     }
 }

@@ -10,7 +10,7 @@ pub(crate) use self::tensor_cores::Arrivals;
 pub(super) use self::tensor_cores::takes_view;
 use super::Scoring;
 use crate::backend::gpu::interface::Finish;
-use crate::backend::gpu::{Plan, Target, View};
+use crate::backend::gpu::{Buffer, Plan, Target, View};
 use crate::ops::packing::Packing;
 use crate::ops::paged_layer::Scales;
 use crate::ops::step_table::{GroupLayout, StepTableLayout, TableWriter};
@@ -93,10 +93,11 @@ pub(super) struct Call<'a> {
     /// The offsets at which the step table describes the pages of the layer's group.
     pub(super) pages: GroupLayout,
     pub(super) out: View<'a>,
+    /// The counters of [`Arrivals`], which only tensor cores need.
+    pub(super) arrivals: Option<View<'a>>,
     pub(super) q: View<'a>,
     pub(super) layer: View<'a>,
-    /// The sinks. If the scoring has none, this is a placeholder that kernels do not read.
-    pub(super) sinks: View<'a>,
+    pub(super) sinks: Option<View<'a>>,
     /// The step table.
     pub(super) table: View<'a>,
 }
@@ -106,34 +107,32 @@ impl Call<'_> {
         self.scoring.window().try_into().unwrap_or(u32::MAX)
     }
 
+    /// The kernels' argument for the sinks. If there are none, the layer fills it, and is not read
+    /// through it.
+    fn sinks_buffer(&self) -> Buffer {
+        self.sinks.unwrap_or(self.layer).buffer
+    }
+
     /// Describes how the kernels turn a row's sums into its result: the values' scale, and the
     /// sinks.
     fn finish(&self) -> Result<Finish> {
         let without_sinks = Finish { value_scale: self.scales.values, ..Finish::default() };
-        if self.scoring.sinks.is_none() {
-            return Ok(without_sinks);
-        }
+        let Some(sinks) = self.sinks else { return Ok(without_sinks) };
         Ok(Finish {
             has_sinks: 1,
-            sink_format: self.sinks.format()?.code(),
-            sink_start: self.sinks.layout.start_offset() as u64,
-            sink_stride: self.sinks.layout.stride()[0] as u64,
+            sink_format: sinks.format()?.code(),
+            sink_start: sinks.layout.start_offset() as u64,
+            sink_stride: sinks.layout.stride()[0] as u64,
             ..without_sinks
         })
     }
 }
 
-/// Plans the launches of the chosen kernel. For tensor cores, `other_outputs` holds just the
-/// counters of [`Arrivals`]. The plain kernel has no other outputs.
-pub(super) fn plan(
-    plan: &mut Plan,
-    choice: Choice,
-    call: &Call<'_>,
-    other_outputs: &[View<'_>],
-) -> Result<()> {
+/// Plans the launches of the chosen kernel.
+pub(super) fn plan(plan: &mut Plan, choice: Choice, call: &Call<'_>) -> Result<()> {
     match choice {
         Choice::Plain => plain::plan(plan, call),
-        Choice::TensorCores(kernels) => tensor_cores::plan(plan, kernels, call, other_outputs[0]),
+        Choice::TensorCores(kernels) => tensor_cores::plan(plan, kernels, call),
     }
 }
 
@@ -167,16 +166,16 @@ mod tests {
             scoring: &Scoring::default(),
             scales: Scales::ONE,
             pages: layout.group(0),
-            sinks: view(Input(2), problem.cache_dtype, &layer),
+            sinks: None,
+            arrivals: Some(view(AliasedOutput(1), DType::U32, &queries)),
             layout: &layout,
             out: view(NewOutput(0), problem.query_dtype, &queries),
             q: view(Input(0), problem.query_dtype, &queries),
             layer: view(Input(1), problem.cache_dtype, &layer),
-            table: view(Input(3), DType::U32, &queries),
+            table: view(Input(2), DType::U32, &queries),
         };
-        let arrivals = view(AliasedOutput(1), DType::U32, &queries);
         let mut made = Plan::new(target);
-        plan(&mut made, choose(&target, &problem), &call, &[arrivals]).unwrap();
+        plan(&mut made, choose(&target, &problem), &call).unwrap();
         made
     }
 

@@ -15,7 +15,8 @@ use candle_core::Result;
 
 use super::{Call, MAX_DECODE_TOKENS};
 use crate::backend::gpu::interface::{
-    AttentionParams, PlainLists, ROWS_PER_WARP, TokenWork, WARP, WIDEST_ROWS_PER_WARP, WorkCounts,
+    AttentionBuffers, AttentionParams, PlainLists, ROWS_PER_WARP, TokenWork, WARP,
+    WIDEST_ROWS_PER_WARP, WorkCounts,
 };
 use crate::backend::gpu::{Buffer, CacheFormat, Grid, Plan, check_blocks, kernel};
 use crate::layout::Heads;
@@ -158,8 +159,14 @@ pub(super) fn plan(plan: &mut Plan, call: &Call<'_>) -> Result<()> {
 
     // Each partial result is `[ head_dim sums of weighted values | sum of weights | max score ]`.
     plan.reserve_scratch(work.partial_room * heads * (head_dim + 2) * size_of::<f32>());
-    let [out, q, layer, table] = [call.out, call.q, call.layer, call.table].map(|view| view.buffer);
-    let buffers = [out, q, layer, call.sinks.buffer, table, Buffer::Scratch];
+    let buffers = AttentionBuffers {
+        out: call.out.buffer,
+        q: call.q.buffer,
+        cache: call.layer.buffer,
+        sinks: call.sinks_buffer(),
+        table: call.table.buffer,
+        partials: Buffer::Scratch,
+    };
     plan.launch(attend, Grid { blocks, threads: WARP }, params, buffers)?;
     if work.split_token_room > 0 {
         let grid = Grid::covering(work.split_token_room * heads * head_dim, MERGE_THREADS);

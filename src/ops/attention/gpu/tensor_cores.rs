@@ -16,9 +16,9 @@ use candle_core::{DType, Device, Error, Layout, Result, Tensor};
 use super::{Call, MAX_DECODE_TOKENS, Problem};
 use crate::backend::gpu::interface::{
     ATTENTION_THREADS, FP8_TILINGS, HeadTilings, PAGE_MULTIPLE, PARTIAL_TAIL, SPLIT_MULTIPLE,
-    TILINGS, TensorAttentionParams, WorkItem,
+    TILINGS, TensorAttentionBuffers, TensorAttentionParams, WorkItem,
 };
-use crate::backend::gpu::{Buffer, Grid, Kernel, Plan, Target, Unit, View, check_blocks};
+use crate::backend::gpu::{Buffer, Grid, Kernel, Plan, Target, Unit, check_blocks};
 use crate::layout::Heads;
 use crate::ops::packing::{PackedSequence, Packing};
 use crate::ops::step_table::TableWriter;
@@ -220,14 +220,9 @@ impl Arrivals {
 
 /// Plans a launch for each kernel that has work: first the wide one, then the narrow one.
 ///
-/// The queries must pass [`takes_view`], each page of the layer must be contiguous, and `arrivals`
-/// must have a counter for every row of the queries.
-pub(super) fn plan(
-    plan: &mut Plan,
-    kernels: &'static Kernels,
-    call: &Call<'_>,
-    arrivals: View<'_>,
-) -> Result<()> {
+/// The queries must pass [`takes_view`], each page of the layer must be contiguous, and the
+/// call must have an arrival counter for every row of the queries.
+pub(super) fn plan(plan: &mut Plan, kernels: &'static Kernels, call: &Call<'_>) -> Result<()> {
     let work = call.layout.work.tensor_cores;
     let (_, _, kv_heads, page_size, head_dim) = call.layer.layout.shape().dims5()?;
     let (tokens, heads, _) = call.q.layout.shape().dims3()?;
@@ -240,8 +235,16 @@ pub(super) fn plan(
         (query_factor, None) => (query_factor.max(MIN_QUERY_FACTOR), 0.0),
     };
     plan.reserve_scratch(work.partial_room * heads * (head_dim + PARTIAL_TAIL) * size_of::<f32>());
-    let [out, q, layer, table] = [call.out, call.q, call.layer, call.table].map(|view| view.buffer);
-    let buffers = [out, q, layer, call.sinks.buffer, table, Buffer::Scratch, arrivals.buffer];
+    let arrivals = call.arrivals.ok_or_else(|| Error::msg("attention: no arrival counters"))?;
+    let buffers = TensorAttentionBuffers {
+        out: call.out.buffer,
+        queries: call.q.buffer,
+        cache: call.layer.buffer,
+        sinks: call.sinks_buffer(),
+        table: call.table.buffer,
+        partials: Buffer::Scratch,
+        arrivals: arrivals.buffer,
+    };
 
     let HeadTilings { narrow, wide, .. } = kernels.tilings;
     let resident = narrow.resident_blocks.min(plan.target.shared_bytes / narrow.shared_bytes);
