@@ -1,9 +1,10 @@
-//! Tells the suite whether the library is built with the stand-in for Metal, as its own build script does.
+//! Sets `cfg(gpu)`, under which the suite tests a GPU back end and not the CPU's kernels.
+//! `metal/build.rs` sets it too, together with `cfg(metal_stand_in)`.
 
 fn main() {
-    println!("cargo::rustc-check-cfg=cfg(metal_stand_in)");
-    println!("cargo::rerun-if-env-changed=CANDLE_DECODE_METAL_STAND_IN");
-    if std::env::var_os("CANDLE_DECODE_METAL_STAND_IN").is_some() {
-        println!("cargo::rustc-cfg=metal_stand_in");
+    println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rustc-check-cfg=cfg(gpu, metal_stand_in)");
+    if cfg!(any(feature = "cuda", feature = "metal")) {
+        println!("cargo::rustc-cfg=gpu");
     }
 }

@@ -141,6 +141,7 @@ fn a_sequence_has_the_same_bits_in_any_batch_and_any_pages() {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn on_the_cpu_prefill_and_decode_have_the_same_bits() {
     on_every_instruction_set(|device| {
         let whole = AttentionCase::plain([1, 5, 20], vec![Share::plain(0, 600)]);

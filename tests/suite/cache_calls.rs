@@ -10,7 +10,7 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::data::values;
-use crate::support::{assert_refused, on_every_device, on_the_host};
+use crate::support::{assert_refused, on_every_device, on_the_widest_set};
 
 /// Heads and their size.
 const LAYERS: [(usize, usize); 2] = [(2, 1), (1, 3)];
@@ -244,9 +244,7 @@ fn random_calls_match_plain_lists() {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "pages are counted on the host, whatever the device")]
 fn a_hundred_thousand_calls_on_the_cpu() {
-    // Pages are counted on the host, whatever the device.
-    on_every_device(
-        |device| if on_the_host(device) { make_random_calls(100_000, device) } else { Ok(()) },
-    );
+    on_the_widest_set(|device| make_random_calls(100_000, device));
 }

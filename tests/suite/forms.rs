@@ -124,7 +124,8 @@ fn rotating_and_appending_at_once_has_the_bits_of_the_separate_calls() {
         // On the stand-in, both forms ran for each dtype.
         let forms = forms.into_inner();
         assert!(forms.iter().all(|kernel| kernel.starts_with("rotate_and_append")), "{forms:?}");
-        assert!(matches!(forms.len(), 0 | 6), "{forms:?}");
+        let is_logged = device.is_cuda() && crate::support::driver::is_stand_in();
+        assert_eq!(forms.len(), if is_logged { 6 } else { 0 }, "{forms:?}");
         Ok(())
     });
 }

@@ -21,7 +21,7 @@ use rand::{Rng, SeedableRng, rngs::SmallRng};
 use crate::support::allocator::live_bytes;
 use crate::support::data::{Expected, normal, storage_bytes, values};
 use crate::support::sampling::{all, plain, tokens_of};
-use crate::support::{assert_refused, on_every_device, on_the_host};
+use crate::support::{assert_refused, on_every_device, on_the_host, on_the_widest_set};
 
 const CPU: &Device = &Device::Cpu;
 const THREADS: usize = 8;
@@ -106,23 +106,18 @@ fn call_everything_from_all_threads() -> Result<()> {
     let shared = Inputs::new(0)?;
     let shared_layers = Tensor::cat(&vec![layer()?; THREADS], 0)?;
     let crossed = [Inputs::new(1)?.x.unsqueeze(0)?, Inputs::new(2)?.x.unsqueeze(0)?];
-    // The stand-in for Metal takes the locks as a GPU does, but is too slow for the rest.
-    let results = |inputs: &Inputs, layer: &Tensor| match on_the_host(CPU) {
-        true => inputs.results(layer),
-        false => Ok(Vec::new()),
-    };
-    let alone = |inputs: Inputs| Ok((results(&inputs, &layer()?)?, inputs));
+    let alone = |inputs: Inputs| Ok((inputs.results(&layer()?)?, inputs));
     let separate = (0..THREADS as u64).map(|thread| alone(Inputs::new(3 + thread)?));
     let separate = separate.collect::<Result<Vec<_>>>()?;
-    let (from_shared, start) = (results(&shared, &layer()?)?, Barrier::new(THREADS));
+    let (from_shared, start) = (shared.results(&layer()?)?, Barrier::new(THREADS));
 
     let work = |thread: usize| -> Result<()> {
         start.wait();
         let (from_own, own) = &separate[thread];
         for _ in 0..2 {
-            assert!(results(&shared, &shared_layers.narrow(0, thread, 1)?)? == from_shared);
+            assert!(shared.results(&shared_layers.narrow(0, thread, 1)?)? == from_shared);
             cross_locks(&crossed[thread % 2], &crossed[1 - thread % 2], &shared)?;
-            assert!(results(own, &layer()?)? == *from_own);
+            assert!(own.results(&layer()?)? == *from_own);
         }
         Ok(())
     };
@@ -133,6 +128,7 @@ fn call_everything_from_all_threads() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels; `gpu::threads` tests a GPU's")]
 fn eight_threads_get_the_results_of_one_and_never_deadlock() -> Result<()> {
     let (done, outcome) = mpsc::channel();
     std::thread::spawn(move || done.send(call_everything_from_all_threads()));
@@ -193,13 +189,11 @@ fn serve(stretches: usize, steps: usize) -> Result<Vec<isize>> {
 #[test]
 #[ignore = "takes most of a minute"]
 fn a_million_decode_steps_hold_memory_flat() {
-    on_every_device(|device| {
-        if on_the_host(device) {
-            // Steps this small stay on the thread whose bytes are counted. Some 80,000 requests pass,
-            // so one byte lost for each would show.
-            let peaks = serve(10, 100_000)?;
-            assert!(peaks.iter().all(|&peak| peak <= peaks[0] + 1024), "{peaks:?}");
-        }
+    on_the_widest_set(|_| {
+        // Steps this small stay on the thread whose bytes are counted. Some 80,000 requests pass,
+        // so one byte lost for each would show.
+        let peaks = serve(10, 100_000)?;
+        assert!(peaks.iter().all(|&peak| peak <= peaks[0] + 1024), "{peaks:?}");
         Ok(())
     });
 }

@@ -27,6 +27,7 @@ fn assert_matches_f64(layer: &Linear, x: &Tensor) -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn any_views_and_dtypes_match_f64() {
     let sizes = (1..3usize, 1..9usize, row_lengths(), 1..40usize);
     let case = (
@@ -49,6 +50,7 @@ fn any_views_and_dtypes_match_f64() {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn a_row_has_the_same_bits_in_any_batch_and_from_any_view() {
     on_every_instruction_set(|device| {
         // Several panels, several passes over the inputs, several claims for each thread, copied blocks,
@@ -82,6 +84,7 @@ fn a_row_has_the_same_bits_in_any_batch_and_from_any_view() {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn a_weight_that_is_stored_by_columns_gives_the_bits_of_one_stored_by_rows() {
     let inputs = prop_oneof![row_lengths(), 1020..1100usize];
     // The smallest scale makes products underflow to zeros of either sign.
@@ -124,6 +127,7 @@ fn every_device_gives_candle_nns_result() {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn empty_shapes_gradients_and_refusals() {
     on_every_instruction_set(|device| {
         let make = |dims: &[usize]| normal(dims, DType::F32, 1, device);
@@ -178,6 +182,7 @@ fn every_device_takes_empty_shapes_and_strided_weights_and_refuses_integers() {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn rounded_activations_give_the_results_of_bf16_inputs() {
     on_every_instruction_set(|device| {
         let x = normal((5, 70), DType::F32, 1, device)?;
@@ -203,6 +208,7 @@ fn rounded_activations_give_the_results_of_bf16_inputs() {
 
 /// With AVX-512 BF16, these take the processor's dot product.
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn bf16_inputs_and_weights_match_f64_and_have_the_same_bits_in_any_batch() {
     on_every_instruction_set(|device| {
         // Every length of a last vector of pairs, then several passes, panels and blocks.

@@ -1,4 +1,5 @@
-//! The operator suite. Each test is written once, and runs on every device and instruction set.
+//! The operator suite. Each test is written once. It runs on every instruction set or, in a build
+//! with a GPU back end, on that GPU. A test that does not suit the build is reported as ignored.
 
 mod attention;
 mod cache_calls;
@@ -9,7 +10,7 @@ mod cuda;
 mod errors;
 mod forms;
 mod gated;
-#[cfg(any(feature = "cuda", feature = "metal", metal_stand_in))]
+#[cfg(gpu)]
 mod gpu;
 mod graph;
 mod hardening;
@@ -19,7 +20,7 @@ mod linear;
 mod logprobs;
 mod nn;
 mod penalty_windows;
-#[cfg(all(target_os = "linux", not(any(feature = "cuda", metal_stand_in))))]
+#[cfg(all(target_os = "linux", not(gpu)))]
 mod pool_sizes;
 mod prefixes;
 mod probabilities;

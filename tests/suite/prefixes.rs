@@ -231,6 +231,7 @@ fn a_hit_needs_the_windows_pages_before_its_end() {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn a_hit_changes_no_bit_of_the_logits_on_the_cpu() {
     on_every_instruction_set(|device| {
         let model = Model::new(DType::F32, 16, 300, device)?;

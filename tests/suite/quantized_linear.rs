@@ -12,8 +12,8 @@ use crate::support::data::{normal, normal_values, tensor, values};
 use crate::support::rows::bits;
 use crate::support::views::View;
 use crate::support::{
-    FLOATS, assert_refused, for_all, on_every_device, on_every_gpu, on_every_instruction_set,
-    on_the_cpu, on_the_host,
+    FLOATS, assert_refused, for_all, on_every_device, on_every_instruction_set, on_the_cpu,
+    on_the_host,
 };
 
 const QUANTIZED: [GgmlDType; 12] =
@@ -86,6 +86,7 @@ fn exact_activations(dims: [usize; 2], scale: f32, device: &Device) -> Result<Te
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn every_format_multiplies_its_dequantized_weights() {
     on_every_instruction_set(|device| {
         QUANTIZED.into_iter().try_for_each(|format| {
@@ -98,6 +99,7 @@ fn every_format_multiplies_its_dequantized_weights() {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn any_views_and_dtypes_are_within_the_documented_error() {
     let sizes = (1..3usize, 1..6usize, 1..4usize, 1..70usize);
     let dtypes = prop::array::uniform2(select(&FLOATS[..]));
@@ -132,6 +134,7 @@ fn the_typical_error_is_half_a_percent() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn a_row_has_the_same_bits_in_any_batch_and_on_any_instruction_set() {
     // Several panels, several pieces to quantize, streams of unequal length, and claims for each thread.
     for (format, [rows, inputs, outputs]) in
@@ -151,6 +154,7 @@ fn a_row_has_the_same_bits_in_any_batch_and_on_any_instruction_set() {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn extreme_rows_overflow_nothing_and_spoil_no_other() {
     on_every_instruction_set(|device| {
         for format in [Q4_0, Q8_0, Q4K, Q6K] {
@@ -191,9 +195,9 @@ fn choose_kernels_that_run() {
 }
 
 #[test]
-fn a_gpu_takes_any_format_view_and_dtype() {
+fn every_device_takes_any_format_view_and_dtype() {
     choose_kernels_that_run();
-    on_every_gpu(|device| {
+    on_every_device(|device| {
         for (format, dtype) in QUANTIZED.into_iter().zip(FLOATS.into_iter().cycle()) {
             let weight = weight(format, [8, 512], device)?;
             let bias = normal(8, DType::F16, 1, device)?;

@@ -88,7 +88,7 @@ fn draws_follow_the_filtered_distribution() {
                 .collect::<Result<Vec<_>>>()?;
             let mut counts = [0.0; 4];
             // A GPU draws the CPU's very tokens, and an emulated one is slow.
-            for _ in 0..if device.is_cpu() && !cfg!(metal_stand_in) { 200 } else { 10 } {
+            for _ in 0..if crate::support::on_the_host(device) { 200 } else { 10 } {
                 tokens(&mut samplers, &row)?
                     .into_iter()
                     .for_each(|token| counts[token as usize] += 1.0);

@@ -108,10 +108,8 @@ fn statistic(tree: &DraftTree, with_probabilities: bool, eagerness: f32) -> Resu
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "a GPU draws the CPU's very tokens, and an emulated one is slow")]
 fn chains_and_trees_keep_the_targets_distribution_and_an_eager_verifier_does_not() -> Result<()> {
-    if std::env::var_os("SUITE_GPU_ONLY").is_some() || cfg!(metal_stand_in) {
-        return Ok(());
-    }
     let branching = DraftTree::new([None, None, Some(0), Some(0), Some(0), Some(1)])?;
     for tree in [DraftTree::chain(2), branching] {
         for with_probabilities in [false, true] {

@@ -255,6 +255,7 @@ impl Simulation {
 }
 
 #[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
 fn every_answer_is_what_it_would_be_alone() {
     on_every_instruction_set(|device| {
         let mut seen = [0; 6];

@@ -8,7 +8,7 @@ use std::ffi::CStr;
 ///
 /// # Safety
 /// `F` is the type of that function's pointer.
-unsafe fn function<F>(name: &CStr) -> Option<F> {
+pub unsafe fn function<F>(name: &CStr) -> Option<F> {
     #[cfg(all(feature = "cuda", target_os = "linux"))]
     {
         use std::ffi::{c_char, c_void};

@@ -4,6 +4,8 @@ pub mod allocator;
 pub mod attention;
 pub mod data;
 pub mod driver;
+#[cfg(gpu)]
+pub mod failures;
 pub mod ranking;
 pub mod rows;
 pub mod sampling;
@@ -19,63 +21,66 @@ use proptest::test_runner::{Config, RngAlgorithm, RngSeed, TestRunner};
 
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
-/// Runs `test` on each GPU back end that is compiled in.
+/// Runs `test` on each GPU back end that is compiled in. It panics if there is none.
 pub fn on_every_gpu(test: impl Fn(&Device) -> Result<()>) {
-    assert!(
-        cfg!(any(feature = "cuda", feature = "metal", metal_stand_in))
-            || std::env::var_os("SUITE_GPU_ONLY").is_none(),
-        "SUITE_GPU_ONLY is set, but this build has no GPU back end, so nothing would be tested"
-    );
-    if cfg!(feature = "cuda") {
-        println!("on CUDA");
-        Device::new_cuda(0).and_then(|device| test(&device)).unwrap();
-    }
-    if cfg!(feature = "metal") {
-        println!("on Metal");
-        Device::new_metal(0).and_then(|device| test(&device)).unwrap();
-    }
-    if cfg!(metal_stand_in) {
-        println!("on the stand-in for Metal");
-        assert_ne!(InstructionSet::active(), InstructionSet::Scalar, "this would test the CPU");
-        test(&Device::Cpu).unwrap();
+    let mut devices = Vec::new();
+    devices.extend(cfg!(feature = "cuda").then(|| Device::new_cuda(0)));
+    devices.extend(cfg!(feature = "metal").then(|| Device::new_metal(0)));
+    // The stand-in for Metal serves the CPU's tensors.
+    devices.extend(cfg!(metal_stand_in).then_some(Ok(Device::Cpu)));
+    assert!(!devices.is_empty(), "this build has no GPU back end, so nothing would be tested");
+    for device in devices {
+        let device = device.unwrap();
+        println!("on {device:?}");
+        test(&device).unwrap();
     }
 }
 
-/// Runs `work` on the CPU's kernels, as a reference for a GPU's.
-#[allow(dead_code, reason = "only the tests of GPUs compare with it")]
+/// Runs `work` on the CPU's kernels for `set`, in any build.
+fn with_instruction_set<R>(set: InstructionSet, work: impl FnOnce(&Device) -> R) -> R {
+    let in_scope = || set.scope(|| work(&Device::Cpu)).expect("an available set");
+    #[cfg(metal_stand_in)]
+    let in_scope = || candle_decode::stand_in::with_cpu_kernels(in_scope);
+    in_scope()
+}
+
+/// Runs `work` on the CPU's scalar kernels, as a reference for others.
 pub fn on_the_cpu<R>(work: impl FnOnce(&Device) -> R) -> R {
-    InstructionSet::Scalar.scope(|| work(&Device::Cpu)).expect("every processor has it")
+    with_instruction_set(InstructionSet::Scalar, work)
 }
 
 /// Whether the CPU's own kernels run on `device` now, and not the stand-in for Metal.
 pub fn on_the_host(device: &Device) -> bool {
-    device.is_cpu() && (!cfg!(metal_stand_in) || InstructionSet::active() == InstructionSet::Scalar)
-}
-
-/// `SUITE_GPU_ONLY` leaves the CPU out, for a run that has covered it in another build.
-fn on_every_gpu_and(sets: usize, test: impl Fn(&Device) -> Result<()>) {
-    if std::env::var_os("SUITE_GPU_ONLY").is_none() {
-        for set in InstructionSet::available().take(sets) {
-            println!("with {set:?}");
-            set.scope(|| test(&Device::Cpu)).expect("an available set").unwrap();
-        }
+    #[cfg(metal_stand_in)]
+    if candle_decode::stand_in::is_active() {
+        return false;
     }
-    on_every_gpu(test);
+    device.is_cpu()
 }
 
-/// Runs `test` once per device, for code that does not depend on the instruction set.
-pub fn on_every_device(test: impl Fn(&Device) -> Result<()>) {
-    on_every_gpu_and(1, test);
+/// Runs `test` on the CPU's kernels for the widest instruction set.
+pub fn on_the_widest_set(test: impl FnOnce(&Device) -> Result<()>) {
+    with_instruction_set(InstructionSet::active(), test).unwrap();
 }
 
-/// Runs `test` once per GPU and per instruction set.
-pub fn on_every_target(test: impl Fn(&Device) -> Result<()>) {
-    on_every_gpu_and(usize::MAX, test);
-}
-
-/// [`on_every_target`] without the GPUs, for what only the CPU's kernels do.
+/// Runs `test` once per instruction set, for what only the CPU's kernels do. Mark such a test as
+/// ignored under `cfg(gpu)`, so that it does not run a second time there.
 pub fn on_every_instruction_set(test: impl Fn(&Device) -> Result<()>) {
-    on_every_target(|device| if on_the_host(device) { test(device) } else { Ok(()) });
+    for set in InstructionSet::available() {
+        println!("with {set:?}");
+        with_instruction_set(set, &test).unwrap();
+    }
+}
+
+/// Runs `test` on the build's GPUs, or else once on the CPU. This is for code that does not depend
+/// on the instruction set.
+pub fn on_every_device(test: impl Fn(&Device) -> Result<()>) {
+    if cfg!(gpu) { on_every_gpu(test) } else { on_the_widest_set(test) }
+}
+
+/// Runs `test` on the build's GPUs, or else once per instruction set.
+pub fn on_every_target(test: impl Fn(&Device) -> Result<()>) {
+    if cfg!(gpu) { on_every_gpu(test) } else { on_every_instruction_set(test) }
 }
 
 /// A property test with a fixed seed.

@@ -145,6 +145,9 @@ pub unsafe extern "C" fn cuLaunchKernel(
     arguments: *const *const u8,
     extra: *const Handle,
 ) -> Status {
+    if must_fail() {
+        return OUT_OF_MEMORY;
+    }
     count(Counter::Launches, 1);
     if !extra.is_null() {
         return NOT_SUPPORTED;

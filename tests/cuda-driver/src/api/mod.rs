@@ -6,11 +6,12 @@
 
 mod blas;
 mod device;
+mod failures;
 mod graphs;
 mod kernels;
 mod transfers;
 
-pub use {blas::*, device::*, graphs::*, kernels::*, transfers::*};
+pub use {blas::*, device::*, failures::*, graphs::*, kernels::*, transfers::*};
 
 use crate::{Fault, Kind};
 use std::cell::{Cell, RefCell};

@@ -18,6 +18,9 @@ fn with_span(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuMemAllocAsync(out: *mut u64, len: usize, _stream: Handle) -> Status {
+    if must_fail() {
+        return OUT_OF_MEMORY;
+    }
     count(Counter::Allocations, 1);
     let mut address = 0;
     let status = match len {
@@ -48,6 +51,9 @@ pub extern "C" fn cuMemFreeAsync(address: u64, _stream: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemsetD8Async(to: u64, byte: u8, len: usize, _stream: Handle) -> Status {
+    if must_fail() {
+        return OUT_OF_MEMORY;
+    }
     enqueue(move || {
         with_span("memset", to, len, |to| {
             to.fill(byte);
@@ -63,6 +69,9 @@ pub unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
     len: usize,
     _stream: Handle,
 ) -> Status {
+    if must_fail() {
+        return OUT_OF_MEMORY;
+    }
     count(Counter::Uploads, 1);
     capture_host_copy().unwrap_or_else(|| {
         report(with_span("copy to the device", to, len, |to| {
@@ -80,6 +89,9 @@ pub unsafe extern "C" fn cuMemcpyDtoHAsync_v2(
     len: usize,
     _stream: Handle,
 ) -> Status {
+    if must_fail() {
+        return OUT_OF_MEMORY;
+    }
     count(Counter::Downloads, 1);
     count(Counter::DownloadedBytes, len as u64);
     capture_host_copy().unwrap_or_else(|| {
@@ -93,6 +105,9 @@ pub unsafe extern "C" fn cuMemcpyDtoHAsync_v2(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, _stream: Handle) -> Status {
+    if must_fail() {
+        return OUT_OF_MEMORY;
+    }
     count(Counter::DeviceCopies, 1);
     enqueue(move || {
         with_span("copy on the device", to, len, |to| {

@@ -1,5 +1,9 @@
 //! What only a GPU can get wrong, and agreement with the CPU.
 
+mod failures;
+mod server;
+mod threads;
+
 use candle_core::{DType, Device, Result, Tensor};
 use candle_decode::kv_cache::scatter;
 use candle_decode::sampler::{Draw, Sampler, SamplingParams, random_sample};
@@ -93,12 +97,9 @@ fn a_copy_that_shares_its_buffer_counts_as_overlap() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(metal_stand_in, ignore = "the stand-in for Metal has only the CPU's tensors")]
 fn tensors_on_another_device_are_refused() {
     on_every_gpu(|device| {
-        if device.is_cpu() {
-            // Emulated Metal has only the CPU's tensors.
-            return Ok(());
-        }
         let (here, there) = (
             normal((1, 1, 2, 2), DType::F32, 1, device)?,
             normal((1, 1, 2, 2), DType::F32, 1, &Device::Cpu)?,

@@ -1,18 +1,36 @@
-//! Takes the place of `src/backend/metal.rs` on Linux: the same plans and sources, on host memory.
-//!
-//! It becomes part of the crate only when `CANDLE_DECODE_METAL_STAND_IN` is set at build time.
+//! Takes the place of `src/backend/device.rs`. Tensors on `Device::Cpu` get Metal's plans and
+//! shaders, which run on host memory as `src/backend/metal.rs` would run them on a GPU.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::process::Command;
 use std::sync::Mutex;
 
-use candle_core::{Error, Result};
+use candle_core::{Device, Error, Result};
 
-use super::Operator;
+use self::metal_source::metal_source;
+use super::call::Kernels;
 use super::gpu::plan::Bindings;
-use super::gpu::{self, Target, metal_source};
-use super::storage::{Operand, Operands};
+use super::gpu::{self, Target};
+use super::storage::{Locked, Operand};
+use crate::stand_in;
+
+pub(crate) fn runs_on_host(device: &Device) -> bool {
+    device.is_cpu() && !stand_in::is_active()
+}
+
+pub(crate) fn target(device: &Device) -> Result<Option<Target>> {
+    Ok((!runs_on_host(device)).then_some(Target::METAL))
+}
+
+/// # Safety
+/// The conditions are those of [`Kernels::cpu`].
+pub(super) unsafe fn run_in_host_memory(kernels: &dyn Kernels, operands: Locked<'_>) -> Result<()> {
+    // SAFETY: both functions have the conditions that the caller guarantees.
+    unsafe {
+        if stand_in::is_active() { execute(kernels, operands) } else { kernels.cpu(operands) }
+    }
+}
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -34,7 +52,7 @@ fn compile(module: &str) -> std::result::Result<LaunchFn, Box<dyn std::error::Er
     let stem = format!("{}/{module}-{}", env!("OUT_DIR"), std::process::id());
     let (source, library) = (format!("{stem}.metal"), format!("{stem}.so"));
     std::fs::write(&source, metal_source(module)?)?;
-    let compiler = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/metal/compile");
+    let compiler = concat!(env!("CARGO_MANIFEST_DIR"), "/compile");
     let output = Command::new(compiler).args([&source, &library]).output()?;
     if !output.status.success() {
         return Err(String::from_utf8_lossy(&output.stderr).into());
@@ -48,12 +66,31 @@ fn compile(module: &str) -> std::result::Result<LaunchFn, Box<dyn std::error::Er
     Ok(launch.ok_or("the compiled shader does not load")?)
 }
 
-/// # Safety
-/// As `Storage::run`, for storages in host memory.
-pub(super) unsafe fn execute(operator: &dyn Operator, operands: Operands<'_>) -> Result<()> {
+/// Returns the function that launches a module's kernels, and compiles the module on first use.
+fn launcher(module: &'static str) -> Result<LaunchFn> {
     static MODULES: Mutex<BTreeMap<&str, std::result::Result<LaunchFn, String>>> =
         Mutex::new(BTreeMap::new());
-    let mut plan = gpu::plan(operator, Target::METAL, operands, |_| Ok(None))?;
+    stand_in::request("a pipeline")?;
+    let mut modules = MODULES.lock().unwrap();
+    let compile = || compile(module).map_err(|error| error.to_string());
+    modules.entry(module).or_insert_with(compile).clone().map_err(Error::Msg)
+}
+
+/// # Safety
+/// The conditions are those of [`Kernels::cpu`].
+unsafe fn execute(kernels: &dyn Kernels, operands: Locked<'_>) -> Result<()> {
+    let mut plan = gpu::plan(kernels, Target::METAL, operands, |_| Ok(None))?;
+    // As on Metal, every request that can fail comes before the first launch.
+    if !plan.table.is_empty() {
+        stand_in::request("an upload")?;
+    }
+    if plan.scratch_bytes > 0 {
+        stand_in::request("an allocation")?;
+    }
+    let launchers = plan.launches.iter().map(|launch| launcher(launch.kernel.module));
+    let launchers = launchers.collect::<Result<Vec<_>>>()?;
+    stand_in::request("the encoder")?;
+
     // As a pooled buffer would be, scratch is full of something else.
     let mut scratch = vec![0xa5a5_a5a5_a5a5_a5a5_u64; plan.scratch_bytes.div_ceil(8)];
     let words = |words: &mut [u64], writable| Binding {
@@ -72,16 +109,7 @@ pub(super) unsafe fn execute(operator: &dyn Operator, operands: Operands<'_>) ->
         table: (!plan.table.is_empty()).then(|| words(&mut plan.table, 1)),
         scratch: (!scratch.is_empty()).then(|| words(&mut scratch, 1)),
     };
-    for launch in &mut plan.launches {
-        let module = launch.kernel.module;
-        let compile = || compile(module).map_err(|error| error.to_string());
-        let run = MODULES
-            .lock()
-            .unwrap()
-            .entry(module)
-            .or_insert_with(compile)
-            .clone()
-            .map_err(Error::Msg)?;
+    for (launch, run) in plan.launches.iter_mut().zip(launchers) {
         let mut bindings = vec![words(&mut launch.params, 0)];
         bindings.extend(buffers.of(launch)?);
         let kernel = CString::new(launch.kernel.name).map_err(Error::wrap)?;
