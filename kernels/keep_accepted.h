@@ -30,23 +30,23 @@ template <typename Unit> INLINE void make_moves(GLOBAL char *memory, Column colu
 
 // The upload table holds:
 //
-//   [ a `CacheLayer` for each layer | each sequence's end in the list of moves | the `SlotMove`s ]
+//   [ for each group: each sequence's end in its list of moves, the `SlotMove`s | a `CacheLayer` for each layer ]
 INLINE void keep_accepted(Thread self, UNIFORM KeepAcceptedParams &p, GLOBAL char *memory, GLOBAL const u64 *table) {
     u64 layer_index = self.block;
     // Once the unit and the head are divided out, `side` is 0 for keys and 1 for values.
     u64 side = take_digit(layer_index, p.blocks_per_sequence) * self.count + self.index;
     const u64 sequence = take_digit(layer_index, p.sequences);
-    GLOBAL const CacheLayer &layer = ((GLOBAL const CacheLayer *)table)[p.first_layer + layer_index];
+    GLOBAL const CacheLayer &layer = ((GLOBAL const CacheLayer *)(table + p.layers_at))[p.first_layer + layer_index];
     const u64 unit = take_digit(side, layer.units);
     const u64 head = take_digit(side, layer.heads);
-    if (side >= 2) {
+    if (side >= 2 || sequence >= layer.moves.sequences) {
         return;
     }
 
-    const u64 first = sequence == 0 ? 0 : table[p.ends_at + sequence - 1];
+    const u64 first = sequence == 0 ? 0 : table[layer.moves.ends_at + sequence - 1];
     const Column column = {layer.keys.start + side * layer.to_values + head * layer.keys.head + unit * layer.keys.element,
-                           layer.keys.outer, layer.keys.token, (GLOBAL const SlotMove *)(table + p.moves_at) + first,
-                           table[p.ends_at + sequence] - first};
+                           layer.keys.outer, layer.keys.token, (GLOBAL const SlotMove *)(table + layer.moves.moves_at) + first,
+                           table[layer.moves.ends_at + sequence] - first};
     // A block serves one layer, so all its threads take one branch.
     if (layer.unit_bytes == 16) {
         make_moves<uint4>(memory, column);

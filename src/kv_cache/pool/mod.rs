@@ -78,10 +78,10 @@ impl Pool {
             return Ok(());
         }
         let _in_order = self.workspace.enter()?;
-        let mut groups = self.groups.iter().zip(moves);
+        let groups = self.groups.iter().map(Vec::as_slice).zip(moves);
         // SAFETY: the layers are this pool's own writable views on one device, and those of one
         // group share no element. The caller guarantees that the places lie in them, and that no
         // run of moves writes a place that another uses.
-        groups.try_for_each(|(layers, moves)| unsafe { keep_accepted::apply(layers, moves) })
+        unsafe { keep_accepted::apply(groups) }
     }
 }

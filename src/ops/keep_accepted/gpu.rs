@@ -5,14 +5,14 @@
 //! and makes that sequence's moves there in order.
 //!
 //! ```text
-//! upload table: [ a CacheLayer for each layer | where each sequence's moves end | the moves ]
+//! upload table: [ for each group: where each sequence's moves end, the moves | a CacheLayer for each layer ]
 //! ```
 
 use candle_core::Result;
 
 use super::Moves;
 use crate::backend::gpu::interface::{
-    CacheLayer, KeepAcceptedBuffers, KeepAcceptedParams, SlotMove,
+    CacheLayer, KeepAcceptedBuffers, KeepAcceptedParams, MoveLists, SlotMove,
 };
 use crate::backend::gpu::{Buffer, Grid, Plan, Unit, View, kernel};
 use crate::layout::Heads;
@@ -33,7 +33,7 @@ fn choose<'a>(layers: &'a [View<'a>]) -> Form<'a> {
 
 /// Describes a layer to the kernel. `offset` is the distance in bytes from the buffer that the
 /// kernel is given to the layer's own buffer.
-fn describe(layer: &View<'_>, offset: u64) -> CacheLayer {
+fn describe(layer: &View<'_>, offset: u64, moves: MoveLists) -> CacheLayer {
     let halves = Heads::halves(layer.layout);
     let [_, heads, _, head_dim] = halves[0].dims;
     let unit = Unit::widest(&halves[0], layer.dtype).min(Unit::widest(&halves[1], layer.dtype));
@@ -46,30 +46,44 @@ fn describe(layer: &View<'_>, offset: u64) -> CacheLayer {
         heads: heads as u64,
         units: (head_dim * layer.dtype.size_in_bytes() / unit.bytes()) as u64,
         unit_bytes: unit.bytes() as u64,
+        moves,
     }
 }
 
-pub(super) fn plan(plan: &mut Plan, views: &[View<'_>], moves: &Moves) -> Result<()> {
-    let form = choose(views);
-    let offset_of = |layer: &View<'_>| match form {
-        Form::AllLayersFrom(base) => layer.address.zip(base.address).map_or(0, |(a, b)| a - b),
-        Form::LayerByLayer => 0,
-    };
-    let layers: Vec<_> = views.iter().map(|layer| describe(layer, offset_of(layer))).collect();
-    let max_units_per_slot =
-        layers.iter().map(|layer| 2 * layer.heads * layer.units).fold(0, u64::max);
-
-    plan.upload(layers);
-    let params = KeepAcceptedParams {
-        first_layer: 0,
+fn upload_moves(plan: &mut Plan, moves: &Moves) -> MoveLists {
+    MoveLists {
         sequences: moves.sequences() as u64,
-        blocks_per_sequence: max_units_per_slot.div_ceil(THREADS as u64),
         ends_at: plan.upload(moves.ends().iter().map(|&end| end as u64)),
         moves_at: plan.upload(moves.all().iter().map(|slot_move| SlotMove {
             to: slot_move.to.into(),
             from: slot_move.from.into(),
             swap: slot_move.swap.into(),
         })),
+    }
+}
+
+/// Plans the launches that make `moves[i]` in the layer `views[i]`.
+pub(super) fn plan(plan: &mut Plan, views: &[View<'_>], moves: &[&Moves]) -> Result<()> {
+    let form = choose(views);
+    let offset_of = |layer: &View<'_>| match form {
+        Form::AllLayersFrom(base) => layer.address.zip(base.address).map_or(0, |(a, b)| a - b),
+        Form::LayerByLayer => 0,
+    };
+    let mut lists = Vec::new();
+    for group in moves.chunk_by(|a, b| std::ptr::eq(*a, *b)) {
+        lists.extend(std::iter::repeat_n(upload_moves(plan, group[0]), group.len()));
+    }
+    let layers = views.iter().zip(lists);
+    let layers: Vec<_> =
+        layers.map(|(layer, lists)| describe(layer, offset_of(layer), lists)).collect();
+    let max_units_per_slot =
+        layers.iter().map(|layer| 2 * layer.heads * layer.units).fold(0, u64::max);
+
+    let params = KeepAcceptedParams {
+        first_layer: 0,
+        sequences: layers.iter().map(|layer| layer.moves.sequences).fold(0, u64::max),
+        blocks_per_sequence: max_units_per_slot.div_ceil(THREADS as u64),
+        layers_at: plan.upload(layers),
     };
     let kernel = kernel!("keep_accepted_moves");
     let blocks_per_layer = (params.sequences * params.blocks_per_sequence) as usize;
@@ -100,7 +114,7 @@ mod tests {
             let layer = |index| view(Buffer::AliasedOutput(index), DType::F16, &layout);
             let layers = [0, 1].map(|index| View { address: addresses[index], ..layer(index) });
             let names = vec!["keep_accepted_moves"; launches];
-            assert_launches(&names, false, |made| plan(made, &layers, &moves));
+            assert_launches(&names, false, |made| plan(made, &layers, &[&moves; 2]));
         }
     }
 }

@@ -89,35 +89,44 @@ pub fn keep_accepted(layers: &[Tensor], drafts: &[Draft<'_>]) -> Result<()> {
     // SAFETY: the checks above cover the layers' shapes, dtypes and device, and show that they are
     // writable and apart. Each draft's moves stay in its own page and below its length, which fits
     // every layer.
-    unsafe { apply(layers, &moves) }
+    unsafe { apply([(layers, &moves)]) }
 }
 
-/// Makes `moves` in every layer.
+/// Makes each group's moves in every one of its layers.
+///
+/// Moves cannot be undone, or made twice. So a GPU gets all groups in one call, which it runs whole
+/// or not at all.
 ///
 /// # Safety
-/// The layers are `[pages, 2, H, page_size, D]` in dtypes of whole bytes. They are writable, do not
-/// overlap, and are on one device. Every layer holds every place of the moves, and no sequence
-/// writes a place that another uses.
-pub(crate) unsafe fn apply(layers: &[Tensor], moves: &Moves) -> Result<()> {
-    if moves.all().is_empty() {
-        return Ok(());
+/// The layers are `[pages, 2, H, page_size, D]` in dtypes of whole bytes. They are writable and on
+/// one device, and those of one group do not overlap. Every layer holds every place of its group's
+/// moves. No sequence writes memory that another uses, in its own group or any other.
+pub(crate) unsafe fn apply<'a>(
+    groups: impl IntoIterator<Item = (&'a [Tensor], &'a Moves)>,
+) -> Result<()> {
+    let mut layers = Vec::new();
+    let mut moves = Vec::new();
+    for (group, group_moves) in groups.into_iter().filter(|(_, moves)| !moves.all().is_empty()) {
+        layers.extend(group.iter().filter(|layer| !layer.dims().contains(&0)));
+        moves.resize(layers.len(), group_moves);
     }
-    let layers: Vec<_> = layers.iter().filter(|layer| !layer.dims().contains(&0)).collect();
     let on_host = layers.first().is_none_or(|layer| backend::runs_on_host(layer.device()));
-    let mut calls = layers.chunks(if on_host { 1 } else { LAYERS_PER_LAUNCH });
-    // SAFETY: the caller guarantees that the layers are writable, apart and hold every place, which
-    // is then true of any subset of them. Empty layers have been filtered out.
-    calls.try_for_each(|layers| unsafe {
-        backend::write(&KeepAccepted { moves }, layers.to_vec(), ())
-    })
+    let layers_per_call = if on_host { 1 } else { LAYERS_PER_LAUNCH };
+    for (layers, moves) in layers.chunks(layers_per_call).zip(moves.chunks(layers_per_call)) {
+        // SAFETY: the caller guarantees that the layers are writable and hold every place, and that
+        // the writes are apart, which is then true of any subset. Empty layers have been left out.
+        unsafe { backend::write(&KeepAccepted { moves }, layers.to_vec(), ()) }?;
+    }
+    Ok(())
 }
 
 /// The compaction operator. Its outputs are the layers, and it has no inputs.
 struct KeepAccepted<'a> {
-    moves: &'a Moves,
+    /// The moves to make in each layer. The layers of a group are adjacent, and share theirs.
+    moves: &'a [&'a Moves],
 }
 
-// SAFETY: every layer holds the places of the moves, and a thread touches only its own unit of each
+// SAFETY: every layer holds the places of its moves, and a thread touches only its own unit of each
 // place.
 unsafe impl Operator for KeepAccepted<'_> {
     type Outputs = Many;
@@ -130,7 +139,7 @@ unsafe impl Operator for KeepAccepted<'_> {
     unsafe fn cpu(&self, layers: Vec<Output<'_>>, (): ()) -> Result<()> {
         // SAFETY: only `apply` makes this operator, and its caller guarantees that no sequence
         // writes a place that another uses.
-        layers.iter().for_each(|layer| unsafe { cpu::run(layer, self.moves) });
+        layers.iter().zip(self.moves).for_each(|(layer, moves)| unsafe { cpu::run(layer, moves) });
         Ok(())
     }
 

@@ -49,6 +49,16 @@ super::interface! {
         places_at: u64,
     }
 
+    /// Where the upload table holds the moves of one group of layers.
+    struct MoveLists {
+        /// The number of sequences that have moves.
+        sequences: u64,
+        /// The offset, in words, of each sequence's end in the list of moves.
+        ends_at: u64,
+        /// The offset, in words, of the list of moves.
+        moves_at: u64,
+    }
+
     /// One layer as `keep_accepted` sees it. Offsets and strides count units of `unit_bytes`.
     struct CacheLayer {
         keys: HeadStrides,
@@ -59,6 +69,7 @@ super::interface! {
         units: u64,
         /// The size of a unit. Layers may differ in dtype and alignment, so each has its own.
         unit_bytes: u64,
+        moves: MoveLists,
     }
 
     /// A copy from one slot to another or, if `swap` is not 0, an exchange of the two.
@@ -70,12 +81,11 @@ super::interface! {
 
     struct KeepAcceptedParams for Portable keep_accepted(KeepAcceptedBuffers) {
         first_layer: u64,
+        /// The most sequences that have moves in any layer.
         sequences: u64,
         blocks_per_sequence: u64,
-        /// The offset in the upload table, in words, of each sequence's end in the list of moves.
-        ends_at: u64,
-        /// The offset in the upload table, in words, of the list of moves.
-        moves_at: u64,
+        /// The offset of the `CacheLayer`s in the upload table, in words.
+        layers_at: u64,
     }
 
     struct RotateAndAppendParams for PortableAndSm80 rotate_and_append(RotateAndAppendBuffers) {
