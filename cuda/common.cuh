@@ -1,5 +1,6 @@
 // The types, macros and intrinsics that kernels/ is written in, defined for CUDA.
-// metal/common.metal defines the same names for Metal.
+// metal/common.metal defines the same names for Metal, and those that CUDA has built in: `fma`,
+// `fmax`, `rint`, `rsqrt`, `umin` and `make_uint4`.
 //
 // build.rs includes this file before every source.
 
@@ -47,76 +48,70 @@ struct Thread {
 
 #define THIS_THREAD (Thread{blockIdx.x, blockDim.x, threadIdx.x, threadIdx.x / WARP, threadIdx.x % WARP})
 
-INLINE void block_barrier() {
+INLINE void syncthreads() {
     __syncthreads();
 }
 
 // Every lane of a warp must take part in the reductions, the shuffle and the ballot below.
-constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr u32 FULL_MASK = 0xffffffffu;
 
-template <typename T> INLINE T warp_sum(T value) {
+template <typename T> INLINE T warp_reduce_sum(T value) {
     UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) {
-        value += __shfl_xor_sync(ALL_LANES, value, distance);
+        value += __shfl_xor_sync(FULL_MASK, value, distance);
     }
     return value;
 }
 
-template <typename T> INLINE T warp_max(T value) {
+template <typename T> INLINE T warp_reduce_max(T value) {
     UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) {
-        value = max(value, __shfl_xor_sync(ALL_LANES, value, distance));
+        value = max(value, __shfl_xor_sync(FULL_MASK, value, distance));
     }
     return value;
 }
 
-INLINE u32 from_lane_below(u32 value, u32 distance) { return __shfl_up_sync(ALL_LANES, value, distance); }
-INLINE u32 lanes_where(Thread, bool flag) { return __ballot_sync(ALL_LANES, flag); }
+INLINE u32 shfl_up(u32 value, u32 distance) { return __shfl_up_sync(FULL_MASK, value, distance); }
+INLINE u32 ballot(Thread, bool flag) { return __ballot_sync(FULL_MASK, flag); }
 
 // A 32-bit counter in shared memory that threads add to atomically. Adding returns the old value.
-typedef u32 Counter;
-INLINE u32 counter_add(Counter &counter, u32 value) { return atomicAdd(&counter, value); }
-INLINE void counter_set(Counter &counter, u32 value) { counter = value; }
-INLINE u32 counter_get(Counter &counter) { return counter; }
-INLINE void raise_to(u32 *target, u32 value) { atomicMax(target, value); }
+typedef u32 SharedAtomic;
+INLINE u32 shared_atomic_add(SharedAtomic &counter, u32 value) { return atomicAdd(&counter, value); }
+INLINE void shared_atomic_store(SharedAtomic &counter, u32 value) { counter = value; }
+INLINE u32 shared_atomic_load(SharedAtomic &counter) { return counter; }
+INLINE void atomic_max(u32 *target, u32 value) { atomicMax(target, value); }
 
-INLINE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
-INLINE uint4 make_u32x4(u32 x, u32 y, u32 z, u32 w) { return make_uint4(x, y, z, w); }
-INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
-INLINE u32 bits_of_float(float value) { return __float_as_uint(value); }
+INLINE u32 ctz(u32 bits) { return __ffs(bits) - 1; }
+INLINE float uint_as_float(u32 bits) { return __uint_as_float(bits); }
+INLINE u32 float_as_uint(float value) { return __float_as_uint(value); }
 
-INLINE float float_from_half(u16 bits) {
+INLINE float half2float(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
 }
 
-INLINE u16 half_of_float(float value) {
+INLINE u16 float2half(float value) {
     u16 bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
 
 #if __CUDA_ARCH__ >= 800
-#define ROUNDS_BF16_PAIRS
-INLINE u32 bf16_pair(float low, float high) {
+#define HAS_BF16X2
+INLINE u32 pack_bf16x2(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
 #endif
 
-INLINE float hardware_exp2(float x) {
+INLINE float fast_exp2(float x) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
     return result;
 }
 
-INLINE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 // The result is within two units in the last place, and is 0 if `divisor` is past 2^126. An exact
 // division would call a subroutine.
-INLINE float quick_quotient(float x, float divisor) { return __fdividef(x, divisor); }
-INLINE float inverse_root(float x) { return rsqrtf(x); }
-INLINE float nearest_even(float x) { return rintf(x); }
-// Returns the larger argument. If one of them is NaN, it returns the other.
-INLINE float larger_number(float a, float b) { return fmaxf(a, b); }
+INLINE float fast_divide(float x, float divisor) { return __fdividef(x, divisor); }
 
 #include "../kernels/elements.h"

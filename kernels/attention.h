@@ -1,4 +1,5 @@
-// The plain paged attention kernel, which serves every GPU, dtype and head size.
+// Paged attention with an online softmax and split-KV (flash-decoding). This is the plain kernel,
+// which serves every GPU, dtype and head size.
 //
 // A row is one query head of one token. A block is a single warp, and owns up to ROWS rows that
 // share a key head, of one token or of several. It walks the keys in tiles of 32:
@@ -16,7 +17,7 @@
 // `T` is the cache's type, and WIDTH is the head size rounded up to 64, 128, 256 or 512.
 
 // This stands in for the weight of a key that a row does not see. Real weights are never negative.
-#define HIDDEN (-1.0f)
+#define MASKED (-1.0f)
 
 struct QueryRow {
     u32 token;
@@ -56,37 +57,36 @@ INLINE StepTable step_table(UNIFORM AttentionParams &p, GLOBAL const u32 *table)
                      (GLOBAL const WorkCounts *)(table + p.lists.counts_at)};
 }
 
-INLINE u32 lesser(u32 a, u32 b) { return a < b ? a : b; }
-INLINE u32 warp_min(u32 value) { return ~warp_max(~value); }
+INLINE u32 warp_reduce_min(u32 value) { return ~warp_reduce_max(~value); }
 
-INLINE uint4 four_floats(float x, float y, float z, float w) {
-    return make_u32x4(bits_of_float(x), bits_of_float(y), bits_of_float(z), bits_of_float(w));
+INLINE uint4 float4_as_uint4(float x, float y, float z, float w) {
+    return make_uint4(float_as_uint(x), float_as_uint(y), float_as_uint(z), float_as_uint(w));
 }
 
 template <int N> INLINE Pack<N> read_floats(SHARED const uint4 *from) {
     Pack<N> pack;
     UNROLL for (int i = 0; i < N; i += 4) {
         const uint4 words = from[i / 4];
-        pack.values[i] = float_from_bits(words.x), pack.values[i + 1] = float_from_bits(words.y);
-        pack.values[i + 2] = float_from_bits(words.z), pack.values[i + 3] = float_from_bits(words.w);
+        pack.values[i] = uint_as_float(words.x), pack.values[i + 1] = uint_as_float(words.y);
+        pack.values[i + 2] = uint_as_float(words.z), pack.values[i + 3] = uint_as_float(words.w);
     }
     return pack;
 }
 
 template <int N> INLINE void write_floats(SHARED uint4 *to, Pack<N> pack) {
     UNROLL for (int i = 0; i < N; i += 4) {
-        to[i / 4] = four_floats(pack.values[i], pack.values[i + 1], pack.values[i + 2], pack.values[i + 3]);
+        to[i / 4] = float4_as_uint4(pack.values[i], pack.values[i + 1], pack.values[i + 2], pack.values[i + 3]);
     }
 }
 
 // Near zero the closed form loses its precision to cancellation, so a Taylor series takes over. The
 // constant 2.88539 is 2 log2(e).
-INLINE float hyperbolic_tangent(float x) {
+INLINE float fast_tanh(float x) {
     const float square = x * x;
-    float series = fused_multiply_add(square, 62.0f / 2835.0f, -17.0f / 315.0f);
-    series = fused_multiply_add(square, series, 2.0f / 15.0f);
-    series = fused_multiply_add(square, series, -1.0f / 3.0f);
-    return square < 0.09f ? fused_multiply_add(x * square, series, x) : 1.0f - 2.0f / (1.0f + hardware_exp2(2.88539f * x));
+    float series = fma(square, 62.0f / 2835.0f, -17.0f / 315.0f);
+    series = fma(square, series, 2.0f / 15.0f);
+    series = fma(square, series, -1.0f / 3.0f);
+    return square < 0.09f ? fma(x * square, series, x) : 1.0f - 2.0f / (1.0f + fast_exp2(2.88539f * x));
 }
 
 // Copies the block's queries to shared memory as f32, multiplied by `query_factor` and padded with
@@ -108,7 +108,7 @@ INLINE void load_queries(Thread self, UNIFORM AttentionParams &p, GLOBAL const c
 
 // Returns the dot products of this lane's key with the first `rows` queries.
 template <typename T, int WIDTH, int ROWS>
-INLINE Pack<ROWS> score_key(GLOBAL const char *cache, Row key, u32 rows, SHARED AttentionShared<WIDTH, ROWS> &shared) {
+INLINE Pack<ROWS> compute_qk(GLOBAL const char *cache, Row key, u32 rows, SHARED AttentionShared<WIDTH, ROWS> &shared) {
     const int IN_FLIGHT = sizeof(typename T::Bits) == 4 ? 2 : 4;
     Pack<ROWS> scores = {};
     NO_UNROLL for (u32 at = 0; at < key.len; at += IN_FLIGHT * PACK) {
@@ -122,7 +122,7 @@ INLINE Pack<ROWS> score_key(GLOBAL const char *cache, Row key, u32 rows, SHARED 
                 if (row < rows) {
                     const Pack<PACK> query = read_floats<PACK>(&shared.queries[row][(at + i * PACK) / 4]);
                     UNROLL for (int j = 0; j < PACK; j++) {
-                        scores.values[row] = fused_multiply_add(query.values[j], elements.values[j], scores.values[row]);
+                        scores.values[row] = fma(query.values[j], elements.values[j], scores.values[row]);
                     }
                 }
             }
@@ -134,21 +134,21 @@ INLINE Pack<ROWS> score_key(GLOBAL const char *cache, Row key, u32 rows, SHARED 
 // One update of the online softmax, with one score from each lane: raises the row's maximum,
 // rescales its sums, and returns the weight of this lane's key. The maximum ignores a NaN score,
 // but the NaN reaches the sums.
-template <int COLUMNS, int ROWS> INLINE float weigh(LOCAL RowSums<COLUMNS, ROWS> &sums, u32 row, float score) {
-    const float max = warp_max(larger_number(score, sums.max[row]));
-    const float factor = hardware_exp2(sums.max[row] - shift_for(max));
-    const float weight = hardware_exp2(score - shift_for(max));
+template <int COLUMNS, int ROWS> INLINE float online_softmax_update(LOCAL RowSums<COLUMNS, ROWS> &sums, u32 row, float score) {
+    const float max = warp_reduce_max(fmax(score, sums.max[row]));
+    const float factor = fast_exp2(sums.max[row] - shift_for(max));
+    const float weight = fast_exp2(score - shift_for(max));
     UNROLL for (int i = 0; i < COLUMNS; i++) {
         sums.values[row][i] *= factor;
     }
-    sums.weight[row] = fused_multiply_add(sums.weight[row], factor, weight);
+    sums.weight[row] = fma(sums.weight[row], factor, weight);
     sums.max[row] = max;
     return weight;
 }
 
 // Adds the weighted values of the tile's first `keys` keys to this lane's columns of every row.
 template <typename T, int WIDTH, int ROWS>
-INLINE void add_values(Thread self, UNIFORM AttentionParams &p, GLOBAL const char *cache, u32 keys,
+INLINE void compute_pv(Thread self, UNIFORM AttentionParams &p, GLOBAL const char *cache, u32 keys,
                        SHARED AttentionShared<WIDTH, ROWS> &shared, LOCAL RowSums<WIDTH / WARP, ROWS> &sums) {
     const int COLUMNS = WIDTH / WARP;
     const int BYTES = COLUMNS * sizeof(typename T::Bits);
@@ -163,9 +163,9 @@ INLINE void add_values(Thread self, UNIFORM AttentionParams &p, GLOBAL const cha
             const Pack<ROWS> weights = read_floats<ROWS>(shared.weights[key + i]);
             UNROLL for (int row = 0; row < ROWS; row++) {
                 // A value that the row does not see may be NaN, and even zero times that is NaN.
-                if (weights.values[row] != HIDDEN) {
+                if (weights.values[row] != MASKED) {
                     UNROLL for (int j = 0; j < COLUMNS; j++) {
-                        sums.values[row][j] = fused_multiply_add(weights.values[row], elements.values[j], sums.values[row][j]);
+                        sums.values[row][j] = fma(weights.values[row], elements.values[j], sums.values[row][j]);
                     }
                 }
             }
@@ -204,46 +204,46 @@ INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLO
     if ((token - first.first_token) % p.tokens_per_block != 0) {
         return;
     }
-    const u32 tokens = lesser(p.tokens_per_block, first.end_token - token);
-    const u32 heads = lesser(ROWS, p.group - first_head);
+    const u32 tokens = umin(p.tokens_per_block, first.end_token - token);
+    const u32 heads = umin(ROWS, p.group - first_head);
     const u32 rows = tokens * heads;
     const u32 first_slot = step.tokens[token].slot;
     // This many of the sequence's tokens come before this step.
     const u32 past = first_slot - (token - first.first_token);
 
-    const u32 own_token = token + lesser(self.lane, rows - 1) / heads;
+    const u32 own_token = token + umin(self.lane, rows - 1) / heads;
     const u32 own_position = step.tokens[own_token].position;
-    u32 begin = warp_min(window_start(own_position, p.window));
+    u32 begin = warp_reduce_min(window_start(own_position, p.window));
     u32 end = first_slot + tokens;
     const u32 split = item - first.first_item;
     if (first.splits > 1) {
         const u32 start = split * first.split_keys;
         begin = begin > start ? begin : start;
-        end = end > start ? start + lesser(end - start, first.split_keys) : start;
+        end = end > start ? start + umin(end - start, first.split_keys) : start;
     }
     if (begin >= end) {
         return;
     }
     // Wait until the previous piece is done with shared memory.
-    block_barrier();
+    syncthreads();
     if (self.lane < rows) {
         SHARED QueryRow &row = shared.rows[self.lane];
         row.token = own_token, row.head = kv_head * p.group + first_head + self.lane % heads;
         row.slot = past + (own_token - first.first_token), row.position = own_position;
         row.number = step.tokens[own_token].subtree_start;
     }
-    block_barrier();
+    syncthreads();
     load_queries(self, p, q, rows, shared);
 
-    GLOBAL const u32 *pages = pages_of(table, p.origins_at, first.sequence);
+    GLOBAL const u32 *pages = page_table_of(table, p.origins_at, first.sequence);
     RowSums<COLUMNS, ROWS> sums = {};
     UNROLL for (int row = 0; row < ROWS; row++) {
-        sums.max[row] = -INFINITE;
+        sums.max[row] = -INF;
     }
     NO_UNROLL for (u32 tile = begin / WARP; tile <= (end - 1) / WARP; tile++) {
         // A lane whose slot is outside the range loads a key inside it instead, and hides that key.
         const u32 wanted = tile * WARP + self.lane;
-        const u32 slot = wanted < begin ? begin : lesser(wanted, end - 1);
+        const u32 slot = wanted < begin ? begin : umin(wanted, end - 1);
         const u64 page = pages[slot / p.page_size];
         const u64 key_start = p.keys.start + page * p.keys.outer + kv_head * p.keys.head + slot % p.page_size * p.keys.token;
         // A key from an earlier step is an ancestor of every row. A new key may be a draft, so its
@@ -257,30 +257,30 @@ INLINE void attend_piece(Thread self, u32 piece, UNIFORM AttentionParams &p, GLO
             subtree_start = step.tokens[key_token].subtree_start, subtree_end = step.tokens[key_token].subtree_end;
         }
         // Wait until the queries are written, and the previous tile's weights have been read.
-        block_barrier();
-        const Pack<ROWS> scores = score_key<T>(cache, Row{key_start, 1, p.head_dim}, rows, shared);
+        syncthreads();
+        const Pack<ROWS> scores = compute_qk<T>(cache, Row{key_start, 1, p.head_dim}, rows, shared);
         Pack<ROWS> weights;
         UNROLL for (u32 i = 0; i < ROWS; i++) {
-            weights.values[i] = HIDDEN;
+            weights.values[i] = MASKED;
             if (i < rows) {
                 SHARED const QueryRow &row = shared.rows[i];
                 const bool visible = wanted == slot && slot <= row.slot && row.position - position < p.window &&
                                      subtree_start <= row.number && row.number < subtree_end;
-                const float score = p.cap_factor == 0.0f ? scores.values[i] : p.cap_factor * hyperbolic_tangent(scores.values[i]);
-                const float weight = weigh(sums, i, visible ? score : -INFINITE);
-                weights.values[i] = visible ? weight : HIDDEN;
+                const float score = p.cap_factor == 0.0f ? scores.values[i] : p.cap_factor * fast_tanh(scores.values[i]);
+                const float weight = online_softmax_update(sums, i, visible ? score : -INF);
+                weights.values[i] = visible ? weight : MASKED;
             }
         }
         write_floats(shared.weights[self.lane], weights);
         shared.value_starts[self.lane] = key_start + p.to_values;
-        block_barrier();
-        add_values<T>(self, p, cache, lesser(WARP, end - tile * WARP), shared, sums);
+        syncthreads();
+        compute_pv<T>(self, p, cache, umin(WARP, end - tile * WARP), shared, sums);
     }
 
     UNROLL for (u32 i = 0; i < ROWS; i++) {
         if (i < rows) {
             SHARED const QueryRow &row = shared.rows[i];
-            const float weight = warp_sum(sums.weight[i]);
+            const float weight = warp_reduce_sum(sums.weight[i]);
             const float total = with_sink(p.finish, sinks, row.head, weight, sums.max[i]);
             const u64 result = (u64(row.token) * p.kv_heads * p.group + row.head) * p.head_dim;
             const u64 partial = partial_start(p, step.work[row.token], split, row.head);
@@ -316,8 +316,8 @@ INLINE void merge_splits(Thread self, UNIFORM AttentionParams &p, GLOBAL char *o
                          GLOBAL const u32 *table, GLOBAL const float *partials) {
     const StepTable step = step_table(p, table);
     u64 index = u64(self.block) * self.count + self.index;
-    const u32 column = u32(take_digit(index, p.head_dim));
-    const u32 head = u32(take_digit(index, p.kv_heads * p.group));
+    const u32 column = u32(divmod(index, p.head_dim));
+    const u32 head = u32(divmod(index, p.kv_heads * p.group));
     if (index >= step.counts->split_tokens) {
         return;
     }
@@ -325,17 +325,17 @@ INLINE void merge_splits(Thread self, UNIFORM AttentionParams &p, GLOBAL char *o
     const u32 split_keys = step.work[token].split_keys;
     const u32 first = window_start(step.tokens[token].position, p.window) / split_keys;
     const u32 last = step.tokens[token].slot / split_keys;
-    float max = -INFINITE;
+    float max = -INF;
     float sum = 0.0f;
     float weight = 0.0f;
     for (u32 split = first; split <= last; split++) {
-        max = larger_number(max, partials[partial_start(p, step.work[token], split, head) + p.head_dim + 1]);
+        max = fmax(max, partials[partial_start(p, step.work[token], split, head) + p.head_dim + 1]);
     }
     for (u32 split = first; split <= last; split++) {
         GLOBAL const float *partial = partials + partial_start(p, step.work[token], split, head);
-        const float factor = hardware_exp2(partial[p.head_dim + 1] - shift_for(max));
-        sum = fused_multiply_add(partial[column], factor, sum);
-        weight = fused_multiply_add(partial[p.head_dim], factor, weight);
+        const float factor = fast_exp2(partial[p.head_dim + 1] - shift_for(max));
+        sum = fma(partial[column], factor, sum);
+        weight = fma(partial[p.head_dim], factor, weight);
     }
     const float total = with_sink(p.finish, sinks, head, weight, max);
     store_one(p.format, out, (u64(token) * p.kv_heads * p.group + head) * p.head_dim + column, average(p, sum, weight, total));

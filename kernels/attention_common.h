@@ -3,7 +3,7 @@
 // Returns a sequence's page table, which is indexed by `slot / page_size`. The step table leaves
 // out the pages that a window has freed, so the offset of entry 0, the sequence's origin, is
 // signed.
-INLINE GLOBAL const u32 *pages_of(GLOBAL const u32 *table, u32 origins_at, u32 sequence) {
+INLINE GLOBAL const u32 *page_table_of(GLOBAL const u32 *table, u32 origins_at, u32 sequence) {
     return table + int(table[origins_at + sequence]);
 }
 
@@ -13,8 +13,8 @@ INLINE float with_sink(UNIFORM Finish &finish, GLOBAL const char *sinks, u32 hea
     if (finish.has_sinks == 0) {
         return weight;
     }
-    const float BINARY_LOG_OF_E = 1.44269504f;
+    const float LOG2E = 1.44269504f;
     float sink = 0.0f;
     WITH_FORMAT(finish.sink_format, T, sink = load_one<T>(sinks, Row{finish.sink_start, finish.sink_stride, 0}, head))
-    return weight + hardware_exp2(sink * BINARY_LOG_OF_E - max);
+    return weight + fast_exp2(sink * LOG2E - max);
 }

@@ -8,7 +8,7 @@
 // This maximum ignores a NaN. The NaN still reaches the sum, and from there the whole row.
 template <int N> INLINE float running_max(float max, Pack<N> x) {
     UNROLL for (int i = 0; i < N; i++) {
-        max = larger_number(max, x.values[i]);
+        max = fmax(max, x.values[i]);
     }
     return max;
 }
@@ -17,7 +17,7 @@ template <int N> INLINE float running_max(float max, Pack<N> x) {
 // scores that are large but close together.
 template <int N> INLINE Pack<N> exponentials(Pack<N> x, float shift) {
     UNROLL for (int i = 0; i < N; i++) {
-        x.values[i] = hardware_exp2((x.values[i] - shift) * 1.44269504f);
+        x.values[i] = fast_exp2((x.values[i] - shift) * 1.44269504f);
     }
     return x;
 }
@@ -54,7 +54,7 @@ INLINE void causal_softmax(Thread self, UNIFORM CausalSoftmaxParams &p, GLOBAL c
     }
     RowSet row = find_rows(p.rows, team.row_index);
     u64 matrix = team.row_index;
-    const u64 visible = p.rows.len - p.rows_per_matrix + 1 + take_digit(matrix, p.rows_per_matrix);
+    const u64 visible = p.rows.len - p.rows_per_matrix + 1 + divmod(matrix, p.rows_per_matrix);
     row.x.len = visible;
     const u32 first = team.member * N;
     const u32 step = team.size * N;
@@ -64,19 +64,19 @@ INLINE void causal_softmax(Thread self, UNIFORM CausalSoftmaxParams &p, GLOBAL c
     Packed<T, N> loaded[HELD / N] = {};
     UNROLL for (int i = 0; i < HELD / N; i++) {
         if (first + i * step < visible) {
-            loaded[i] = load_packed<T, N>(x, row.x, first + i * step, -INFINITE);
+            loaded[i] = load_packed<T, N>(x, row.x, first + i * step, -INF);
         }
     }
-    float max = -INFINITE;
+    float max = -INF;
     UNROLL for (int i = 0; i < HELD / N; i++) {
         if (first + i * step < visible) {
             max = running_max(max, widened(loaded[i]));
         }
     }
     for (u64 at = beyond_held; at < visible; at += step) {
-        max = running_max(max, load_pack<T, N>(x, row.x, at, -INFINITE));
+        max = running_max(max, load_pack<T, N>(x, row.x, at, -INF));
     }
-    max = team_max(self, team, max, maxima);
+    max = team_reduce_max(self, team, max, maxima);
     const float shift = shift_for(max);
 
     Pack<N> held[HELD / N] = {};
@@ -88,9 +88,9 @@ INLINE void causal_softmax(Thread self, UNIFORM CausalSoftmaxParams &p, GLOBAL c
         }
     }
     for (u64 at = beyond_held; at < visible; at += step) {
-        sum += pack_sum(exponentials(load_pack<T, N>(x, row.x, at, -INFINITE), shift));
+        sum += pack_sum(exponentials(load_pack<T, N>(x, row.x, at, -INF), shift));
     }
-    sum = team_sum(self, team, sum, sums);
+    sum = team_reduce_sum(self, team, sum, sums);
     const float factor = sum == 0.0f ? 0.0f : 1.0f / sum;
 
     UNROLL for (int i = 0; i < HELD / N; i++) {
@@ -100,7 +100,7 @@ INLINE void causal_softmax(Thread self, UNIFORM CausalSoftmaxParams &p, GLOBAL c
         }
     }
     for (u64 at = beyond_held; at < p.rows.len; at += step) {
-        const Pack<N> again = exponentials(load_pack<T, N>(x, row.x, at, -INFINITE), shift);
+        const Pack<N> again = exponentials(load_pack<T, N>(x, row.x, at, -INF), shift);
         store_pack<T>(out, row.out, at, probabilities(again, factor, shown_from<N>(at, visible)));
     }
 }
@@ -138,12 +138,12 @@ INLINE void dense_causal_softmax(Thread self, UNIFORM DenseCausalSoftmaxParams &
     if (cut > 0) {
         const Row start = {row.start + u32(visible - cut), 1, u32(cut)};
         UNROLL for (int j = 0; j < N; j++) {
-            set_bits(diagonal, j, j < cut ? load_bits<T>(x, start, j) : T::round(-INFINITE));
+            set_bits(diagonal, j, j < cut ? load_bits<T>(x, start, j) : T::round(-INF));
         }
     }
 
     Pack<N> held[PACKS] = {};
-    float max = -INFINITE;
+    float max = -INF;
     UNROLL for (int i = 0; i < PACKS; i++) {
         if (shown[i] > 0) {
             if (shown[i] < N) {
@@ -153,7 +153,7 @@ INLINE void dense_causal_softmax(Thread self, UNIFORM DenseCausalSoftmaxParams &
             max = running_max(max, held[i]);
         }
     }
-    const float shift = shift_for(team_max(self, team, max, maxima));
+    const float shift = shift_for(team_reduce_max(self, team, max, maxima));
     float sum = 0.0f;
     UNROLL for (int i = 0; i < PACKS; i++) {
         if (shown[i] > 0) {
@@ -161,7 +161,7 @@ INLINE void dense_causal_softmax(Thread self, UNIFORM DenseCausalSoftmaxParams &
             sum += pack_sum(held[i]);
         }
     }
-    sum = team_sum(self, team, sum, sums);
+    sum = team_reduce_sum(self, team, sum, sums);
     const float factor = sum == 0.0f ? 0.0f : 1.0f / sum;
 
     UNROLL for (int i = 0; i < PACKS; i++) {

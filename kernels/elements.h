@@ -6,25 +6,25 @@
 //
 // Buffers arrive as pointers to bytes, and are 16-byte aligned.
 
-#define INFINITE float_from_bits(0x7f800000u)
+#define INF uint_as_float(0x7f800000u)
 
 struct F32 {
     typedef u32 Bits;
-    static INLINE float widen(u32 bits) { return float_from_bits(bits); }
-    static INLINE u32 round(float value) { return bits_of_float(value); }
+    static INLINE float widen(u32 bits) { return uint_as_float(bits); }
+    static INLINE u32 round(float value) { return float_as_uint(value); }
 };
 
 struct F16 {
     typedef u16 Bits;
-    static INLINE float widen(u32 bits) { return float_from_half(u16(bits)); }
-    static INLINE u32 round(float value) { return half_of_float(value); }
+    static INLINE float widen(u32 bits) { return half2float(u16(bits)); }
+    static INLINE u32 round(float value) { return float2half(value); }
 };
 
 struct BF16 {
     typedef u16 Bits;
-    static INLINE float widen(u32 bits) { return float_from_bits(bits << 16); }
+    static INLINE float widen(u32 bits) { return uint_as_float(bits << 16); }
     static INLINE u32 round(float value) {
-        const u32 bits = bits_of_float(value);
+        const u32 bits = float_as_uint(value);
         // Rounding could carry a NaN's payload into its sign, or cut it down to infinity.
         return value != value ? 0x7fffu : (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
     }
@@ -37,18 +37,18 @@ struct F8E4M3 {
         // Read as an f16, the exponent and mantissa give 1/256 of the value. Adding 0x80 carries
         // into the top bit of the f16's exponent only for a NaN, which thus stays a NaN.
         const u32 fields = (bits & 0x7fu) << 7;
-        return 256.0f * float_from_half(u16((bits & 0x80u) << 8 | fields | ((fields + 0x80u) & 0x4000u)));
+        return 256.0f * half2float(u16((bits & 0x80u) << 8 | fields | ((fields + 0x80u) & 0x4000u)));
     }
     static INLINE u32 round(float value) {
-        const u32 sign = bits_of_float(value) >> 24 & 0x80u;
-        const u32 magnitude = bits_of_float(value) & 0x7fffffffu;
+        const u32 sign = float_as_uint(value) >> 24 & 0x80u;
+        const u32 magnitude = float_as_uint(value) & 0x7fffffffu;
         // These are the f32 bits of 448 and of 2^-6. Magnitudes above 448 saturate.
         const u32 MAX_FINITE = 0x43e00000u;
         const u32 MIN_NORMAL = 0x3c800000u;
         const u32 bits = magnitude < MAX_FINITE ? magnitude : MAX_FINITE;
         const u32 normal = ((bits + 0x7ffffu + (bits >> 20 & 1u)) >> 20) - ((127u - 7u) << 3);
         // Floats near 2^14 lie 2^-9 apart, as FP8's subnormal numbers do, so this sum rounds.
-        const u32 subnormal = bits_of_float(float_from_bits(bits) + 16384.0f) & 0xffu;
+        const u32 subnormal = float_as_uint(uint_as_float(bits) + 16384.0f) & 0xffu;
         return value != value ? 0x7fu : sign | (bits < MIN_NORMAL ? subnormal : normal);
     }
 };
@@ -56,7 +56,7 @@ struct F8E4M3 {
 // Divides `index` by `base` in place, and returns the remainder. Repeated calls turn a flat index
 // into coordinates, innermost first. GPUs divide 64-bit integers in software, so this uses a 32-bit
 // division when both numbers fit, as they nearly always do.
-INLINE u64 take_digit(LOCAL u64 &index, u64 base) {
+INLINE u64 divmod(LOCAL u64 &index, u64 base) {
     const u64 whole = index;
     index = ((whole | base) >> 32) == 0 ? u64(u32(whole) / u32(base)) : whole / base;
     return whole - index * base;
@@ -80,8 +80,8 @@ struct DenseRow {
 };
 
 // The `len` elements of `row` from element `start` on, as a row of their own.
-INLINE Row part_of(Row row, u64 start, u64 len) { return Row{row.start + start * row.stride, row.stride, len}; }
-INLINE DenseRow part_of(DenseRow row, u64 start, u64) { return DenseRow{row.start + start}; }
+INLINE Row slice_of(Row row, u64 start, u64 len) { return Row{row.start + start * row.stride, row.stride, len}; }
+INLINE DenseRow slice_of(DenseRow row, u64 start, u64) { return DenseRow{row.start + start}; }
 
 // A pack is N adjacent elements that one thread holds, widened to f32. Which thread holds which
 // elements never depends on a row's alignment or stride, so neither does the order of a sum.
@@ -126,12 +126,12 @@ template <typename T, int N> INLINE Packed<T, N> rounded(T, Pack<N> pack) {
     return packed;
 }
 
-#ifdef ROUNDS_BF16_PAIRS
+#ifdef HAS_BF16X2
 // One instruction rounds two elements, to the same bits for which `BF16::round` takes about ten.
 template <int N> INLINE Packed<BF16, N> rounded(BF16, Pack<N> pack) {
     Packed<BF16, N> packed;
     UNROLL for (int i = 0; i < N; i += 2) {
-        packed.words[i / 2] = bf16_pair(pack.values[i], pack.values[i + 1]);
+        packed.words[i / 2] = pack_bf16x2(pack.values[i], pack.values[i + 1]);
     }
     return packed;
 }
@@ -145,10 +145,10 @@ template <int N> INLINE Packed<BF16, N> for_cache(BF16, Pack<N> pack, float) { r
 template <int N> INLINE Packed<F16, N> for_cache(F16, Pack<N> pack, float) {
     const u32 MAX_FINITE = 0x477fe000u;
     UNROLL for (int i = 0; i < N; i++) {
-        const u32 bits = bits_of_float(pack.values[i]);
+        const u32 bits = float_as_uint(pack.values[i]);
         const u32 magnitude = bits & 0x7fffffffu;
-        if (magnitude > MAX_FINITE && magnitude < bits_of_float(INFINITE)) {
-            pack.values[i] = float_from_bits(bits - magnitude + MAX_FINITE);
+        if (magnitude > MAX_FINITE && magnitude < float_as_uint(INF)) {
+            pack.values[i] = uint_as_float(bits - magnitude + MAX_FINITE);
         }
     }
     return rounded(F16(), pack);
@@ -193,13 +193,13 @@ template <typename T, int N> INLINE void store_packed(GLOBAL char *buffer, Dense
         *(GLOBAL u64 *)to = u64(packed.words[1]) << 32 | packed.words[0];
     }
     UNROLL for (int i = 0; i < BYTES / 16; i++) {
-        ((GLOBAL uint4 *)to)[i] = make_u32x4(packed.words[4 * i], packed.words[4 * i + 1], packed.words[4 * i + 2], packed.words[4 * i + 3]);
+        ((GLOBAL uint4 *)to)[i] = make_uint4(packed.words[4 * i], packed.words[4 * i + 1], packed.words[4 * i + 2], packed.words[4 * i + 3]);
     }
 }
 
 // Whether the `count` elements from `at` on are adjacent, aligned and inside the row, so that a
 // vector load or store can move them.
-template <typename T> INLINE bool is_wide(Row row, u64 at, int count) {
+template <typename T> INLINE bool is_vectorizable(Row row, u64 at, int count) {
     return row.stride == 1 && row.start * sizeof(typename T::Bits) % 16 == 0 && at + count <= row.len;
 }
 
@@ -213,7 +213,7 @@ template <typename T> INLINE float load_one(GLOBAL const char *buffer, Row row, 
 
 // Loads a pack of any row. Elements past the row's end are not read, and become `fill`.
 template <typename T, int N> INLINE Packed<T, N> load_packed(GLOBAL const char *buffer, Row row, u64 at, float fill) {
-    if (is_wide<T>(row, at, N)) {
+    if (is_vectorizable<T>(row, at, N)) {
         return load_packed<T, N>(buffer, DenseRow{row.start}, at, fill);
     }
     Packed<T, N> packed = {};
@@ -226,7 +226,7 @@ template <typename T, int N> INLINE Packed<T, N> load_packed(GLOBAL const char *
 // Stores a pack to any row. Elements past the row's end are not written.
 template <typename T, int N> INLINE void store_packed(GLOBAL char *buffer, Row row, u64 at, Packed<T, N> packed) {
     typedef typename T::Bits Bits;
-    if (is_wide<T>(row, at, N)) {
+    if (is_vectorizable<T>(row, at, N)) {
         store_packed(buffer, DenseRow{row.start}, at, packed);
         return;
     }

@@ -5,8 +5,8 @@
 template <bool CUBIC, int N> INLINE Pack<N> gated_products(UNIFORM Sigmoid &sigmoid, Pack<N> gates, Pack<N> ups) {
     UNROLL for (int i = 0; i < N; i++) {
         const float x = gates.values[i];
-        const float slope = CUBIC ? fused_multiply_add(x * x, sigmoid.cubic, sigmoid.linear) : sigmoid.linear;
-        ups.values[i] *= quick_quotient(x, 1.0f + hardware_exp2(x * slope));
+        const float slope = CUBIC ? fma(x * x, sigmoid.cubic, sigmoid.linear) : sigmoid.linear;
+        ups.values[i] *= fast_divide(x, 1.0f + fast_exp2(x * slope));
     }
     return ups;
 }
@@ -23,7 +23,7 @@ template <int N> INLINE Pack<N> activated(UNIFORM Sigmoid &sigmoid, Pack<N> gate
 template <typename T>
 INLINE void gated(Thread self, UNIFORM GatedParams &p, GLOBAL char *out, GLOBAL const char *gate, GLOBAL const char *up) {
     u64 index = u64(self.block) * self.count + self.index;
-    const u64 at = take_digit(index, (p.rows.len + PACK - 1) / PACK) * PACK;
+    const u64 at = divmod(index, (p.rows.len + PACK - 1) / PACK) * PACK;
     if (index >= p.rows.count) {
         return;
     }

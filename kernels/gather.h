@@ -22,9 +22,9 @@ INLINE void gather(Thread self, UNIFORM GatherParams &p, GLOBAL char *out, GLOBA
     const u64 index = u64(self.block) * self.count + self.index;
     // `head` counts the key heads and then the value heads, as a page stores them.
     u64 head = index;
-    const u64 unit = take_digit(head, p.units);
-    u64 page_index = p.first_slot + take_digit(head, p.length);
-    const u64 slot = take_digit(page_index, p.page_size);
+    const u64 unit = divmod(head, p.units);
+    u64 page_index = p.first_slot + divmod(head, p.length);
+    const u64 slot = divmod(page_index, p.page_size);
     if (head >= 2 * p.heads) {
         return;
     }

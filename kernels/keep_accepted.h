@@ -34,11 +34,11 @@ template <typename Unit> INLINE void make_moves(GLOBAL char *memory, Column colu
 INLINE void keep_accepted(Thread self, UNIFORM KeepAcceptedParams &p, GLOBAL char *memory, GLOBAL const u64 *table) {
     u64 layer_index = self.block;
     // Once the unit and the head are divided out, `side` is 0 for keys and 1 for values.
-    u64 side = take_digit(layer_index, p.blocks_per_sequence) * self.count + self.index;
-    const u64 sequence = take_digit(layer_index, p.sequences);
+    u64 side = divmod(layer_index, p.blocks_per_sequence) * self.count + self.index;
+    const u64 sequence = divmod(layer_index, p.sequences);
     GLOBAL const CacheLayer &layer = ((GLOBAL const CacheLayer *)(table + p.layers_at))[p.first_layer + layer_index];
-    const u64 unit = take_digit(side, layer.units);
-    const u64 head = take_digit(side, layer.heads);
+    const u64 unit = divmod(side, layer.units);
+    const u64 head = divmod(side, layer.heads);
     if (side >= 2 || sequence >= layer.moves.sequences) {
         return;
     }

@@ -29,30 +29,30 @@ INLINE void report_row(Thread self, UNIFORM NextTokensParams &p, GLOBAL const ch
 
     u64 own_best = best_of_own_tiles(self, tiles, tile_count);
     u64 mass = 0;
-    const float max = logit_of_rank(warp_best_rank(own_best));
+    const float max = logit_of_rank(warp_reduce_best_rank(own_best));
     for (u32 tile = self.lane; tile < tile_count; tile += WARP) {
         const u64 weight = weight_of((logit_of_rank(tiles[tile].rank) - max) * LOG2_E);
-        mass += tiles[tile].mass != 0 ? portion(2 * tiles[tile].mass, weight) : 0;
+        mass += tiles[tile].mass != 0 ? fraction_of(2 * tiles[tile].mass, weight) : 0;
     }
-    mass = warp_sum_of_masses(mass);
+    mass = warp_reduce_mass(mass);
     if (self.lane == 0) {
         const u32 token = result[self.block];
-        report[0] = token < row.len ? bits_of_float(load_one<T>(logits, row, token)) : 0;
-        report[1] = bits_of_float(max), report[2] = u32(mass), report[3] = u32(mass >> 32);
+        report[0] = token < row.len ? float_as_uint(load_one<T>(logits, row, token)) : 0;
+        report[1] = float_as_uint(max), report[2] = u32(mass), report[3] = u32(mass >> 32);
     }
 
     for (u32 place = 0; place < node.alternatives; place++) {
-        const u64 best = warp_best_rank(own_best);
+        const u64 best = warp_reduce_best_rank(own_best);
         const bool listed = best < rank_of(NEGATIVE_INFINITY_ORDER, 0);
         const u32 token = u32(best) & 0xffffffu;
         const u32 tile = token / TILE_LOGITS;
         if (self.lane == 0) {
-            report[REPORT_HEADER + 2 * place] = listed ? token : NOBODY;
-            report[REPORT_HEADER + 2 * place + 1] = bits_of_float(logit_of_rank(best));
+            report[REPORT_HEADER + 2 * place] = listed ? token : NOT_FOUND;
+            report[REPORT_HEADER + 2 * place + 1] = float_as_uint(logit_of_rank(best));
         }
         if (listed) {
             const u32 at = tile * TILE_LOGITS + self.lane * LANE_LOGITS;
-            const u64 next = best_rank_from(best + 1, load_pack<T, LANE_LOGITS>(logits, row, at, -INFINITE), at);
+            const u64 next = best_rank_from(best + 1, load_pack<T, LANE_LOGITS>(logits, row, at, -INF), at);
             if (self.lane == tile % WARP) {
                 tiles[tile].rank = next;
                 own_best = best_of_own_tiles(self, tiles, tile_count);

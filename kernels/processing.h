@@ -32,8 +32,8 @@ INLINE float edited(float logit, GLOBAL const TokenEdit &edit, GLOBAL const Pena
     const float repetition = (edit.count | edit.prompt_count) != 0 ? penalties.repetition : 1.0f;
     const float repeated = biased > 0.0f ? biased / repetition : biased * repetition;
     const float presence = edit.count != 0 ? penalties.presence : 0.0f;
-    const float penalised = fused_multiply_add(-penalties.frequency, float(edit.count), repeated) - presence;
-    return edit.bias == -INFINITE ? -INFINITE : penalised;
+    const float penalised = fma(-penalties.frequency, float(edit.count), repeated) - presence;
+    return edit.bias == -INF ? -INF : penalised;
 }
 
 // Overwrites the logits in `pack` whose tokens have an edit. The pack starts at token `at`. The
@@ -92,10 +92,10 @@ INLINE void apply_changes(LOCAL Pack<LANE_LOGITS> &pack, Pack<LANE_LOGITS> raw, 
 
 // Returns the best, that is the lowest, of the lanes' ranks. It takes two 32-bit reductions: one
 // for the highest order, and one for the lowest token that has that order.
-INLINE u64 warp_best_rank(u64 own) {
+INLINE u64 warp_reduce_best_rank(u64 own) {
     const u32 own_order = ~u32(own >> 24);
-    const u32 order = warp_max(own_order);
-    return rank_of(order, ~warp_max(own_order == order ? ~u32(own) & 0xffffffu : 0u) & 0xffffffu);
+    const u32 order = warp_reduce_max(own_order);
+    return rank_of(order, ~warp_reduce_max(own_order == order ? ~u32(own) & 0xffffffu : 0u) & 0xffffffu);
 }
 
 // Returns the best rank in the warp's tile that is at least `first`, or `LAST_RANK` if none is.
@@ -105,7 +105,7 @@ INLINE u64 best_rank_from(u64 first, Pack<LANE_LOGITS> pack, u32 at) {
         const u64 rank = rank_of(order_of(pack.values[i]), at + i);
         best = rank >= first && rank < best ? rank : best;
     }
-    return warp_best_rank(best);
+    return warp_reduce_best_rank(best);
 }
 
 INLINE float logit_of_rank(u64 rank) { return logit_of(~u32(rank >> 24)); }
@@ -113,10 +113,10 @@ INLINE float logit_of_rank(u64 rank) { return logit_of(~u32(rank >> 24)); }
 // Returns `1 + exp(gap)` for a `gap` of 0 or less. Floats from 1 to 2 lie 2^-23 apart, so the
 // result's bits less those of 1.0 are `exp(gap)` as an integer, in units of 2^-23.
 INLINE float one_plus_exp(float gap) {
-    const float x = larger_number(LOWEST_LEVEL, gap);
-    const float rounded = fused_multiply_add(x, LOG2_E, BIASED_ROUNDER);
-    const float r = fused_multiply_add(x, LOG2_E, BIASED_ROUNDER - rounded);
-    return fused_multiply_add(exp2_of_fraction(r), float_from_bits(bits_of_float(rounded) << 23), 1.0f);
+    const float x = fmax(LOWEST_LEVEL, gap);
+    const float rounded = fma(x, LOG2_E, BIASED_ROUNDER);
+    const float r = fma(x, LOG2_E, BIASED_ROUNDER - rounded);
+    return fma(exp2_of_fraction(r), uint_as_float(float_as_uint(rounded) << 23), 1.0f);
 }
 
 // Records the best rank and the mass of a tile's unprocessed logits, for logprobs.h. The mass is
@@ -126,11 +126,11 @@ INLINE void summarise_raw_tile(Thread self, Pack<LANE_LOGITS> raw, u32 at, GLOBA
     const float max = logit_of_rank(best);
     u32 mass = 0;
     UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
-        mass += bits_of_float(one_plus_exp(raw.values[i] - max)) - bits_of_float(1.0f);
+        mass += float_as_uint(one_plus_exp(raw.values[i] - max)) - float_as_uint(1.0f);
     }
-    mass = warp_sum(mass);
+    mass = warp_reduce_sum(mass);
     if (self.lane == 0) {
-        tile.rank = best, tile.mass = max > -INFINITE && max < INFINITE ? mass : 0;
+        tile.rank = best, tile.mass = max > -INF && max < INF ? mass : 0;
     }
 }
 
@@ -139,12 +139,12 @@ INLINE void process_tile(Thread self, UNIFORM NextTokensParams &p, GLOBAL const 
                          GLOBAL char *scratch) {
     const u64 tile = u64(self.block) * (self.count / WARP) + self.warp;
     u64 row = tile;
-    const u32 at = u32(take_digit(row, p.input.tiles)) * TILE_LOGITS + self.lane * LANE_LOGITS;
+    const u32 at = u32(divmod(row, p.input.tiles)) * TILE_LOGITS + self.lane * LANE_LOGITS;
     if (row >= p.input.rows) {
         return;
     }
     GLOBAL const NodeSettings &node = node_of(p, table, row);
-    const Pack<LANE_LOGITS> raw = load_pack<T, LANE_LOGITS>(logits, raw_row(p, node, row), at, -INFINITE);
+    const Pack<LANE_LOGITS> raw = load_pack<T, LANE_LOGITS>(logits, raw_row(p, node, row), at, -INF);
     if (node.report != 0) {
         summarise_raw_tile(self, raw, at, ((GLOBAL RawTile *)(scratch + p.raw_tiles))[tile]);
     }
@@ -153,7 +153,7 @@ INLINE void process_tile(Thread self, UNIFORM NextTokensParams &p, GLOBAL const 
     apply_changes(pack, raw, at, table, node);
     const u32 allowed = at / 32 < node.mask.count ? items_of<u32>(table, node.mask)[at / 32] >> (at % 32) : ~0u;
     UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
-        const float masked = (allowed >> i & 1) != 0 ? pack.values[i] : -INFINITE;
+        const float masked = (allowed >> i & 1) != 0 ? pack.values[i] : -INF;
         // A NaN fails its row even where it is masked or banned.
         pack.values[i] = order_of(raw.values[i]) == NAN_ORDER ? raw.values[i] : masked;
     }

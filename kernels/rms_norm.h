@@ -8,7 +8,7 @@
 
 template <int N> INLINE float add_squares(float sum, Pack<N> x) {
     UNROLL for (int i = 0; i < N; i++) {
-        sum = fused_multiply_add(x.values[i], x.values[i], sum);
+        sum = fma(x.values[i], x.values[i], sum);
     }
     return sum;
 }
@@ -75,7 +75,7 @@ INLINE void rms_norm(Thread self, UNIFORM RmsNormParams &p, GLOBAL char *out, GL
     for (u64 at = beyond_held; at < p.rows.len; at += step) {
         sum += add_squares(0.0f, widened(load_input<T, N, ADDS>(x, residual, row, at)));
     }
-    const float factor = inverse_root(team_sum(self, team, sum, partials) / float(p.rows.len) + p.eps);
+    const float factor = rsqrt(team_reduce_sum(self, team, sum, partials) / float(p.rows.len) + p.eps);
 
     UNROLL for (int i = 0; i < HELD / N; i++) {
         const u32 at = first + i * step;
@@ -129,7 +129,7 @@ INLINE void dense_rms_norm(Thread self, UNIFORM DenseRmsNormParams &p, GLOBAL ch
         }
         sum = add_squares(sum, widened(held[i]));
     }
-    const float factor = inverse_root(team_sum(self, team, sum, partials) / float(p.rows.len) + p.eps);
+    const float factor = rsqrt(team_reduce_sum(self, team, sum, partials) / float(p.rows.len) + p.eps);
 
     UNROLL for (int i = 0; i < PACKS; i++) {
         const u32 at = first + i * step;

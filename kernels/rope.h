@@ -13,8 +13,8 @@ template <bool INTERLEAVED> INLINE void rotate_pairs(LOCAL Pack<PACK> (&elements
         const int second = INTERLEAVED ? 2 * i + 1 : i + PACK;
         const float a = elements[first / PACK].values[first % PACK];
         const float b = elements[second / PACK].values[second % PACK];
-        elements[first / PACK].values[first % PACK] = fused_multiply_add(a, cosines.values[i], -(b * sines.values[i]));
-        elements[second / PACK].values[second % PACK] = fused_multiply_add(b, cosines.values[i], a * sines.values[i]);
+        elements[first / PACK].values[first % PACK] = fma(a, cosines.values[i], -(b * sines.values[i]));
+        elements[second / PACK].values[second % PACK] = fma(b, cosines.values[i], a * sines.values[i]);
     }
 }
 
@@ -43,8 +43,8 @@ INLINE void rotate_piece(UNIFORM Rotation &rotation, Angles angles, u64 piece, G
     if (at >= pairs) {
         const u64 rest = rotation.head_dim - 2 * pairs;
         const u64 within = at - (pairs + PACK - 1) / PACK * PACK;
-        const Pack<PACK> unchanged = load_pack<From, PACK>(x, part_of(x_row, 2 * pairs, rest), within, 0.0f);
-        store_packed(out, part_of(out_row, 2 * pairs, rest), within, rounded_twice(From(), To(), unchanged, scale));
+        const Pack<PACK> unchanged = load_pack<From, PACK>(x, slice_of(x_row, 2 * pairs, rest), within, 0.0f);
+        store_packed(out, slice_of(out_row, 2 * pairs, rest), within, rounded_twice(From(), To(), unchanged, scale));
         return;
     }
 
@@ -60,7 +60,7 @@ INLINE void rotate_piece(UNIFORM Rotation &rotation, Angles angles, u64 piece, G
     const u64 to_pack = interleaved ? PACK : 0;
     Pack<PACK> elements[2];
     UNROLL for (int i = 0; i < 2; i++) {
-        elements[i] = load_pack<From, PACK>(x, part_of(x_row, i * to_half, len), first + i * to_pack, 0.0f);
+        elements[i] = load_pack<From, PACK>(x, slice_of(x_row, i * to_half, len), first + i * to_pack, 0.0f);
     }
     if (interleaved) {
         rotate_pairs<true>(elements, cosines, sines);
@@ -68,7 +68,7 @@ INLINE void rotate_piece(UNIFORM Rotation &rotation, Angles angles, u64 piece, G
         rotate_pairs<false>(elements, cosines, sines);
     }
     UNROLL for (int i = 0; i < 2; i++) {
-        store_packed(out, part_of(out_row, i * to_half, len), first + i * to_pack, rounded_twice(From(), To(), elements[i], scale));
+        store_packed(out, slice_of(out_row, i * to_half, len), first + i * to_pack, rounded_twice(From(), To(), elements[i], scale));
     }
 }
 
@@ -76,13 +76,13 @@ template <typename T>
 INLINE void rope(Thread self, UNIFORM RopeParams &p, GLOBAL char *out, GLOBAL const char *x, GLOBAL const char *cos_table,
                  GLOBAL const char *sin_table, GLOBAL const u32 *table) {
     u64 index = u64(self.block) * self.count + self.index;
-    const u64 piece = take_digit(index, p.rotation.pieces);
+    const u64 piece = divmod(index, p.rotation.pieces);
     if (index >= p.rows.count) {
         return;
     }
     const RowSet row = find_rows(p.rows, index);
     // Dropping the head from the row's index leaves the token's index.
-    take_digit(index, p.heads);
+    divmod(index, p.heads);
     const Angles angles = {cos_table, sin_table, table[p.rotation.positions_at + index]};
     rotate_piece<T, T>(p.rotation, angles, piece, out, row.out, x, row.x);
 }

@@ -25,8 +25,8 @@ template <typename T, typename R, bool DENSE>
 INLINE void rotate_and_append(Thread self, UNIFORM RotateAndAppendParams &p, NewHeadBuffers buffers,
                               GLOBAL const char *cos_table, GLOBAL const char *sin_table, GLOBAL const u32 *table) {
     u64 token = u64(self.block) * self.count + self.index;
-    const u64 piece = take_digit(token, p.rotation.pieces);
-    const u64 head = take_digit(token, p.heads + 2 * p.kv_heads);
+    const u64 piece = divmod(token, p.rotation.pieces);
+    const u64 head = divmod(token, p.heads + 2 * p.kv_heads);
     if (token >= p.tokens) {
         return;
     }

@@ -39,10 +39,10 @@ INLINE RowSet find_rows(UNIFORM RowsGeometry &rows, u64 index) {
                   {rows.other.start, rows.other.element, rows.len}};
     UNROLL for (int axis = 0; axis < MAX_AXES; axis++) {
         if (index != 0) {
-            const u64 digit = take_digit(index, rows.axis_sizes[axis]);
-            set.out.start += digit * rows.out.axes[axis];
-            set.x.start += digit * rows.x.axes[axis];
-            set.other.start += digit * rows.other.axes[axis];
+            const u64 coordinate = divmod(index, rows.axis_sizes[axis]);
+            set.out.start += coordinate * rows.out.axes[axis];
+            set.x.start += coordinate * rows.x.axes[axis];
+            set.other.start += coordinate * rows.other.axes[axis];
         }
     }
     return set;
@@ -57,17 +57,17 @@ INLINE float exchange_between_warps(Thread self, float result, float identity, S
     if (self.lane == 0) {
         partials[self.warp] = result;
     }
-    block_barrier();
+    syncthreads();
     return self.lane < self.count / WARP ? partials[self.lane] : identity;
 }
 
-INLINE float team_sum(Thread self, Team team, float value, SHARED float *partials) {
-    const float sum = warp_sum(value);
-    return team.size == WARP ? sum : warp_sum(exchange_between_warps(self, sum, 0.0f, partials));
+INLINE float team_reduce_sum(Thread self, Team team, float value, SHARED float *partials) {
+    const float sum = warp_reduce_sum(value);
+    return team.size == WARP ? sum : warp_reduce_sum(exchange_between_warps(self, sum, 0.0f, partials));
 }
 
 // The maximum of `value` over the team. No thread's `value` may be NaN.
-INLINE float team_max(Thread self, Team team, float value, SHARED float *partials) {
-    const float max = warp_max(value);
-    return team.size == WARP ? max : warp_max(exchange_between_warps(self, max, -INFINITE, partials));
+INLINE float team_reduce_max(Thread self, Team team, float value, SHARED float *partials) {
+    const float max = warp_reduce_max(value);
+    return team.size == WARP ? max : warp_reduce_max(exchange_between_warps(self, max, -INF, partials));
 }

@@ -19,9 +19,9 @@ struct Piece {
 INLINE Piece find_piece(Thread self, u32 block, UNIFORM ScatterParams &p, UNIFORM ScatterHalf &side,
                         GLOBAL const CachePlace *places) {
     u64 run = u64(block) * self.count + self.index;
-    const u64 index = take_digit(run, side.pieces);
-    const u64 token = take_digit(run, (p.tokens + TOKENS_PER_THREAD - 1) / TOKENS_PER_THREAD) * TOKENS_PER_THREAD;
-    const u64 head = take_digit(run, p.heads);
+    const u64 index = divmod(run, side.pieces);
+    const u64 token = divmod(run, (p.tokens + TOKENS_PER_THREAD - 1) / TOKENS_PER_THREAD) * TOKENS_PER_THREAD;
+    const u64 head = divmod(run, p.heads);
     if (run >= p.runs) {
         return Piece{0, 0, 0, 0};
     }

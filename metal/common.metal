@@ -58,49 +58,50 @@ struct Thread {
 
 #define THIS_THREAD (Thread{block, count, warp * WARP + lane, warp, lane})
 
-INLINE void block_barrier() {
+INLINE void syncthreads() {
     threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
 // Every lane of a SIMD-group must take part in these four functions.
-template <typename T> INLINE T warp_sum(T value) { return metal::simd_sum(value); }
-template <typename T> INLINE T warp_max(T value) { return metal::simd_max(value); }
-INLINE u32 from_lane_below(u32 value, u32 distance) { return metal::simd_shuffle_up(value, ushort(distance)); }
-INLINE u32 lanes_where(Thread self, bool flag) { return metal::simd_sum(u32(flag) << self.lane); }
+template <typename T> INLINE T warp_reduce_sum(T value) { return metal::simd_sum(value); }
+template <typename T> INLINE T warp_reduce_max(T value) { return metal::simd_max(value); }
+INLINE u32 shfl_up(u32 value, u32 distance) { return metal::simd_shuffle_up(value, ushort(distance)); }
+INLINE u32 ballot(Thread self, bool flag) { return metal::simd_sum(u32(flag) << self.lane); }
 
 // A 32-bit counter in threadgroup memory that threads add to atomically. Adding returns the old
 // value.
-typedef metal::atomic_uint Counter;
+typedef metal::atomic_uint SharedAtomic;
 
-INLINE u32 counter_add(threadgroup Counter &counter, u32 value) {
+INLINE u32 shared_atomic_add(threadgroup SharedAtomic &counter, u32 value) {
     return metal::atomic_fetch_add_explicit(&counter, value, metal::memory_order_relaxed);
 }
 
-INLINE void counter_set(threadgroup Counter &counter, u32 value) {
+INLINE void shared_atomic_store(threadgroup SharedAtomic &counter, u32 value) {
     metal::atomic_store_explicit(&counter, value, metal::memory_order_relaxed);
 }
 
-INLINE u32 counter_get(threadgroup Counter &counter) {
+INLINE u32 shared_atomic_load(threadgroup SharedAtomic &counter) {
     return metal::atomic_load_explicit(&counter, metal::memory_order_relaxed);
 }
 
-INLINE void raise_to(device u32 *target, u32 value) {
+INLINE void atomic_max(device u32 *target, u32 value) {
     metal::atomic_fetch_max_explicit((device metal::atomic_uint *)target, value, metal::memory_order_relaxed);
 }
 
-INLINE u32 lowest_bit(u32 bits) { return metal::ctz(bits); }
-INLINE uint4 make_u32x4(u32 x, u32 y, u32 z, u32 w) { return uint4(x, y, z, w); }
-INLINE float float_from_bits(u32 bits) { return as_type<float>(bits); }
-INLINE u32 bits_of_float(float value) { return as_type<u32>(value); }
-INLINE float float_from_half(u16 bits) { return float(as_type<half>(bits)); }
-INLINE u16 half_of_float(float value) { return as_type<u16>(half(value)); }
+INLINE u32 ctz(u32 bits) { return metal::ctz(bits); }
+INLINE u32 umin(u32 a, u32 b) { return a < b ? a : b; }
+INLINE uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return uint4(x, y, z, w); }
+INLINE float uint_as_float(u32 bits) { return as_type<float>(bits); }
+INLINE u32 float_as_uint(float value) { return as_type<u32>(value); }
+INLINE float half2float(u16 bits) { return float(as_type<half>(bits)); }
+INLINE u16 float2half(float value) { return as_type<u16>(half(value)); }
 
-INLINE float hardware_exp2(float x) { return metal::precise::exp2(x); }
-INLINE float fused_multiply_add(float a, float b, float c) { return metal::fma(a, b, c); }
-INLINE float quick_quotient(float x, float divisor) { return x / divisor; }
-INLINE float inverse_root(float x) { return metal::precise::rsqrt(x); }
-INLINE float nearest_even(float x) { return metal::rint(x); }
+INLINE float fast_exp2(float x) { return metal::precise::exp2(x); }
+INLINE float fma(float a, float b, float c) { return metal::fma(a, b, c); }
+INLINE float fast_divide(float x, float divisor) { return x / divisor; }
+INLINE float rsqrt(float x) { return metal::precise::rsqrt(x); }
+INLINE float rint(float x) { return metal::rint(x); }
 // Returns the larger argument. If one of them is NaN, it returns the other.
-INLINE float larger_number(float a, float b) { return metal::precise::fmax(a, b); }
+INLINE float fmax(float a, float b) { return metal::precise::fmax(a, b); }
 
 #include "../kernels/elements.h"

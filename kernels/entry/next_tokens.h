@@ -15,13 +15,13 @@
     STAGE(process_##T) { process_tile<T>(THIS_THREAD, p, input, table, scratch); }                \
     STAGE(report_##T) { report_row<T>(THIS_THREAD, p, input, table, scratch, result); }           \
     STAGE(reject_##T) {                                                                           \
-        SHARED_VARIABLE Workspace space;                                                          \
-        reject_drafts<T>(THIS_THREAD, p, input, table, scratch, result, space);                   \
+        SHARED_VARIABLE SharedStorage smem;                                                       \
+        reject_drafts<T>(THIS_THREAD, p, input, table, scratch, result, smem);                    \
     }
 
 NEXT_TOKENS(F32) NEXT_TOKENS(F16) NEXT_TOKENS(BF16)
 
 STAGE(distribution) {
-    SHARED_VARIABLE Workspace space;
-    write_distribution(THIS_THREAD, p, *(GLOBAL const u32 *)input, table, scratch, (GLOBAL char *)result, space);
+    SHARED_VARIABLE SharedStorage smem;
+    write_distribution(THIS_THREAD, p, *(GLOBAL const u32 *)input, table, scratch, (GLOBAL char *)result, smem);
 }

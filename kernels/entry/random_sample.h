@@ -10,8 +10,8 @@
     STAGE(maxima_##T) { find_maxima<T>(THIS_THREAD, p, logits, selections, tiles); }              \
     STAGE(masses_##T) { find_masses<T>(THIS_THREAD, p, logits, selections, tiles); }              \
     STAGE(draw_##T) {                                                                             \
-        SHARED_VARIABLE Workspace space;                                                          \
-        draw_token<T>(THIS_THREAD, p, logits, selections, tiles, tokens, space);                  \
+        SHARED_VARIABLE SharedStorage smem;                                                       \
+        draw_token<T>(THIS_THREAD, p, logits, selections, tiles, tokens, smem);                   \
     }
 
 RANDOM_SAMPLE(F32) RANDOM_SAMPLE(F16) RANDOM_SAMPLE(BF16)

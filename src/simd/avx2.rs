@@ -84,16 +84,16 @@ impl Simd for Avx2 {
         fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
         fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
         fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
-        fn unzip(a: __m256, b: __m256) -> [__m256; 2] {
+        fn deinterleave(a: __m256, b: __m256) -> [__m256; 2] {
             let low = _mm256_permute2f128_ps::<0x20>(a, b);
             let high = _mm256_permute2f128_ps::<0x31>(a, b);
             [_mm256_shuffle_ps::<0b10_00_10_00>(low, high), _mm256_shuffle_ps::<0b11_01_11_01>(low, high)]
         }
-        fn zip(even: __m256, odd: __m256) -> [__m256; 2] {
+        fn interleave(even: __m256, odd: __m256) -> [__m256; 2] {
             let (low, high) = (_mm256_unpacklo_ps(even, odd), _mm256_unpackhi_ps(even, odd));
             [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
         }
-        fn sum_four(vectors: [__m256; 4]) -> [f32; 4] {
+        fn reduce_sum4(vectors: [__m256; 4]) -> [f32; 4] {
             let [a, b, c, d] = vectors;
             let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
             let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
@@ -118,26 +118,26 @@ impl Simd for Avx2 {
             let high = Self(()).bf16_in_high_half(high);
             _mm256_castsi256_ps(_mm256_blend_epi16::<0b1010_1010>(low, high))
         }
-        fn at_least(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_GE_OQ>(a, b) }
-        fn equal(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b) }
-        fn neither_nan(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_ORD_Q>(a, b) }
+        fn cmp_ge(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_GE_OQ>(a, b) }
+        fn cmp_eq(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b) }
+        fn cmp_ord(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_ORD_Q>(a, b) }
         fn and(a: __m256, b: __m256) -> __m256 { _mm256_and_ps(a, b) }
-        fn keep(mask: __m256, a: __m256) -> __m256 { _mm256_and_ps(mask, a) }
-        fn mask_bits(mask: __m256) -> u32 { _mm256_movemask_ps(mask) as u32 }
+        fn mask_or_zero(mask: __m256, a: __m256) -> __m256 { _mm256_and_ps(mask, a) }
+        fn movemask(mask: __m256) -> u32 { _mm256_movemask_ps(mask) as u32 }
     }
 
     #[inline(always)]
-    fn sum_lanes(self, a: __m256) -> f32 {
+    fn reduce_sum(self, a: __m256) -> f32 {
         self.fold(a, Self::add)
     }
 
     #[inline(always)]
-    fn max_lanes(self, a: __m256) -> f32 {
+    fn reduce_max(self, a: __m256) -> f32 {
         self.fold(a, Self::max)
     }
 
     #[inline(always)]
-    fn sum_lane_bits(self, a: __m256) -> u32 {
+    fn reduce_sum_bits(self, a: __m256) -> u32 {
         self.fold(a, Self::add_bits).to_bits()
     }
 

@@ -73,12 +73,12 @@ impl Simd for Avx512 {
         fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
-        fn unzip(a: __m512, b: __m512) -> [__m512; 2] {
+        fn deinterleave(a: __m512, b: __m512) -> [__m512; 2] {
             let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
             let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
             [_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b)]
         }
-        fn zip(even: __m512, odd: __m512) -> [__m512; 2] {
+        fn interleave(even: __m512, odd: __m512) -> [__m512; 2] {
             let first = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
             let second = _mm512_add_epi32(first, _mm512_set1_epi32(8));
             [_mm512_permutex2var_ps(even, first, odd), _mm512_permutex2var_ps(even, second, odd)]
@@ -99,22 +99,22 @@ impl Simd for Avx512 {
             let high = Self(()).bf16_in_high_half(high);
             _mm512_castsi512_ps(_mm512_mask_blend_epi16(0xaaaa_aaaa, low, high))
         }
-        fn sum_lanes(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
-        fn max_lanes(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
-        fn sum_lane_bits(a: __m512) -> u32 { _mm512_reduce_add_epi32(_mm512_castps_si512(a)) as u32 }
-        fn at_least(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_GE_OQ>(a, b) }
-        fn equal(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b) }
-        fn neither_nan(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_ORD_Q>(a, b) }
+        fn reduce_sum(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
+        fn reduce_max(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+        fn reduce_sum_bits(a: __m512) -> u32 { _mm512_reduce_add_epi32(_mm512_castps_si512(a)) as u32 }
+        fn cmp_ge(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_GE_OQ>(a, b) }
+        fn cmp_eq(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b) }
+        fn cmp_ord(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_ORD_Q>(a, b) }
         fn and(a: __mmask16, b: __mmask16) -> __mmask16 { _kand_mask16(a, b) }
-        fn keep(mask: __mmask16, a: __m512) -> __m512 { _mm512_maskz_mov_ps(mask, a) }
-        fn mask_bits(mask: __mmask16) -> u32 { _cvtmask16_u32(mask) }
+        fn mask_or_zero(mask: __mmask16, a: __m512) -> __m512 { _mm512_maskz_mov_ps(mask, a) }
+        fn movemask(mask: __mmask16) -> u32 { _cvtmask16_u32(mask) }
     }
 
     #[inline(always)]
-    fn sum_four(self, [a, b, c, d]: [__m512; 4]) -> [f32; 4] {
+    fn reduce_sum4(self, [a, b, c, d]: [__m512; 4]) -> [f32; 4] {
         let halved =
             [self.add_halves(a), self.add_halves(b), self.add_halves(c), self.add_halves(d)];
-        Avx2::within(self).sum_four(halved)
+        Avx2::within(self).reduce_sum4(halved)
     }
 
     #[inline(always)]
@@ -150,7 +150,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     unsafe fn load_first<T: Float>(self, from: *const T, count: usize, fill: T) -> __m512 {
-        let first = first_lanes(count);
+        let first = tail_mask(count);
         // SAFETY: masked loads touch only the `count` elements that the caller promises.
         unsafe {
             let loaded = match T::FORMAT {
@@ -165,7 +165,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     unsafe fn store_first<T: Float>(self, to: *mut T, count: usize, a: __m512) {
-        let first = first_lanes(count);
+        let first = tail_mask(count);
         // SAFETY: masked stores touch only the `count` elements that the caller promises.
         unsafe {
             match T::FORMAT {
@@ -184,7 +184,7 @@ impl Simd for Avx512 {
 /// 1.95 knows that only one lane is set, it turns a narrowing masked store into a scalar store of
 /// the *wide* type, which writes past the row's end.
 #[inline(always)]
-fn first_lanes(count: usize) -> __mmask16 {
+fn tail_mask(count: usize) -> __mmask16 {
     let mut mask = (1u32 << count) - 1;
     // SAFETY: the assembly is only a comment.
     unsafe {

@@ -41,7 +41,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const LANES: usize;
     /// The number of vector registers, which limits the size of a register tile.
     const REGISTERS: usize;
-    /// The order in which [`Self::sum_four`] adds lanes. Each entry is one round of the reduction,
+    /// The order in which [`Self::reduce_sum4`] adds lanes. Each entry is one round of the reduction,
     /// and gives the distance between the lanes that are added in that round.
     const SUM_ORDER: &'static [usize];
 
@@ -64,9 +64,9 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
     /// Concatenates `a` and `b`, and returns the elements at even and at odd indices.
-    fn unzip(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
-    /// Undoes [`Self::unzip`].
-    fn zip(self, even: Self::Vector, odd: Self::Vector) -> [Self::Vector; 2];
+    fn deinterleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
+    /// Undoes [`Self::deinterleave`].
+    fn interleave(self, even: Self::Vector, odd: Self::Vector) -> [Self::Vector; 2];
 
     /// Wrapping addition of the lanes' bit patterns.
     fn add_bits(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -79,25 +79,25 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// undoes [`Self::unpack_bf16`].
     fn pack_bf16(self, low: Self::Vector, high: Self::Vector) -> Self::Vector;
 
-    fn sum_lanes(self, a: Self::Vector) -> f32;
+    fn reduce_sum(self, a: Self::Vector) -> f32;
     /// Sums the lanes of each of four vectors. A sum has the same bits wherever its vector stands
     /// among the four, unless the sum is NaN.
-    fn sum_four(self, vectors: [Self::Vector; 4]) -> [f32; 4];
+    fn reduce_sum4(self, vectors: [Self::Vector; 4]) -> [f32; 4];
     /// The maximum of all lanes. The result is unspecified if a lane is NaN.
-    fn max_lanes(self, a: Self::Vector) -> f32;
+    fn reduce_max(self, a: Self::Vector) -> f32;
     /// Wrapping sum of the lanes' bit patterns.
-    fn sum_lane_bits(self, a: Self::Vector) -> u32;
+    fn reduce_sum_bits(self, a: Self::Vector) -> u32;
 
     /// `a >= b`, false for NaN.
-    fn at_least(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn cmp_ge(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     /// `a == b`, false for NaN.
-    fn equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
-    fn neither_nan(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn cmp_eq(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn cmp_ord(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn and(self, a: Self::Mask, b: Self::Mask) -> Self::Mask;
     /// `a` where the mask is set, and zero elsewhere.
-    fn keep(self, mask: Self::Mask, a: Self::Vector) -> Self::Vector;
+    fn mask_or_zero(self, mask: Self::Mask, a: Self::Vector) -> Self::Vector;
     /// Packs the mask into an integer whose bit `i` is the flag of lane `i`.
-    fn mask_bits(self, mask: Self::Mask) -> u32;
+    fn movemask(self, mask: Self::Mask) -> u32;
 
     /// Prefetches the cache line at `address`. The address need not be valid.
     #[inline(always)]

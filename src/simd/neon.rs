@@ -60,13 +60,13 @@ impl Simd for Neon {
         fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmaxq_f32(a, b) }
         fn min(a: float32x4_t, b: float32x4_t) -> float32x4_t { vminq_f32(a, b) }
         fn div(a: float32x4_t, b: float32x4_t) -> float32x4_t { vdivq_f32(a, b) }
-        fn unzip(a: float32x4_t, b: float32x4_t) -> [float32x4_t; 2] {
+        fn deinterleave(a: float32x4_t, b: float32x4_t) -> [float32x4_t; 2] {
             [vuzp1q_f32(a, b), vuzp2q_f32(a, b)]
         }
-        fn zip(even: float32x4_t, odd: float32x4_t) -> [float32x4_t; 2] {
+        fn interleave(even: float32x4_t, odd: float32x4_t) -> [float32x4_t; 2] {
             [vzip1q_f32(even, odd), vzip2q_f32(even, odd)]
         }
-        fn sum_four(vectors: [float32x4_t; 4]) -> [f32; 4] {
+        fn reduce_sum4(vectors: [float32x4_t; 4]) -> [f32; 4] {
             let [a, b, c, d] = vectors;
             let sums = vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d));
             [vgetq_lane_f32::<0>(sums), vgetq_lane_f32::<1>(sums), vgetq_lane_f32::<2>(sums), vgetq_lane_f32::<3>(sums)]
@@ -87,20 +87,20 @@ impl Simd for Neon {
             let high = Self(()).bf16_in_high_half(high);
             vreinterpretq_f32_u32(vsriq_n_u32::<16>(high, low))
         }
-        fn sum_lanes(a: float32x4_t) -> f32 { vaddvq_f32(a) }
-        fn max_lanes(a: float32x4_t) -> f32 { vmaxvq_f32(a) }
-        fn sum_lane_bits(a: float32x4_t) -> u32 { vaddvq_u32(vreinterpretq_u32_f32(a)) }
-        fn at_least(a: float32x4_t, b: float32x4_t) -> uint32x4_t { vcgeq_f32(a, b) }
-        fn equal(a: float32x4_t, b: float32x4_t) -> uint32x4_t { vceqq_f32(a, b) }
-        fn neither_nan(a: float32x4_t, b: float32x4_t) -> uint32x4_t {
+        fn reduce_sum(a: float32x4_t) -> f32 { vaddvq_f32(a) }
+        fn reduce_max(a: float32x4_t) -> f32 { vmaxvq_f32(a) }
+        fn reduce_sum_bits(a: float32x4_t) -> u32 { vaddvq_u32(vreinterpretq_u32_f32(a)) }
+        fn cmp_ge(a: float32x4_t, b: float32x4_t) -> uint32x4_t { vcgeq_f32(a, b) }
+        fn cmp_eq(a: float32x4_t, b: float32x4_t) -> uint32x4_t { vceqq_f32(a, b) }
+        fn cmp_ord(a: float32x4_t, b: float32x4_t) -> uint32x4_t {
             let nan_if_either = vmaxq_f32(a, b);
             vceqq_f32(nan_if_either, nan_if_either)
         }
         fn and(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t { vandq_u32(a, b) }
-        fn keep(mask: uint32x4_t, a: float32x4_t) -> float32x4_t {
+        fn mask_or_zero(mask: uint32x4_t, a: float32x4_t) -> float32x4_t {
             vreinterpretq_f32_u32(vandq_u32(mask, vreinterpretq_u32_f32(a)))
         }
-        fn mask_bits(mask: uint32x4_t) -> u32 {
+        fn movemask(mask: uint32x4_t) -> u32 {
             let lane_bits = vcombine_u32(vcreate_u32(2 << 32 | 1), vcreate_u32(8 << 32 | 4));
             vaddvq_u32(vandq_u32(mask, lane_bits))
         }

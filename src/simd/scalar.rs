@@ -37,9 +37,9 @@ impl Simd for Scalar {
         fn max(a: f32, b: f32) -> f32 { if a > b { a } else { b } }
         fn min(a: f32, b: f32) -> f32 { if a < b { a } else { b } }
         fn div(a: f32, b: f32) -> f32 { a / b }
-        fn unzip(a: f32, b: f32) -> [f32; 2] { [a, b] }
-        fn zip(even: f32, odd: f32) -> [f32; 2] { [even, odd] }
-        fn sum_four(vectors: [f32; 4]) -> [f32; 4] { vectors }
+        fn deinterleave(a: f32, b: f32) -> [f32; 2] { [a, b] }
+        fn interleave(even: f32, odd: f32) -> [f32; 2] { [even, odd] }
+        fn reduce_sum4(vectors: [f32; 4]) -> [f32; 4] { vectors }
         fn add_bits(a: f32, b: f32) -> f32 { f32::from_bits(a.to_bits().wrapping_add(b.to_bits())) }
         fn bits_to_exponent(a: f32) -> f32 { f32::from_bits(a.to_bits() << 23) }
         fn unpack_bf16(pairs: f32) -> [f32; 2] {
@@ -49,15 +49,15 @@ impl Simd for Scalar {
             let [low, high] = [low, high].map(|value| u32::from(bf16::from_f32(value).to_bits()));
             f32::from_bits(high << 16 | low)
         }
-        fn sum_lanes(a: f32) -> f32 { a }
-        fn max_lanes(a: f32) -> f32 { a }
-        fn sum_lane_bits(a: f32) -> u32 { a.to_bits() }
-        fn at_least(a: f32, b: f32) -> bool { a >= b }
-        fn equal(a: f32, b: f32) -> bool { a == b }
-        fn neither_nan(a: f32, b: f32) -> bool { !a.is_nan() && !b.is_nan() }
+        fn reduce_sum(a: f32) -> f32 { a }
+        fn reduce_max(a: f32) -> f32 { a }
+        fn reduce_sum_bits(a: f32) -> u32 { a.to_bits() }
+        fn cmp_ge(a: f32, b: f32) -> bool { a >= b }
+        fn cmp_eq(a: f32, b: f32) -> bool { a == b }
+        fn cmp_ord(a: f32, b: f32) -> bool { !a.is_nan() && !b.is_nan() }
         fn and(a: bool, b: bool) -> bool { a & b }
-        fn keep(mask: bool, a: f32) -> f32 { if mask { a } else { 0.0 } }
-        fn mask_bits(mask: bool) -> u32 { mask.into() }
+        fn mask_or_zero(mask: bool, a: f32) -> f32 { if mask { a } else { 0.0 } }
+        fn movemask(mask: bool) -> u32 { mask.into() }
     }
 
     #[inline(always)]

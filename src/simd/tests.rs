@@ -126,7 +126,7 @@ fn tails_write_nothing_past_the_row() {
     check::<bf16>();
 }
 
-/// This guards against the miscompiled masked store that `first_lanes` in `avx512.rs` describes.
+/// This guards against the miscompiled masked store that `tail_mask` in `avx512.rs` describes.
 #[test]
 fn a_tail_whose_length_is_a_constant_writes_nothing_past_it() {
     struct FirstOnly<'a, T>(&'a [f32], &'a mut [T]);

@@ -28,7 +28,7 @@ REGISTERS_PER_THREAD_AND_BLOCK = 512
 DENSE_REGISTERS = 64
 DENSE_AS_MEASURED = re.compile(r"dense_(gated_BF16|causal_softmax_BF16|rms_norm_.*BF16_BF16_16)")
 WIDEST_FP8 = re.compile(r"tensor_attention_wide_\w+_F8E4M3_128")
-# The prototype of that kernel spilled up to this many bytes.
+# That kernel may spill up to this many bytes.
 WIDEST_FP8_SPILLS = 80
 
 

@@ -1,6 +1,6 @@
 // The work of one block, from its queries to its output. The file reads best from the bottom up:
 // `attend` picks the block's pieces, `attend_piece` loads a piece's queries and starts its copies,
-// `walk_keys` is the main loop, and `finish_piece` writes the results.
+// `mainloop` is the main loop, and `epilogue` writes the results.
 
 // The kernel's buffers.
 struct Operands {
@@ -41,10 +41,10 @@ INLINE void copy_queries(const TensorAttentionParams &p, const Operands &operand
         const char *query = operands.queries + p.query_start + token * p.query_token_stride + head * p.query_head_stride;
         UNROLL for (int column_tile = 0; column_tile < S::HEAD_DIM / 16; column_tile++) {
             const u32 chunk = 2 * column_tile + threadIdx.x % 2;
-            copy_async(shared_address(chunk_offset<S>(i, chunk, S::QUERY_PITCH)), query + chunk * CHUNK, i >= piece.rows);
+            cp_async(smem_address(swizzled_offset<S>(i, chunk, S::QUERY_PITCH)), query + chunk * CHUNK, i >= piece.rows);
         }
     }
-    commit_copies();
+    cp_async_commit_group();
 }
 
 // The slots that a block walks. Every one of its rows sees the slots from `unmasked_begin` to
@@ -58,17 +58,17 @@ struct KeyRange {
 // The main loop, which takes one tile of keys in each iteration. On entry, the queries have arrived
 // in shared memory, and the copies of the first STAGES - 1 tiles have started.
 template <typename S>
-INLINE Sums<S> walk_keys(const TensorAttentionParams &p, const Operands &operands, const WorkItem &item, const KeyRange &range,
+INLINE Sums<S> mainloop(const TensorAttentionParams &p, const Operands &operands, const WorkItem &item, const KeyRange &range,
                          TileCopier<S> &copier, const BlockRow *block_rows) {
     const u32 lane = threadIdx.x % WARP;
     const u32 warp = threadIdx.x / WARP;
     const u32 warp_row = warp % S::ROW_WARPS * 16 * S::ROW_TILES;
     const u32 key_warp = warp / S::ROW_WARPS;
     // Without a soft cap, the scale is applied in the same FMA that subtracts the maximum. With
-    // one, `cap_scores` applies it.
+    // one, `apply_softcap` applies it.
     const float scale = p.cap_factor == 0.0f ? p.query_factor : 1.0f;
     Sums<S> sums = {};
-    EACH_ROW(r) { sums.max[r] = -INFINITE; }
+    EACH_ROW(r) { sums.max[r] = -INF; }
 
     u32 stage = 0;
     u32 free_stage = S::STAGES - 1;
@@ -77,27 +77,27 @@ INLINE Sums<S> walk_keys(const TensorAttentionParams &p, const Operands &operand
             // A warp reads only the keys that it copied itself, so it waits for no other warp.
             __syncwarp(); // The lanes are done with the free stage.
             copier.copy_tile(free_stage);
-            wait_for_copies<S::STAGES - 1>(); // This lane's part of the warp's keys has arrived.
-            __syncwarp();                     // The other lanes' parts have arrived too.
+            cp_async_wait_group<S::STAGES - 1>(); // This lane's part of the warp's keys has arrived.
+            __syncwarp();                         // The other lanes' parts have arrived too.
         } else {
-            wait_for_copies<S::STAGES - 2>(); // This thread's part of the tile has arrived.
-            __syncthreads();                  // The whole tile has arrived, and the free stage is unused.
+            cp_async_wait_group<S::STAGES - 2>(); // This thread's part of the tile has arrived.
+            __syncthreads();                      // The whole tile has arrived, and the free stage is unused.
         }
         const u32 first_slot = tile + key_warp * S::KEYS;
-        const u32 keys = shared_address(S::RING_AT + stage * S::STAGE_BYTES + key_warp * S::KEYS * S::PITCH);
-        Scores<S> scores = score_keys<S>(warp_row, keys);
+        const u32 keys = smem_address(S::RING_AT + stage * S::STAGE_BYTES + key_warp * S::KEYS * S::PITCH);
+        Scores<S> scores = compute_qk<S>(warp_row, keys);
         if constexpr (S::ROW_WARPS > 1) {
             // The copies start here, where the tensor cores are already busy.
             copier.copy_tile(free_stage);
         }
         if (p.cap_factor != 0.0f) {
-            cap_scores(scores, p);
+            apply_softcap(scores, p);
         }
         if (first_slot < range.unmasked_begin || first_slot + S::KEYS > range.unmasked_end) {
-            mask_scores(scores, operands.tokens(), item, block_rows + warp_row + lane / 4, first_slot, range.end);
+            apply_mask(scores, operands.tokens(), item, block_rows + warp_row + lane / 4, first_slot, range.end);
         }
-        raise_max(sums, scores, scale);
-        add_values(sums, scores, scale, keys + S::TILE_KEYS * S::PITCH);
+        update_max(sums, scores, scale);
+        compute_pv(sums, scores, scale, keys + S::TILE_KEYS * S::PITCH);
         free_stage = stage;
         stage = stage + 1 == S::STAGES ? 0 : stage + 1;
     }
@@ -107,7 +107,7 @@ INLINE Sums<S> walk_keys(const TensorAttentionParams &p, const Operands &operand
 // Writes the piece's output, or its split's partial results. The last block to finish these rows then merges
 // their splits, always in the order of the slots.
 template <typename S>
-INLINE void finish_piece(const TensorAttentionParams &p, const Operands &operands, const WorkItem &item, const Piece &piece,
+INLINE void epilogue(const TensorAttentionParams &p, const Operands &operands, const WorkItem &item, const Piece &piece,
                          u32 first_split, u32 splits, Sums<S> &sums, const BlockRow *block_rows) {
     constexpr int STRIPS = S::HEAD_DIM / STRIP;
     const u32 lane = threadIdx.x % WARP;
@@ -126,7 +126,7 @@ INLINE void finish_piece(const TensorAttentionParams &p, const Operands &operand
     float *warp_partials = (float *)shared;
     // The main loop ran ahead and filled the stages past the last tile with zeros. Those copies must
     // land before the ring's memory is used again.
-    wait_for_copies<0>();
+    cp_async_wait_group<0>();
     __syncthreads(); // All warps are done with the queries and the ring.
     write_warp_partials(warp_partials + (key_warp * S::ROWS + warp_row + lane / 4) * S::PARTIAL_PITCH, sums);
     __syncthreads(); // The warps' partial results are written.
@@ -178,7 +178,7 @@ INLINE void attend_piece(const TensorAttentionParams &p, const Operands &operand
 
     // The loads of the page numbers, the tokens and the queries are all issued before any is used,
     // so that their latencies overlap.
-    const u32 *pages = pages_of(operands.table, p.origins_at, item.sequence);
+    const u32 *pages = page_table_of(operands.table, p.origins_at, item.sequence);
     const u32 first_copied = range.begin / S::TILE_KEYS * S::TILE_KEYS + threadIdx.x / WARP * S::COPIED_KEYS;
     TileCopier<S> copier = {p, operands.cache, pages, piece.kv_head, range.begin, range.end, first_copied};
     copier.look_up_pages();
@@ -197,11 +197,11 @@ INLINE void attend_piece(const TensorAttentionParams &p, const Operands &operand
         block_rows[threadIdx.x] =
             BlockRow{item.first_slot + own_row / p.group, window_start(token.position, p.window), token.subtree_start, output_row};
     }
-    wait_for_copies<S::STAGES - 1>(); // This thread's part of the queries has arrived.
-    __syncthreads();                  // All queries have arrived, and `block_rows` is written.
+    cp_async_wait_group<S::STAGES - 1>(); // This thread's part of the queries has arrived.
+    __syncthreads();                      // All queries have arrived, and `block_rows` is written.
 
-    Sums<S> sums = walk_keys<S>(p, operands, item, range, copier, block_rows);
-    finish_piece<S>(p, operands, item, piece, first_split, last_split - first_split + 1, sums, block_rows);
+    Sums<S> sums = mainloop<S>(p, operands, item, range, copier, block_rows);
+    epilogue<S>(p, operands, item, piece, first_split, last_split - first_split + 1, sums, block_rows);
 }
 
 // The blocks go through the pieces of all items in a grid-stride loop. Any size of grid gives the

@@ -1,4 +1,5 @@
-// Paged attention on tensor cores. docs/tensor-cores.md has the design and the measurements behind it.
+// Paged FlashAttention-2 on tensor cores, with split-KV. docs/tensor-cores.md has the design and the
+// measurements behind it.
 //
 // A row is one query head of one token. The host lists items of work, each a few tokens of one sequence over one
 // split of its keys. A block takes a piece of an item: rows that share a key head. It walks the keys in tiles,

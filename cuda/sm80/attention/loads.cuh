@@ -1,5 +1,19 @@
-// Copies of keys and values from the cache to shared memory, and loads from there into a warp's
-// fragments.
+// The multistage `cp.async` pipeline that feeds the tensor cores, as in CUTLASS and FlashInfer:
+//
+//   paged cache --cp.async--> ring of swizzled tiles in shared memory --ldmatrix--> `mma` fragments
+//
+// `TileCopier` is the first arrow. Each warp copies COPIED_KEYS consecutive keys of every tile, and
+// their values. It does so in runs of RUN keys, which lie in one page and so are contiguous. One
+// `cp.async` of the warp moves 32 consecutive chunks of 16 bytes, one for each lane. For heads of 128
+// in bf16, a key has 16 chunks, so that is two keys:
+//
+//   lane           0  1  ...  15 | 16  17  ...  31
+//   first copy     key 0         | key 1
+//   second copy    key 2         | key 3
+//
+// `load_queries`, `load_keys` and `load_values` are the second arrow. A whole warp calls them, and
+// each lane gives `ldmatrix` the address of one row of an 8 × 8 block. tiling.cuh has the swizzle,
+// which keeps those rows in different banks.
 
 // Copies one warp's part of each tile to shared memory, one tile for each call of `copy_tile`.
 template <typename S> struct TileCopier {
@@ -19,7 +33,9 @@ template <typename S> struct TileCopier {
     // copy waits for its page number.
     INLINE void look_up_pages() {
         UNROLL for (int run = 0; run < S::RUNS; run++) {
+            // A run past the end takes the page of the last run, so the page table is never overrun.
             const u32 first = min(slot + run * S::RUN, (end - 1) / S::RUN * S::RUN);
+            // This is `first / page_size`, as a product with the reciprocal.
             const u32 index = __umul64hi(first, p.page_reciprocal);
             page[run] = __ldg(pages + index);
             slot_in_page[run] = first - index * p.page_size;
@@ -31,32 +47,35 @@ template <typename S> struct TileCopier {
     INLINE void copy_tile(u32 stage) {
         constexpr int CHUNKS = S::ROW_BYTES / CHUNK;
         const u32 lane = threadIdx.x % WARP;
+        // This is the index in the tile of the first key that this warp copies.
         const u32 warp_key = threadIdx.x / WARP * S::COPIED_KEYS;
         const u32 keys_per_page = p.kv_heads * p.page_size;
-        const u32 tile = shared_address(S::RING_AT + stage * S::STAGE_BYTES);
+        const u32 tile = smem_address(S::RING_AT + stage * S::STAGE_BYTES);
         // Each whole row before the lane's chunk adds one chunk of padding.
         const u32 padded_start = tile + warp_key * S::PITCH + (lane + lane / CHUNKS) * CHUNK;
+        // This is how far the lane's first key lies past `begin`.
         const u32 keys_past_begin = slot + lane / CHUNKS - begin;
         UNROLL for (int run = 0; run < S::RUNS; run++) {
             const u32 in_page = (kv_head * p.page_size + slot_in_page[run]) * S::ROW_BYTES + lane * CHUNK;
             const char *keys = cache + u64(page[run]) * p.page_bytes + in_page;
+            // A page holds the keys of all heads, and then their values in the same order.
             const char *values = keys + u64(keys_per_page) * S::ROW_BYTES;
             UNROLL for (int chunk = 0; chunk < S::RUN * CHUNKS; chunk += WARP) {
                 // `key` counts from the lane's first key. It is a compile-time constant, unless a
                 // row straddles two of the warp's copies of 32 chunks.
                 const u32 key = run * S::RUN + (WARP % CHUNKS ? (chunk + lane) / CHUNKS - lane / CHUNKS : chunk / CHUNKS);
                 const u32 to = S::PADDED ? padded_start + (run * S::RUN * CHUNKS + chunk + key) * CHUNK
-                                         : tile + moved_by<S>(chunk_offset<S>(warp_key + lane / CHUNKS, lane % CHUNKS),
-                                                              chunk_offset<S>(key, 0));
+                                         : tile + advance_offset<S>(swizzled_offset<S>(warp_key + lane / CHUNKS, lane % CHUNKS),
+                                                                    swizzled_offset<S>(key, 0));
                 // A slot before `begin` wraps around, so one comparison tests both ends.
                 const bool outside = keys_past_begin + key >= end - begin;
-                copy_async(to, keys + chunk * CHUNK, outside);
-                copy_async(to + S::TILE_KEYS * S::PITCH, values + chunk * CHUNK, outside);
+                cp_async(to, keys + chunk * CHUNK, outside);
+                cp_async(to + S::TILE_KEYS * S::PITCH, values + chunk * CHUNK, outside);
             }
         }
         slot += S::TILE_KEYS;
         look_up_pages();
-        commit_copies();
+        cp_async_commit_group();
     }
 };
 
@@ -75,8 +94,8 @@ template <typename S> INLINE void load_queries(u32 (&left)[4], u32 row, int colu
         const uint2 lower = *(const uint2 *)(columns + 8 * S::QUERY_PITCH);
         left[0] = upper.x, left[1] = lower.x, left[2] = upper.y, left[3] = lower.y;
     } else {
-        const u32 own = chunk_offset<S>(lane % 16, lane / 16);
-        load_blocks(left, shared_address(row * S::PITCH + moved_by<S>(own, 2 * CHUNK * column_tile)));
+        const u32 own = swizzled_offset<S>(lane % 16, lane / 16);
+        ldmatrix(left, smem_address(row * S::PITCH + advance_offset<S>(own, 2 * CHUNK * column_tile)));
     }
 }
 
@@ -85,13 +104,13 @@ template <typename S> INLINE void load_keys(u32 (&right)[4], u32 keys, int key_t
     const u32 lane = threadIdx.x % WARP;
     if constexpr (S::FP8) {
         u32 blocks[2];
-        load_blocks(blocks, keys + chunk_offset<S>(16 * key_tile + lane % 16, column_tile));
+        ldmatrix(blocks, keys + swizzled_offset<S>(16 * key_tile + lane % 16, column_tile));
         UNROLL for (int i = 0; i < 4; i++) {
             right[i] = widen_fp8<typename S::Core>(blocks[i / 2], i % 2 * 2, i % 2 * 2 + 1);
         }
     } else {
-        const u32 own = chunk_offset<S>(lane % 8 + lane / 16 * 8, lane / 8 % 2);
-        load_blocks(right, keys + 16 * key_tile * S::PITCH + moved_by<S>(own, 2 * CHUNK * column_tile));
+        const u32 own = swizzled_offset<S>(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+        ldmatrix(right, keys + 16 * key_tile * S::PITCH + advance_offset<S>(own, 2 * CHUNK * column_tile));
     }
 }
 
@@ -101,12 +120,12 @@ template <typename S> INLINE void load_values(u32 (&right)[4], u32 values, int k
     const u32 lane = threadIdx.x % WARP;
     if constexpr (S::FP8) {
         u32 blocks[2];
-        load_transposed_blocks(blocks, values + chunk_offset<S>(16 * key_tile + lane % 16, column_tile));
+        ldmatrix_trans(blocks, values + swizzled_offset<S>(16 * key_tile + lane % 16, column_tile));
         UNROLL for (int i = 0; i < 4; i++) {
             right[i] = widen_fp8<typename S::Core>(blocks[i % 2], i / 2, i / 2 + 2);
         }
     } else {
-        const u32 own = chunk_offset<S>(lane % 16, lane / 16);
-        load_transposed_blocks(right, values + 16 * key_tile * S::PITCH + moved_by<S>(own, 2 * CHUNK * column_tile));
+        const u32 own = swizzled_offset<S>(lane % 16, lane / 16);
+        ldmatrix_trans(right, values + 16 * key_tile * S::PITCH + advance_offset<S>(own, 2 * CHUNK * column_tile));
     }
 }

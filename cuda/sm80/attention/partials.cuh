@@ -46,7 +46,7 @@ template <typename S> INLINE void write_strip(float *partial, u32 column, const 
 // Merges one strip of `count` partial results, from first to last. It loads BATCH of them at a
 // time, so that it waits for memory once per batch.
 template <typename S, int BATCH> INLINE Strip merge_strips(const float *partial, u64 stride, u32 count, u32 column) {
-    Strip total = {{}, 0.0f, -INFINITE};
+    Strip total = {{}, 0.0f, -INF};
     NO_UNROLL for (u32 first = 0; first < count; first += BATCH) {
         Strip strips[BATCH];
         UNROLL for (int i = 0; i < BATCH; i++) {
@@ -54,10 +54,10 @@ template <typename S, int BATCH> INLINE Strip merge_strips(const float *partial,
         }
         UNROLL for (int i = 0; i < BATCH; i++) {
             // Past the end, the last strip repeats and weighs nothing.
-            const float strip_max = first + i < count ? strips[i].max : -INFINITE;
+            const float strip_max = first + i < count ? strips[i].max : -INF;
             const float max = fmaxf(total.max, strip_max);
-            const float total_factor = hardware_exp2(total.max - shift_for(max));
-            const float strip_factor = hardware_exp2(strip_max - shift_for(max));
+            const float total_factor = fast_exp2(total.max - shift_for(max));
+            const float strip_factor = fast_exp2(strip_max - shift_for(max));
             total.max = max;
             total.weight = fmaf(strips[i].weight, strip_factor, total.weight * total_factor);
             UNROLL for (int j = 0; j < STRIP; j++) {
@@ -73,7 +73,7 @@ template <typename S, int BATCH> INLINE Strip merge_strips(const float *partial,
 template <typename S>
 INLINE void write_output(const TensorAttentionParams &p, char *out, const char *sinks, u32 output_row, u32 column, const Strip &strip) {
     const float total = with_sink(p.finish, sinks, output_row % (p.kv_heads * p.group), strip.weight, strip.max);
-    const float factor = strip.weight == 0.0f ? 0.0f : p.finish.value_scale * approximate_reciprocal(total);
+    const float factor = strip.weight == 0.0f ? 0.0f : p.finish.value_scale * fast_rcp(total);
     u32 pairs[STRIP / 2];
     UNROLL for (int i = 0; i < STRIP / 2; i++) {
         pairs[i] = S::Core::round_pair(strip.values[2 * i] * factor, strip.values[2 * i + 1] * factor);

@@ -27,7 +27,7 @@ template <typename S> struct Sums {
 
 // Returns the unscaled dot products of the queries from `warp_row` on with the warp's keys, which
 // start at the shared address `keys`.
-template <typename S> INLINE Scores<S> score_keys(u32 warp_row, u32 keys) {
+template <typename S> INLINE Scores<S> compute_qk(u32 warp_row, u32 keys) {
     Scores<S> scores = {};
     UNROLL for (int column_tile = 0; column_tile < S::HEAD_DIM / 16; column_tile++) {
         u32 left[S::ROW_TILES][4], right[4];
@@ -37,8 +37,8 @@ template <typename S> INLINE Scores<S> score_keys(u32 warp_row, u32 keys) {
         UNROLL for (int key_tile = 0; key_tile < S::KEYS / 16; key_tile++) {
             load_keys<S>(right, keys, key_tile, column_tile);
             UNROLL for (int row_tile = 0; row_tile < S::ROW_TILES; row_tile++) {
-                S::Core::multiply_add(scores.fragments[row_tile][2 * key_tile], left[row_tile], right[0], right[1]);
-                S::Core::multiply_add(scores.fragments[row_tile][2 * key_tile + 1], left[row_tile], right[2], right[3]);
+                S::Core::mma(scores.fragments[row_tile][2 * key_tile], left[row_tile], right[0], right[1]);
+                S::Core::mma(scores.fragments[row_tile][2 * key_tile + 1], left[row_tile], right[2], right[3]);
             }
         }
     }
@@ -47,24 +47,24 @@ template <typename S> INLINE Scores<S> score_keys(u32 warp_row, u32 keys) {
 
 // Near zero the closed form loses its precision to cancellation, so a Taylor series takes over.
 // Computing both avoids a branch for each score. The constant 2.88539 is 2 log2(e).
-INLINE float hyperbolic_tangent(float x) {
+INLINE float fast_tanh(float x) {
     const float square = x * x;
     const float series = fmaf(square, fmaf(square, -17.0f / 315.0f, 2.0f / 15.0f), -1.0f / 3.0f);
     const float near_zero = fmaf(x * square, series, x);
-    const float closed_form = fmaf(approximate_reciprocal(1.0f + hardware_exp2(2.88539f * x)), -2.0f, 1.0f);
+    const float closed_form = fmaf(fast_rcp(1.0f + fast_exp2(2.88539f * x)), -2.0f, 1.0f);
     return square < 0.04f ? near_zero : closed_form;
 }
 
-template <typename S> INLINE void cap_scores(Scores<S> &scores, const TensorAttentionParams &p) {
+template <typename S> INLINE void apply_softcap(Scores<S> &scores, const TensorAttentionParams &p) {
     EACH_ROW(r) {
-        EACH_KEY(j) { scores.at(r, j) = p.cap_factor * hyperbolic_tangent(scores.at(r, j) * p.query_factor); }
+        EACH_KEY(j) { scores.at(r, j) = p.cap_factor * fast_tanh(scores.at(r, j) * p.query_factor); }
     }
 }
 
 // Sets the scores of keys that a row does not see to `-inf`. `rows` starts at the lane's row 0, and the
 // warp's keys start at `first_slot`.
 template <typename S>
-INLINE void mask_scores(Scores<S> &scores, const StepToken *tokens, const WorkItem &item, const BlockRow *rows,
+INLINE void apply_mask(Scores<S> &scores, const StepToken *tokens, const WorkItem &item, const BlockRow *rows,
                         u32 first_slot, u32 end) {
     const u32 lane_slot = first_slot + threadIdx.x % 4 * 2;
     EACH_ROW(r) {
@@ -72,7 +72,7 @@ INLINE void mask_scores(Scores<S> &scores, const StepToken *tokens, const WorkIt
         EACH_KEY(j) {
             // A slot before the window wraps around, so one comparison tests both ends.
             if (lane_slot + j / 2 * 8 + j % 2 - row.window_start > row.slot - row.window_start) {
-                scores.at(r, j) = -INFINITE;
+                scores.at(r, j) = -INF;
             }
         }
     }
@@ -91,7 +91,7 @@ INLINE void mask_scores(Scores<S> &scores, const StepToken *tokens, const WorkIt
             const BlockRow row = rows[8 * r];
             const bool is_ancestor = key.subtree_start <= row.tree_number && row.tree_number < key.subtree_end;
             if (!is_ancestor || key.position < row.window_start) {
-                scores.at(r, j) = -INFINITE;
+                scores.at(r, j) = -INF;
             }
         }
     }
@@ -101,7 +101,7 @@ INLINE void mask_scores(Scores<S> &scores, const StepToken *tokens, const WorkIt
 // passes it by more than SLACK, so most tiles rescale nothing. Weights can then reach 2^SLACK,
 // which f16 holds. When one row moves, the warp's other rows get a factor of exactly 1, so no row's
 // bits depend on its neighbours.
-template <typename S> INLINE void raise_max(Sums<S> &sums, Scores<S> &scores, float scale) {
+template <typename S> INLINE void update_max(Sums<S> &sums, Scores<S> &scores, float scale) {
     constexpr float SLACK = 8.0f;
     float lane_max[2 * S::ROW_TILES];
     bool passed = false;
@@ -113,15 +113,15 @@ template <typename S> INLINE void raise_max(Sums<S> &sums, Scores<S> &scores, fl
         lane_max[r] *= scale;
         passed |= lane_max[r] > sums.max[r] + SLACK;
     }
-    if (!__any_sync(ALL_LANES, passed)) {
+    if (!__any_sync(FULL_MASK, passed)) {
         return;
     }
     EACH_ROW(r) {
         // Four adjacent lanes share a row.
-        float row_max = fmaxf(lane_max[r], __shfl_xor_sync(ALL_LANES, lane_max[r], 1));
-        row_max = fmaxf(row_max, __shfl_xor_sync(ALL_LANES, row_max, 2));
+        float row_max = fmaxf(lane_max[r], __shfl_xor_sync(FULL_MASK, lane_max[r], 1));
+        row_max = fmaxf(row_max, __shfl_xor_sync(FULL_MASK, row_max, 2));
         const float max = row_max > sums.max[r] + SLACK ? row_max : sums.max[r];
-        const float factor = hardware_exp2(sums.max[r] - shift_for(max));
+        const float factor = fast_exp2(sums.max[r] - shift_for(max));
         sums.max[r] = max;
         sums.weight(r) *= factor;
         UNROLL for (int j = 0; j < S::HEAD_DIM / 4; j++) {
@@ -133,7 +133,7 @@ template <typename S> INLINE void raise_max(Sums<S> &sums, Scores<S> &scores, fl
 // Turns the scores into weights, rounds those to 16 bits, and adds their products with the values
 // at the shared address `values`. Two fragments of scores have the same layout across the lanes as
 // one left operand, so the weights never leave the registers.
-template <typename S> INLINE void add_values(Sums<S> &sums, Scores<S> &scores, float scale, u32 values) {
+template <typename S> INLINE void compute_pv(Sums<S> &sums, Scores<S> &scores, float scale, u32 values) {
     UNROLL for (int key_tile = 0; key_tile < S::KEYS / 16; key_tile++) {
         u32 weights[S::ROW_TILES][4], right[4];
         UNROLL for (int row_tile = 0; row_tile < S::ROW_TILES; row_tile++) {
@@ -141,19 +141,19 @@ template <typename S> INLINE void add_values(Sums<S> &sums, Scores<S> &scores, f
                 const int r = 2 * row_tile + block % 2;
                 const int j = 4 * key_tile + block / 2 * 2;
                 const float shift = -shift_for(sums.max[r]);
-                const float low = hardware_exp2(fmaf(scores.at(r, j), scale, shift));
-                const float high = hardware_exp2(fmaf(scores.at(r, j + 1), scale, shift));
+                const float low = fast_exp2(fmaf(scores.at(r, j), scale, shift));
+                const float high = fast_exp2(fmaf(scores.at(r, j + 1), scale, shift));
                 weights[row_tile][block] = S::Core::round_pair(low, high);
             }
             // A product with a matrix of ones sums the weights as they were rounded, and across the
             // lanes of a row.
-            S::Core::multiply_add(sums.weights[row_tile], weights[row_tile], S::Core::ONES, S::Core::ONES);
+            S::Core::mma(sums.weights[row_tile], weights[row_tile], S::Core::ONES, S::Core::ONES);
         }
         UNROLL for (int column_tile = 0; column_tile < S::HEAD_DIM / 16; column_tile++) {
             load_values<S>(right, values, key_tile, column_tile);
             UNROLL for (int row_tile = 0; row_tile < S::ROW_TILES; row_tile++) {
-                S::Core::multiply_add(sums.values[row_tile][2 * column_tile], weights[row_tile], right[0], right[1]);
-                S::Core::multiply_add(sums.values[row_tile][2 * column_tile + 1], weights[row_tile], right[2], right[3]);
+                S::Core::mma(sums.values[row_tile][2 * column_tile], weights[row_tile], right[0], right[1]);
+                S::Core::mma(sums.values[row_tile][2 * column_tile + 1], weights[row_tile], right[2], right[3]);
             }
         }
     }

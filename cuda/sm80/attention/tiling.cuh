@@ -79,17 +79,17 @@ struct Tiling {
 
 extern __shared__ __align__(128) char shared[];
 
-INLINE u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
+INLINE u32 smem_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
 
 // The byte offset of a chunk within a tile. Swizzling permutes a row's chunks within each 128-byte
 // line, by an XOR with the row's low three bits.
-template <typename S> INLINE u32 chunk_offset(u32 row, u32 chunk, u32 pitch = S::PITCH) {
+template <typename S> INLINE u32 swizzled_offset(u32 row, u32 chunk, u32 pitch = S::PITCH) {
     return row * pitch + (S::PADDED ? chunk : chunk ^ (row & 7)) * CHUNK;
 }
 
 // Moves a lane's own chunk offset by a constant offset. In a swizzled tile, the constant's part
 // within a line is XORed in, and its whole lines are added. Keeping the two apart lets the compiler
 // hold a few addresses in registers, and use each with many immediate offsets.
-template <typename S> INLINE u32 moved_by(u32 own, u32 constant) {
+template <typename S> INLINE u32 advance_offset(u32 own, u32 constant) {
     return S::PADDED ? own + constant : (own ^ (constant & 127)) + (constant & ~127);
 }

@@ -97,7 +97,7 @@ impl<T: Float> RowKernel<T> for Softmax {
 /// anyway, and from there the whole row.
 #[inline(always)]
 fn maximum<S: Simd, T: Float>(simd: S, x: Row<'_, T>) -> f32 {
-    simd.max_lanes(fold_spans::<S, _>(
+    simd.reduce_max(fold_spans::<S, _>(
         x.len(),
         simd.splat(f32::NEG_INFINITY),
         #[inline(always)]
@@ -116,7 +116,7 @@ fn exponentials<S: Simd, T: Float>(
     chunk: &mut Chunk,
 ) -> f32 {
     let chunk = RowMut::new(&mut chunk.0[..x.len()]);
-    simd.sum_lanes(fold_spans::<S, _>(
+    simd.reduce_sum(fold_spans::<S, _>(
         x.len(),
         simd.splat(0.0),
         #[inline(always)]

@@ -118,8 +118,8 @@ fn for_cache<S: Simd, T: Float>(simd: S, x: S::Vector, scale: f32) -> S::Vector 
         Format::F16 => {
             // In a lane that holds an infinity, the bound becomes that infinity, so the clamp
             // leaves it alone.
-            let if_highest = simd.keep(simd.equal(x, simd.splat(f32::INFINITY)), x);
-            let if_lowest = simd.keep(simd.equal(x, simd.splat(f32::NEG_INFINITY)), x);
+            let if_highest = simd.mask_or_zero(simd.cmp_eq(x, simd.splat(f32::INFINITY)), x);
+            let if_lowest = simd.mask_or_zero(simd.cmp_eq(x, simd.splat(f32::NEG_INFINITY)), x);
             let highest = simd.max(simd.splat(half::f16::MAX.to_f32_const()), if_highest);
             let lowest = simd.min(simd.splat(half::f16::MIN.to_f32_const()), if_lowest);
             simd.min(highest, simd.max(lowest, x))

@@ -44,8 +44,8 @@ impl Block {
                 poison = simd.mul_add(x, zero, poison);
             },
         );
-        let largest = simd.max_lanes(largest);
-        if simd.sum_lanes(poison).is_nan() {
+        let largest = simd.reduce_max(largest);
+        if simd.reduce_sum(poison).is_nan() {
             return Self { scale: f32::NAN, ..bytemuck::Zeroable::zeroed() };
         }
         if largest == 0.0 {

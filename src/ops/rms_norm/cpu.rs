@@ -158,7 +158,7 @@ fn sum_of_squares<S: Simd, T: Float>(simd: S, x: Row<'_, T>) -> f32 {
             #[inline(always)]
             |a, b| simd.add(a, b),
         );
-        total += f64::from(simd.sum_lanes(squares));
+        total += f64::from(simd.reduce_sum(squares));
     }
     total as f32
 }

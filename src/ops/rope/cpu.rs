@@ -59,9 +59,9 @@ impl<T: Float> RowKernel<T> for RotateRows<'_> {
                 |span| {
                     // A vector's worth of pairs fills two adjacent vectors of the row.
                     let [early, late] = span.of_pairs::<S>();
-                    let pair = simd.unzip(x.load(simd, early), x.load(simd, late));
+                    let pair = simd.deinterleave(x.load(simd, early), x.load(simd, late));
                     let [even, odd] = rotate_pairs(simd, pair, angles, span);
-                    let [first, second] = simd.zip(even, odd);
+                    let [first, second] = simd.interleave(even, odd);
                     out.store(simd, early, first);
                     out.store(simd, late, second);
                 },

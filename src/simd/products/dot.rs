@@ -180,13 +180,13 @@ fn sum_each<S: Simd, const R: usize, const W: usize>(
 ) -> [[f32; W]; R] {
     const { assert!(W == 2 || W == 4) };
     let mut sums = [[0.0; W]; R];
-    // `sum_four` takes one row of a tile of width 4, or two rows of a tile of width 2. In the
+    // `reduce_sum4` takes one row of a tile of width 4, or two rows of a tile of width 2. In the
     // latter case, a last row without a partner is passed twice.
     for group in 0..(R * W).div_ceil(4) {
         let i = 4 * group / W;
         let next = (R - 1).min((4 * group + 2) / W);
         let four = [vectors[i][0], vectors[i][1], vectors[next][W - 2], vectors[next][W - 1]];
-        [sums[i][0], sums[i][1], sums[next][W - 2], sums[next][W - 1]] = simd.sum_four(four);
+        [sums[i][0], sums[i][1], sums[next][W - 2], sums[next][W - 1]] = simd.reduce_sum4(four);
     }
     sums
 }

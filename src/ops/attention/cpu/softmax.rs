@@ -155,7 +155,7 @@ fn shift(max: f32) -> f32 {
 #[inline(always)]
 fn weigh_row<S: Simd>(simd: S, tile: &mut [f32; TILE_KEYS], sums: &mut [f32], max: &mut f32) {
     let (scores, weights) = in_place(tile);
-    let tile_max = simd.max_lanes(fold_spans::<S, _>(
+    let tile_max = simd.reduce_max(fold_spans::<S, _>(
         TILE_KEYS,
         simd.splat(f32::NEG_INFINITY),
         #[inline(always)]

@@ -57,7 +57,7 @@ impl Kernel for PairUp<'_> {
                         let mut vectors = row[start..].chunks_exact(S::LANES);
                         let first = load(simd, vectors.next());
                         let second = load(simd, vectors.next());
-                        let [even, odd] = simd.unzip(first, second);
+                        let [even, odd] = simd.deinterleave(first, second);
                         let to = row[start / 2..][..S::LANES].as_mut_ptr();
                         // SAFETY: the slice holds a whole vector.
                         unsafe { simd.store(to, simd.pack_bf16(even, odd)) };

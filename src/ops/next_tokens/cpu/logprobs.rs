@@ -67,7 +67,7 @@ pub(super) fn tile_mass<S: Simd, T: Float>(simd: S, tile: Row<'_, T>, max: f32) 
     );
     // Every lane of every vector has added the bits of 1, even the lanes past the tile's end.
     let ones = 1f32.to_bits().wrapping_mul(tile.len().next_multiple_of(S::LANES) as u32);
-    simd.sum_lane_bits(sums).wrapping_sub(ones)
+    simd.reduce_sum_bits(sums).wrapping_sub(ones)
 }
 
 /// Keeps only the `count` lowest keys, which rank best, and sorts them.

@@ -65,7 +65,7 @@ pub(super) fn first_pass<S: Simd, T: Float>(
     simd.vectorize(
         #[inline(always)]
         move || {
-            let all_lanes = simd.equal(simd.splat(0.0), simd.splat(0.0));
+            let all_lanes = simd.cmp_eq(simd.splat(0.0), simd.splat(0.0));
             let mut nan_free = all_lanes;
             for_each_tile(
                 row,
@@ -76,7 +76,7 @@ pub(super) fn first_pass<S: Simd, T: Float>(
                         Some(copy) => scan_and_copy(simd, tile, copy),
                         None => scan_tile(simd, tile),
                     };
-                    let max = simd.max_lanes(lanes);
+                    let max = simd.reduce_max(lanes);
                     raw.maxima[index] = max;
                     nan_free = simd.and(nan_free, tile_nan_free);
                     if let Some(copy) = &mut copy {
@@ -97,11 +97,11 @@ pub(super) fn first_pass<S: Simd, T: Float>(
                         if let Some(mask) = node.mask {
                             apply_mask(copy, &mask[index * TILE_LOGITS / MASK_BITS..]);
                         }
-                        maxima[index] = simd.max_lanes(scan_tile(simd, Row::new(&copy[..])).0);
+                        maxima[index] = simd.reduce_max(scan_tile(simd, Row::new(&copy[..])).0);
                     }
                 },
             );
-            (simd.mask_bits(nan_free) == simd.mask_bits(all_lanes)).then_some(())
+            (simd.movemask(nan_free) == simd.movemask(all_lanes)).then_some(())
         },
     )
 }
@@ -165,12 +165,12 @@ fn scan_and_copy<S: Simd, T: Float>(
     let lowest = simd.splat(f32::NEG_INFINITY);
     fold_spans::<S, _>(
         tile.len(),
-        (lowest, simd.neither_nan(lowest, lowest)),
+        (lowest, simd.cmp_ord(lowest, lowest)),
         #[inline(always)]
         |(max, nan_free), span| {
             let logits = tile.load_or(simd, span, T::NEG_INFINITY);
             copy.store(simd, span, logits);
-            (simd.max(max, logits), simd.and(nan_free, simd.neither_nan(logits, logits)))
+            (simd.max(max, logits), simd.and(nan_free, simd.cmp_ord(logits, logits)))
         },
         #[inline(always)]
         |a, b| (simd.max(a.0, b.0), simd.and(a.1, b.1)),

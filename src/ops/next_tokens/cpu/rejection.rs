@@ -10,7 +10,7 @@ use crate::layout::Rows;
 use crate::ops::next_tokens::{BAD_PROBABILITIES, Rejection};
 use crate::ops::random_sample::Selection;
 use crate::ops::random_sample::cpu::passes::{Logits, TILE_LOGITS, for_each_tile};
-use crate::ops::random_sample::cpu::weights::{MassLanes, Weigher, odds, weight_of_odds};
+use crate::ops::random_sample::cpu::weights::{LogitScaler, MassLanes, odds, weight_of_odds};
 use crate::ops::random_sample::cpu::{gather, reaches};
 use crate::ops::random_sample::selection::{LOWEST_LEVEL, Method};
 use crate::simd::row::{Row, RowMut, for_each_span};
@@ -117,7 +117,7 @@ fn kept_odds<S: Simd, T: Float>(
 ) {
     let simd = logits.simd;
     let row = logits.row;
-    let weigher = Weigher::new(selection, logits.max);
+    let scaler = LogitScaler::new(selection, logits.max);
     let min_level = selection.min_level.unwrap_or(LOWEST_LEVEL);
     // A token that ties with `last` is kept only if its index is lower, so the tokens after `last`
     // need a strictly higher logit.
@@ -139,10 +139,10 @@ fn kept_odds<S: Simd, T: Float>(
                     #[inline(always)]
                     |span| {
                         let logit = from.load_or(simd, span, T::NEG_INFINITY);
-                        let level = weigher.level(simd, logit);
-                        let ranked = simd.at_least(logit, simd.splat(min_logit));
-                        let kept = simd.and(ranked, simd.at_least(level, simd.splat(min_level)));
-                        to.store(simd, span, simd.keep(kept, odds(simd, level)));
+                        let level = scaler.level(simd, logit);
+                        let ranked = simd.cmp_ge(logit, simd.splat(min_logit));
+                        let kept = simd.and(ranked, simd.cmp_ge(level, simd.splat(min_level)));
+                        to.store(simd, span, simd.mask_or_zero(kept, odds(simd, level)));
                     },
                 );
             },
@@ -159,7 +159,7 @@ fn weigh<S: Simd>(simd: S, odds: &[f32], tile_masses: &mut Vec<u64>) -> Option<u
         #[inline(always)]
         move || {
             let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
-            let all_lanes = simd.equal(zero, zero);
+            let all_lanes = simd.cmp_eq(zero, zero);
             let mut in_range = all_lanes;
             for_each_tile(
                 Row::new(odds),
@@ -171,8 +171,7 @@ fn weigh<S: Simd>(simd: S, odds: &[f32], tile_masses: &mut Vec<u64>) -> Option<u
                         #[inline(always)]
                         |span| {
                             let odds = tile.load(simd, span);
-                            let fits =
-                                simd.and(simd.at_least(odds, zero), simd.at_least(one, odds));
+                            let fits = simd.and(simd.cmp_ge(odds, zero), simd.cmp_ge(one, odds));
                             in_range = simd.and(in_range, fits);
                             lanes.add(simd, odds);
                         },
@@ -180,7 +179,7 @@ fn weigh<S: Simd>(simd: S, odds: &[f32], tile_masses: &mut Vec<u64>) -> Option<u
                     masses[index] = lanes.total(simd);
                 },
             );
-            simd.mask_bits(in_range) == simd.mask_bits(all_lanes)
+            simd.movemask(in_range) == simd.movemask(all_lanes)
         },
     );
     in_range.then(|| tile_masses.iter().sum())

@@ -12,7 +12,7 @@ use candle_core::{Result, WithDType};
 
 use self::passes::{Logits, TILE_LOGITS};
 use self::ranking::Ranking;
-use self::weights::Weigher;
+use self::weights::LogitScaler;
 use self::window::Goal;
 use super::selection::{LOWEST_LEVEL, Method};
 use super::{NO_TOKEN, Rule, Selection};
@@ -116,20 +116,20 @@ pub(crate) fn draw<S: Simd, T: Float>(
     scratch: &mut DrawScratch,
 ) -> Option<u32> {
     let method = if logits.max == f32::INFINITY { Method::Greedy } else { selection.method() };
-    let weigher = Weigher::new(selection, logits.max);
+    let scaler = LogitScaler::new(selection, logits.max);
     let masses = &mut scratch.tile_masses;
     match method {
         Method::Greedy => logits.first_maximum(),
         Method::ByIndex => {
             let min_level = selection.min_level.unwrap_or(LOWEST_LEVEL);
-            let mut goal = selection.uniform.of(logits.weigh_tiles(weigher, min_level, masses));
+            let mut goal = selection.uniform.of(logits.weigh_tiles(scaler, min_level, masses));
             let tile = masses.iter().position(|&mass| reaches(mass, &mut goal))?;
-            let within_tile = logits.find_in_tile(tile, weigher, min_level, goal)?;
+            let within_tile = logits.find_in_tile(tile, scaler, min_level, goal)?;
             Some((tile * TILE_LOGITS + within_tile) as u32)
         }
         Method::ByRank(rule) => {
-            let mut mass_from = |level| logits.weigh_tiles(weigher, level, masses);
-            let mut ranking = Ranking::new(logits, weigher, &mut scratch.ranking);
+            let mut mass_from = |level| logits.weigh_tiles(scaler, level, masses);
+            let mut ranking = Ranking::new(logits, scaler, &mut scratch.ranking);
             let top_k_mass = match selection.top_k {
                 Some(count) => ranking.find(Goal::Count(count))?.mass,
                 None => ranking.mass_if_flat().unwrap_or_else(|| mass_from(LOWEST_LEVEL)),

@@ -5,7 +5,7 @@
 //! matter.
 
 use super::reaches;
-use super::weights::{MassLanes, Weigher, odds, weight_of_level, weight_of_odds};
+use super::weights::{LogitScaler, MassLanes, odds, weight_of_level, weight_of_odds};
 use super::window::{Candidate, Prefix};
 use crate::ops::random_sample::selection::LOWEST_LEVEL;
 use crate::simd::math::ROUNDER;
@@ -58,12 +58,12 @@ pub(crate) fn scan_tile<S: Simd, T: Float>(simd: S, tile: Row<'_, T>) -> (S::Vec
     let (front, back) = (tile.part(0, half), tile.part(tile.len() - half, half));
     fold_spans::<S, _>(
         half,
-        (lowest, simd.neither_nan(lowest, lowest)),
+        (lowest, simd.cmp_ord(lowest, lowest)),
         #[inline(always)]
         |(max, nan_free), span| {
             let a = front.load_or(simd, span, T::NEG_INFINITY);
             let b = back.load_or(simd, span, T::NEG_INFINITY);
-            (simd.max(max, simd.max(a, b)), simd.and(nan_free, simd.neither_nan(a, b)))
+            (simd.max(max, simd.max(a, b)), simd.and(nan_free, simd.cmp_ord(a, b)))
         },
         #[inline(always)]
         |a, b| (simd.max(a.0, b.0), simd.and(a.1, b.1)),
@@ -86,7 +86,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
             #[inline(always)]
             move || {
                 let lowest = simd.splat(f32::NEG_INFINITY);
-                let all_lanes = simd.neither_nan(lowest, lowest);
+                let all_lanes = simd.cmp_ord(lowest, lowest);
                 let mut max = lowest;
                 let mut nan_free = all_lanes;
                 for_each_tile(
@@ -94,12 +94,12 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
                     #[inline(always)]
                     |index, tile| {
                         let (lanes, tile_nan_free) = scan_tile(simd, tile);
-                        maxima[index] = simd.max_lanes(lanes);
+                        maxima[index] = simd.reduce_max(lanes);
                         max = simd.max(max, lanes);
                         nan_free = simd.and(nan_free, tile_nan_free);
                     },
                 );
-                (simd.max_lanes(max), simd.mask_bits(nan_free) != simd.mask_bits(all_lanes))
+                (simd.reduce_max(max), simd.movemask(nan_free) != simd.movemask(all_lanes))
             },
         );
         (!any_nan && max > f32::NEG_INFINITY).then_some(Self { simd, row, tile_maxima, max })
@@ -124,7 +124,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     #[inline(always)]
     fn for_each_tile_from(
         &self,
-        weigher: Weigher,
+        scaler: LogitScaler,
         min_level: f32,
         mut visit: impl FnMut(usize, Row<'a, T>),
     ) {
@@ -137,7 +137,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
                     row,
                     #[inline(always)]
                     |index, tile| {
-                        if weigher.level(Scalar, maxima[index]) >= min_level {
+                        if scaler.level(Scalar, maxima[index]) >= min_level {
                             visit(index, tile);
                         }
                     },
@@ -155,13 +155,13 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     }
 
     /// Sums the weight of each tile's best token, which gives a lower bound of the row's mass.
-    pub(super) fn mass_of_tile_maxima(&self, weigher: Weigher) -> u64 {
+    pub(super) fn mass_of_tile_maxima(&self, scaler: LogitScaler) -> u64 {
         self.simd.vectorize(
             #[inline(always)]
             move || {
                 let mut mass = 0;
                 for &max in self.tile_maxima {
-                    mass += weight_of_level(weigher.level(Scalar, max));
+                    mass += weight_of_level(scaler.level(Scalar, max));
                 }
                 mass
             },
@@ -171,7 +171,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     /// Sets `masses` to each tile's mass at `min_level` and above, and returns their sum.
     pub(super) fn weigh_tiles(
         &self,
-        weigher: Weigher,
+        scaler: LogitScaler,
         min_level: f32,
         masses: &mut Vec<u64>,
     ) -> u64 {
@@ -180,7 +180,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         let simd = self.simd;
         let tile_masses = &mut masses[..];
         self.for_each_tile_from(
-            weigher,
+            scaler,
             min_level,
             #[inline(always)]
             move |index, tile| {
@@ -189,9 +189,9 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
                     tile.len(),
                     #[inline(always)]
                     |span| {
-                        let level = weigher.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
-                        let kept = simd.at_least(level, simd.splat(min_level));
-                        lanes.add(simd, simd.keep(kept, odds(simd, level)));
+                        let level = scaler.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
+                        let kept = simd.cmp_ge(level, simd.splat(min_level));
+                        lanes.add(simd, simd.mask_or_zero(kept, odds(simd, level)));
                     },
                 );
                 tile_masses[index] = lanes.total(simd);
@@ -205,7 +205,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     pub(super) fn find_in_tile(
         &self,
         index: usize,
-        weigher: Weigher,
+        scaler: LogitScaler,
         min_level: f32,
         mut goal: u64,
     ) -> Option<usize> {
@@ -214,7 +214,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
             #[inline(always)]
             move || {
                 for at in 0..tile.len() {
-                    let level = weigher.level(Scalar, tile.get(at));
+                    let level = scaler.level(Scalar, tile.get(at));
                     if level >= min_level && reaches(weight_of_level(level), &mut goal) {
                         return Some(at);
                     }
@@ -227,28 +227,28 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     /// Sets `found` to the tokens at `min_level` and above.
     pub(super) fn gather_from_level(
         &self,
-        weigher: Weigher,
+        scaler: LogitScaler,
         min_level: f32,
         found: &mut Vec<Candidate>,
     ) {
         self.gather(
-            weigher,
+            scaler,
             min_level,
             found,
             #[inline(always)]
-            move |simd, level| simd.at_least(level, simd.splat(min_level)),
+            move |simd, level| simd.cmp_ge(level, simd.splat(min_level)),
         );
     }
 
     /// Sets `found` to the tokens of one bin, which must not be the last of the `BINS`.
-    pub(super) fn gather_bin(&self, weigher: Weigher, bin: usize, found: &mut Vec<Candidate>) {
+    pub(super) fn gather_bin(&self, scaler: LogitScaler, bin: usize, found: &mut Vec<Candidate>) {
         let wanted = ROUNDER + bin as f32;
         self.gather(
-            weigher,
+            scaler,
             (bin + 1) as f32 / -BINS_PER_LEVEL,
             found,
             #[inline(always)]
-            move |simd, level| simd.equal(rounded_bin(simd, level), simd.splat(wanted)),
+            move |simd, level| simd.cmp_eq(rounded_bin(simd, level), simd.splat(wanted)),
         );
     }
 
@@ -256,7 +256,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     /// `min_level`, because tiles whose maximum lies below that are skipped.
     fn gather(
         &self,
-        weigher: Weigher,
+        scaler: LogitScaler,
         min_level: f32,
         found: &mut Vec<Candidate>,
         wanted: impl Fn(S, S::Vector) -> S::Mask,
@@ -265,7 +265,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         let simd = self.simd;
         found.clear();
         self.for_each_tile_from(
-            weigher,
+            scaler,
             min_level,
             #[inline(always)]
             move |index, tile| {
@@ -276,8 +276,8 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
                     tile.len(),
                     #[inline(always)]
                     |span| {
-                        let level = weigher.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
-                        let hits = u64::from(simd.mask_bits(wanted(simd, level)));
+                        let level = scaler.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
+                        let hits = u64::from(simd.movemask(wanted(simd, level)));
                         bitmaps[span.start() / BITMAP_BITS] |= hits << (span.start() % BITMAP_BITS);
                     },
                 );
@@ -286,7 +286,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
                         let at = bitmap_index * BITMAP_BITS + hits.trailing_zeros() as usize;
                         hits &= hits - 1;
                         let logit = tile.get(at);
-                        let weight = weight_of_level(weigher.level(Scalar, logit));
+                        let weight = weight_of_level(scaler.level(Scalar, logit));
                         found.push(Candidate::new(
                             (index * TILE_LOGITS + at) as u32,
                             logit,
@@ -300,7 +300,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
 
     /// Sets `bins` to the mass in each bin of levels, and also counts the tokens if `counted`. The
     /// last bin is left out, since none of its tokens has weight.
-    pub(super) fn histogram(&self, weigher: Weigher, counted: bool, bins: &mut Vec<Prefix>) {
+    pub(super) fn histogram(&self, scaler: LogitScaler, counted: bool, bins: &mut Vec<Prefix>) {
         bins.clear();
         bins.resize(BINS, Prefix::default());
         let simd = self.simd;
@@ -308,7 +308,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
         let mut tile_odds = [0f32; TILE_LOGITS];
         let mut tile_bins = [0f32; TILE_LOGITS];
         self.for_each_tile_from(
-            weigher,
+            scaler,
             LOWEST_LEVEL,
             #[inline(always)]
             move |_, tile| {
@@ -318,7 +318,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
                     tile.len(),
                     #[inline(always)]
                     |span| {
-                        let level = weigher.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
+                        let level = scaler.level(simd, tile.load_or(simd, span, T::NEG_INFINITY));
                         let level = simd.max(simd.splat(LOWEST_LEVEL), level);
                         odds_out.store(simd, span, odds(simd, level));
                         bins_out.store(simd, span, rounded_bin(simd, level));

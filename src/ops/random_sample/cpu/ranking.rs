@@ -6,7 +6,7 @@
 //! the goal, and only that bin's tokens are gathered.
 
 use super::passes::Logits;
-use super::weights::{FULL_WEIGHT, Weigher};
+use super::weights::{FULL_WEIGHT, LogitScaler};
 use super::window::{Found, Goal, Prefix, Window};
 use crate::ops::random_sample::selection::LOWEST_LEVEL;
 use crate::simd::scalar::Scalar;
@@ -32,7 +32,7 @@ pub(super) struct Scratch {
 /// The search in one row. What it gathers for one goal is kept for the next.
 pub(super) struct Ranking<'a, S, T> {
     logits: &'a Logits<'a, S, T>,
-    weigher: Weigher,
+    scaler: LogitScaler,
     scratch: &'a mut Scratch,
     /// The head holds every token from this level up. It is `+inf` until a head is gathered.
     head_level: f32,
@@ -41,21 +41,21 @@ pub(super) struct Ranking<'a, S, T> {
 impl<'a, S: Simd, T: Float> Ranking<'a, S, T> {
     pub(super) fn new(
         logits: &'a Logits<'a, S, T>,
-        weigher: Weigher,
+        scaler: LogitScaler,
         scratch: &'a mut Scratch,
     ) -> Self {
         scratch.head.clear();
         scratch.bin.clear();
         scratch.histogram.clear();
-        Self { logits, weigher, scratch, head_level: f32::INFINITY }
+        Self { logits, scaler, scratch, head_level: f32::INFINITY }
     }
 
     /// Returns the mass of the whole row if the row looks flat. It comes from the histogram, which
     /// the goals in such a row will need anyway.
     pub(super) fn mass_if_flat(&mut self) -> Option<u64> {
-        let flat = self.logits.mass_of_tile_maxima(self.weigher) > FLAT_THRESHOLD * FULL_WEIGHT;
+        let flat = self.logits.mass_of_tile_maxima(self.scaler) > FLAT_THRESHOLD * FULL_WEIGHT;
         flat.then(|| {
-            self.logits.histogram(self.weigher, false, &mut self.scratch.histogram);
+            self.logits.histogram(self.scaler, false, &mut self.scratch.histogram);
             self.scratch.histogram.iter().map(|bin| bin.mass).sum()
         })
     }
@@ -96,7 +96,7 @@ impl<'a, S: Simd, T: Float> Ranking<'a, S, T> {
     /// nothing changes if `tiles` is 0 or more than the row has.
     fn widen_head(&mut self, tiles: usize) {
         let logits = self.logits;
-        let weigher = self.weigher;
+        let scaler = self.scaler;
         let level = if logits.len() <= MAX_GATHERED_WHOLE {
             LOWEST_LEVEL
         } else if (1..=logits.tile_maxima.len()).contains(&tiles) {
@@ -104,13 +104,13 @@ impl<'a, S: Simd, T: Float> Ranking<'a, S, T> {
             logits.tile_maxima.clone_into(maxima);
             let (_, &mut logit, _) =
                 maxima.select_nth_unstable_by(tiles - 1, |a, b| b.total_cmp(a));
-            weigher.level(Scalar, logit).max(LOWEST_LEVEL)
+            scaler.level(Scalar, logit).max(LOWEST_LEVEL)
         } else {
             return;
         };
         if level < self.head_level {
             self.head_level = level;
-            let gather = |found: &mut _| logits.gather_from_level(weigher, level, found);
+            let gather = |found: &mut _| logits.gather_from_level(scaler, level, found);
             self.scratch.head.refill(Prefix::default(), gather);
         }
     }
@@ -121,7 +121,7 @@ impl<'a, S: Simd, T: Float> Ranking<'a, S, T> {
         let Scratch { histogram, bin: window, .. } = self.scratch;
         if histogram.is_empty() {
             let needs_counts = matches!(goal, Goal::Count(_));
-            self.logits.histogram(self.weigher, needs_counts, histogram);
+            self.logits.histogram(self.scaler, needs_counts, histogram);
         }
         let mut through = Prefix::default();
         let mut found = None;
@@ -133,7 +133,7 @@ impl<'a, S: Simd, T: Float> Ranking<'a, S, T> {
             }
         }
         let (bin, before) = found?;
-        window.refill(before, |found| self.logits.gather_bin(self.weigher, bin, found));
+        window.refill(before, |found| self.logits.gather_bin(self.scaler, bin, found));
         Some(())
     }
 }

@@ -14,14 +14,14 @@ pub(super) const FULL_WEIGHT: u64 = 1 << (2 * HALF_BITS);
 
 /// Turns the logits of one row into levels.
 #[derive(Clone, Copy)]
-pub(crate) struct Weigher {
+pub(crate) struct LogitScaler {
     prescale: f32,
     /// The row's maximum times `prescale`.
     shift: f32,
     scale: f32,
 }
 
-impl Weigher {
+impl LogitScaler {
     pub(crate) fn new(selection: &Selection, max: f32) -> Self {
         // The prescale is above 1 only at a tiny temperature. If it makes `max` overflow, every
         // lower logit is so far below `max` that its token has no weight, with the prescale or
@@ -95,8 +95,8 @@ impl<S: Simd> MassLanes<S> {
     #[inline(always)]
     pub(crate) fn total(self, simd: S) -> u64 {
         let rounders = ROUNDER.to_bits().wrapping_mul(self.vectors * S::LANES as u32);
-        let high = simd.sum_lane_bits(self.high).wrapping_sub(rounders);
-        let low = simd.sum_lane_bits(self.low).wrapping_sub(rounders) as i32;
+        let high = simd.reduce_sum_bits(self.high).wrapping_sub(rounders);
+        let low = simd.reduce_sum_bits(self.low).wrapping_sub(rounders) as i32;
         (u64::from(high) << HALF_BITS).wrapping_add_signed(low.into())
     }
 }
