@@ -10,7 +10,7 @@ use candle_core::Result;
 use half::f16;
 
 use super::operands::Operands;
-use super::softmax::{Sums, TILE_KEYS, cap, ranges_of_ones};
+use super::softmax::{Sums, TILE_KEYS, apply_softcap, ranges_of_ones};
 use super::{Attention, Block, Job, ROWS_PER_BLOCK};
 use crate::backend::cpu::with_stored;
 use crate::layout::{HeldPages, Place};
@@ -125,7 +125,7 @@ impl Keys<'_> {
             dot_products(simd, queries, keys, scores, Prefetch::new(values.run(run).0));
         });
         if let Some(factor) = job.cap_factor {
-            cap(simd, self.scores, factor);
+            apply_softcap(simd, self.scores, factor);
         }
 
         let mut masks = [0; ROWS_PER_BLOCK];

@@ -1,4 +1,4 @@
-//! Attention on the CPU.
+//! Attention on the CPU, with an online softmax and split-KV.
 //!
 //! A *block* is a few tokens of one sequence, with the query heads of one key head. It has a row
 //! for each of those tokens and heads, and is normally one thread's task. `keys` walks a block's

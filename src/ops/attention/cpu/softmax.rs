@@ -79,7 +79,7 @@ impl<'a> Sums<'a> {
             #[inline(always)]
             || {
                 for ((sums, max), tile) in self.each_row().zip(tiles) {
-                    weigh_row(simd, tile, sums, max);
+                    online_softmax_update(simd, tile, sums, max);
                 }
             },
         );
@@ -153,7 +153,12 @@ fn shift(max: f32) -> f32 {
 ///
 /// The maximum may miss a NaN, which is harmless, because the NaN reaches the sums anyway.
 #[inline(always)]
-fn weigh_row<S: Simd>(simd: S, tile: &mut [f32; TILE_KEYS], sums: &mut [f32], max: &mut f32) {
+fn online_softmax_update<S: Simd>(
+    simd: S,
+    tile: &mut [f32; TILE_KEYS],
+    sums: &mut [f32],
+    max: &mut f32,
+) {
     let (scores, weights) = in_place(tile);
     let tile_max = simd.reduce_max(fold_spans::<S, _>(
         TILE_KEYS,
@@ -195,7 +200,7 @@ fn weigh_row<S: Simd>(simd: S, tile: &mut [f32; TILE_KEYS], sums: &mut [f32], ma
 }
 
 /// Replaces each score by `factor` times its `tanh`.
-pub(super) fn cap<S: Simd>(simd: S, scores: &mut [f32], factor: f32) {
+pub(super) fn apply_softcap<S: Simd>(simd: S, scores: &mut [f32], factor: f32) {
     simd.vectorize(
         #[inline(always)]
         || {

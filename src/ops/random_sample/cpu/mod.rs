@@ -119,7 +119,7 @@ pub(crate) fn draw<S: Simd, T: Float>(
     let scaler = LogitScaler::new(selection, logits.max);
     let masses = &mut scratch.tile_masses;
     match method {
-        Method::Greedy => logits.first_maximum(),
+        Method::Greedy => logits.argmax(),
         Method::ByIndex => {
             let min_level = selection.min_level.unwrap_or(LOWEST_LEVEL);
             let mut goal = selection.uniform.of(logits.weigh_tiles(scaler, min_level, masses));

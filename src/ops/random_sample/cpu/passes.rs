@@ -147,7 +147,7 @@ impl<'a, S: Simd, T: Float> Logits<'a, S, T> {
     }
 
     /// Returns the first token whose logit is the row's maximum.
-    pub(super) fn first_maximum(&self) -> Option<u32> {
+    pub(super) fn argmax(&self) -> Option<u32> {
         let index = self.tile_maxima.iter().position(|&max| max == self.max)?;
         let tile = self.tile(index);
         let within = (0..tile.len()).position(|at| tile.get(at) == self.max)?;

@@ -1,4 +1,4 @@
-//! Weighted selection within a *window*: tokens that are consecutive in the ranking, held unsorted.
+//! Weighted quickselect within a *window*: tokens that are consecutive in the ranking, held unsorted.
 //!
 //! ```text
 //! best token                                       worst token
