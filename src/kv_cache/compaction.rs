@@ -37,16 +37,14 @@ impl KvCache {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn keep_accepted(&mut self, drafts: &[(SequenceId, Draft<'_>)]) -> Result<(), CacheError> {
-        let mut compaction =
-            self.ledger.plan_compaction(Check("KvCache::keep_accepted"), drafts)?;
+        let compaction = self.ledger.plan_compaction(Check("KvCache::keep_accepted"), drafts)?;
         // SAFETY: this cache's ledger has planned the copies. Each reads a shared block, and writes
         // a free one that no other copy writes.
         unsafe { self.pool.make_moves(compaction.copies()) }?;
-        self.ledger.commit_copies(&mut compaction);
-        // SAFETY: each sequence's places lie in its own blocks of this cache. After the copies
-        // above, it is the only owner of every block that it writes.
+        // SAFETY: each sequence's places lie in blocks of this cache. After the copies above, no
+        // other sequence needs a block that it writes.
         unsafe { self.pool.make_moves(compaction.moves()) }?;
-        self.ledger.commit_moves(compaction);
+        self.ledger.commit_compaction(compaction);
         Ok(())
     }
 }

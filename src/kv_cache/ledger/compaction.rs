@@ -1,12 +1,8 @@
-//! The plan of a compaction, which drops rejected drafts. It is carried out in two stages:
+//! The plan of a compaction, which drops rejected drafts. The pool first copies the shared blocks
+//! that will be written, and then moves the accepted tokens together.
 //!
-//! 1. The pool copies the shared blocks that will be written, and the ledger hands the copies over.
-//! 2. The pool moves the accepted tokens together, and the ledger shortens the sequences.
-//!
-//! The copies change owners before anything moves. So a device that fails in the second stage has
-//! written only blocks that belong to one sequence.
-
-use std::mem::take;
+//! The copies write only free blocks, and a device takes all of the moves or none. The ledger
+//! changes only after both, so a device that refuses either leaves the cache as it was.
 
 use super::reservation::{Reservation, Write};
 use super::sequence::Change;
@@ -32,8 +28,8 @@ impl Compaction {
         &self.copies
     }
 
-    /// Each group's moves of accepted tokens. After [`Ledger::commit_copies`], each sequence is the
-    /// only owner of every block that its moves write.
+    /// Each group's moves of accepted tokens. Once the copies have been made, no other sequence
+    /// needs a block that a sequence's moves write.
     pub(crate) fn moves(&self) -> &[Moves] {
         &self.moves
     }
@@ -73,13 +69,9 @@ impl Ledger {
         Ok(Compaction { copies: self.copies_on_write(&reservation), reservation, moves, changes })
     }
 
-    /// Ends the first stage, once the compaction's copies have been made.
-    pub(crate) fn commit_copies(&mut self, compaction: &mut Compaction) {
-        self.redeem(take(&mut compaction.reservation));
-    }
-
-    /// Ends the second stage, once the compaction's moves have been made.
-    pub(crate) fn commit_moves(&mut self, compaction: Compaction) {
+    /// Hands the copies over and shortens the sequences, once the copies and moves have been made.
+    pub(crate) fn commit_compaction(&mut self, compaction: Compaction) {
+        self.redeem(compaction.reservation);
         for (id, change) in compaction.changes {
             self.apply(id, change);
         }

@@ -53,7 +53,7 @@ struct Claim {
 }
 
 /// The free blocks that have been chosen for a demand, sorted by their entries.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Reservation(Vec<Claim>);
 
 impl Reservation {

@@ -255,17 +255,16 @@ impl Calls {
             (*id, Draft { length: tokens.len(), drafted: tree.len(), accepted })
         }));
         let planned = self.ledger.plan_compaction(CHECK, &drafts);
-        let Some(mut compaction) = self.unless_full(planned) else { return };
+        let Some(compaction) = self.unless_full(planned) else { return };
 
         let copies = compaction.copies().iter().any(|copies| copies.sequences() > 0);
         self.note(Event::CopyInCompaction, copies);
         self.note(Event::MoveInCompaction, compaction.moves()[0].sequences() > 0);
         self.memory.make_moves(compaction.copies());
-        self.ledger.commit_copies(&mut compaction);
-        // A device may fail here, between the two stages.
+        // A device may fail here, between the copies and the moves.
         self.assert_sound();
         self.memory.make_moves(compaction.moves());
-        self.ledger.commit_moves(compaction);
+        self.ledger.commit_compaction(compaction);
         for (at, accepted) in &paths {
             let Plain { tokens, tree, .. } = &mut self.sequences[*at];
             let drafts = tokens.split_off(tokens.len() - tree.len());
