@@ -13,8 +13,7 @@ INLINE float with_sink(UNIFORM Finish &finish, GLOBAL const char *sinks, u32 hea
     if (finish.has_sinks == 0) {
         return weight;
     }
-    const float LOG2E = 1.44269504f;
     float sink = 0.0f;
     WITH_FORMAT(finish.sink_format, T, sink = load_one<T>(sinks, Row{finish.sink_start, finish.sink_stride, 0}, head))
-    return weight + fast_exp2(sink * LOG2E - max);
+    return weight + fast_exp2(sink * LOG2_E - max);
 }

@@ -17,7 +17,7 @@ template <int N> INLINE float running_max(float max, Pack<N> x) {
 // scores that are large but close together.
 template <int N> INLINE Pack<N> exponentials(Pack<N> x, float shift) {
     UNROLL for (int i = 0; i < N; i++) {
-        x.values[i] = fast_exp2((x.values[i] - shift) * 1.44269504f);
+        x.values[i] = fast_exp2((x.values[i] - shift) * LOG2_E);
     }
     return x;
 }

@@ -1,6 +1,9 @@
 //! The operator suite. Each test is written once. It runs on every instruction set or, in a build
 //! with a GPU back end, on that GPU. A test that does not suit the build is reported as ignored.
 
+#[cfg(metal_stand_in)]
+extern crate candle_decode_on_metal_stand_in as candle_decode;
+
 mod attention;
 mod cache_calls;
 mod cache_dtypes;
