@@ -8,9 +8,6 @@
 //! `BENCH_PEERS` names a file with the output of `peers.py`, whose times then stand beside ours. `--smoke`
 //! shrinks every case until an emulator can run it, and its times mean nothing.
 
-#[path = "../../models/examples/common/mod.rs"]
-#[expect(dead_code, reason = "random models need no files")]
-mod common;
 mod data;
 mod operators;
 mod steps;
@@ -18,7 +15,7 @@ mod table;
 mod timing;
 
 fn main() -> anyhow::Result<()> {
-    let device = common::device::open(None)?;
+    let device = candle_decode_models::open_device(None)?;
     if device.is_cpu() {
         eprintln!("This benchmark needs a GPU, and the feature `cuda` or `metal`.");
         return Ok(());

@@ -1,15 +1,15 @@
-//! Whole steps of the examples' Llama with random weights, greedy sampling and its read-back included.
+//! Whole steps of a Llama with random weights, greedy sampling and its read-back included.
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Shape, Tensor};
-use candle_decode::kv_cache::Capacity;
+use candle_decode::graph::GraphRunner;
+use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, Step};
 use candle_decode::sampler::{Sampler, SamplingParams};
+use candle_decode_models::{Config, Decoder};
 use candle_nn::VarBuilder;
 use candle_nn::var_builder::SimpleBackend;
 use serde_json::json;
 
-use crate::common::config::Config;
-use crate::common::decoder::Decoder;
 use crate::data::{fill, normal};
 use crate::table::Table;
 use crate::timing::wall;
@@ -52,7 +52,7 @@ struct Model {
 impl Model {
     fn new(table: &Table, [hidden, inner, layers]: [usize; 3], is_tied: bool) -> Result<Self> {
         let (heads, kv_heads) = if table.is_smoke_test { (1, 1) } else { (32, 8) };
-        let config = Config::parse(json!({
+        let config = Config::parse(&json!({
             "vocab_size": table.size(128_256), "hidden_size": hidden / 32 * heads,
             "intermediate_size": table.size(inner), "num_hidden_layers": table.size(layers),
             "num_attention_heads": heads, "num_key_value_heads": kv_heads, "tie_word_embeddings": is_tied,
@@ -60,19 +60,26 @@ impl Model {
         }))?;
         let weights =
             VarBuilder::from_backend(Box::new(RandomWeights), DType::BF16, table.device.clone());
-        Ok(Self { llama: Decoder::load(&config, &weights)?, config })
+        Ok(Self { llama: Decoder::new(&config, &weights)?, config })
     }
 
     /// No step is committed, so each has the same context.
     fn time(&self, table: &Table, sizes: [usize; 3], with_graphs: bool) -> Result<f64> {
         let Self { config, llama } = self;
         let [sequences, past, new] = sizes.map(|size| table.size(size));
-        let mut cache =
-            llama.new_cache(Capacity::tokens(sequences * (past + new).next_multiple_of(32)))?;
+        let capacity = Capacity::tokens(sequences * (past + new).next_multiple_of(32));
+        let mut cache = KvCache::new(
+            &CacheConfig::new(config.cache_layers(), DType::BF16, capacity),
+            &table.device,
+        )?;
         let rows = normal((past + 1, config.kv_heads, config.head_dim), 1.0, &table.device)?;
         let ids = fill(&mut cache, config.layers(), sequences, &rows.narrow(0, 0, past)?)?;
         let shares = Vec::from_iter(ids.into_iter().map(|id| (id, new)));
-        let mut runner = llama.runner().max_graphs(with_graphs.into());
+        let pass = |ids: &Tensor, step: &mut Step<'_>| llama.forward(ids, step);
+        // SAFETY: the pass borrows the weights, keeps nothing, and takes all that changes from its arguments.
+        // The benchmark uses its device from one thread.
+        let runner = unsafe { GraphRunner::new(config.vocab_size, pass) };
+        let mut runner = runner.max_graphs(with_graphs.into());
         let mut samplers =
             vec![Sampler::new(SamplingParams::default().temperature(0.0), 0)?; sequences];
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use candle_core::Device;
 
-use crate::common::console::one_line;
+use candle_decode_models::console::one_line;
 
 /// A line of `peers.py`: `peer | case | time unit`.
 struct PeerTime {

@@ -8,14 +8,13 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use candle_core::quantized::{GgmlDType, QStorage, QTensor};
 use candle_core::{DType, Device, Tensor};
-use candle_decode::kv_cache::Capacity;
+use candle_decode::kv_cache::{Capacity, KvCache};
 use candle_decode::nn::QuantizedLinear;
-use serde_json::json;
+use candle_decode_fixtures::cpu_cache;
+use candle_decode_fixtures::gguf::Contents;
+use candle_decode_models::{Checkpoint, Config, Decoder};
+use serde_json::{Value, json};
 
-use crate::common::config::Config;
-use crate::common::decoder::Decoder;
-use crate::common::gguf::writing::Contents;
-use crate::common::gguf::{Gguf, GgufWeights};
 use crate::llama_cpp::LlamaCpp;
 use crate::{Case, ROUNDS, median, peak_bytes, reading, with_case};
 
@@ -33,12 +32,12 @@ const CACHE_TOKENS: usize = 512;
 /// A matrix repeats this many quantized rows, since quantizing a billion weights would take minutes.
 const DISTINCT_ROWS: usize = 64;
 
-fn config() -> Result<Config> {
-    Config::parse(json!({
+fn config_json() -> Value {
+    json!({
         "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
         "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5, "rope_theta": 500_000.0, "tie_word_embeddings": true,
-    }))
+    })
 }
 
 /// The bytes of some random rows, with which our layer gives the right answer.
@@ -55,12 +54,12 @@ fn checked_rows(format: GgmlDType, inputs: usize) -> Result<Vec<u8>> {
 }
 
 fn write_model(path: &Path, format: GgmlDType) -> Result<()> {
-    let config = config()?;
+    let config = Config::parse(&config_json())?;
     let mut rows = HashMap::new();
     for inputs in [config.hidden_size, config.intermediate_size] {
         rows.insert(inputs, checked_rows(format, inputs)?);
     }
-    let contents = Contents::new(&config, |_, dims| {
+    let contents = Contents::new(&config_json(), |_, dims| {
         let &[outputs, inputs] = dims else {
             let ones = Tensor::ones(dims, DType::F32, &Device::Cpu)?;
             return Ok(QTensor::quantize(&ones, GgmlDType::F32)?);
@@ -72,22 +71,20 @@ fn write_model(path: &Path, format: GgmlDType) -> Result<()> {
 }
 
 /// bf16 weights round their inputs, as llama.cpp's do.
-fn load(path: &Path) -> Result<Decoder> {
-    let file = Gguf::open(path)?;
-    let weights = GgufWeights { file: &file, dtype: DType::F16, device: &Device::Cpu };
-    let mut model = Decoder::load(&file.config()?, &weights)?;
+fn load(path: &Path) -> Result<(Decoder, KvCache)> {
+    let file = Checkpoint::open(&path.to_string_lossy())?;
+    let mut model = file.load(DType::F16, &Device::Cpu, file.config().context)?;
     model.round_activations();
-    Ok(model)
+    Ok((model, cpu_cache(file.config(), DType::F16, Capacity::tokens(CACHE_TOKENS))?))
 }
 
 /// In a process of its own, runs every case once. Prints its peak memory over the file and the cache.
 pub fn print_peak_memory(path: &Path) -> Result<()> {
-    let model = load(path)?;
-    let mut cache = model.new_cache(Capacity::tokens(CACHE_TOKENS))?;
+    let (model, mut cache) = load(path)?;
     CASES
         .into_iter()
         .try_for_each(|case| with_case(&model, &mut cache, case, |ours| ours().map(drop)))?;
-    let config = config()?;
+    let config = Config::parse(&config_json())?;
     let token_bytes = config.layers() * 2 * config.kv_heads * config.head_dim * 2;
     let needed = path.metadata()?.len() as f64 + (CACHE_TOKENS * token_bytes) as f64;
     println!("{}", peak_bytes().map_or("?".into(), |peak| format!("{:.2}×", peak / needed)));
@@ -126,8 +123,7 @@ pub fn run(peer: Option<&LlamaCpp>, filters: &[String]) -> Result<()> {
             continue;
         }
         write_model(&path, format)?;
-        let model = load(&path)?;
-        let mut cache = model.new_cache(Capacity::tokens(CACHE_TOKENS))?;
+        let (model, mut cache) = load(&path)?;
         // A decode step reads the whole file, since the embedding is the head.
         let words = vec![1; path.metadata()?.len() as usize / 8];
         let mut shares_of_the_limit = Vec::new();

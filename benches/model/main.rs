@@ -1,4 +1,4 @@
-//! The example's Llama beside its peers, in turns, on the same weights and threads. It prints the tables
+//! Our Llama beside its peers, in turns, on the same weights and threads. It prints the tables
 //! of `docs/performance.md`.
 //!
 //! ```text
@@ -6,15 +6,12 @@
 //! cargo bench --bench model -- formats [Q4_0 ..]            # only the table of weight formats
 //! cargo bench --bench model -- perplexity FILE.gguf ..      # beside the dequantized weights'
 //! cargo bench --bench model -- cache-dtypes                 # the perplexity with each
-//! cargo bench --bench model -- serving                      # the scheduler; `BASELINE_BATCH` names a peer
+//! cargo bench --bench model -- serving                      # the scheduler
 //! cargo bench --bench model -- threads                      # on cores that are shared
 //! ```
 //!
 //! `BENCH_MODEL` names another model. Other arguments pick the cases whose names hold them.
 
-#[path = "../../models/examples/common/mod.rs"]
-#[expect(dead_code, reason = "timing needs no tokenizer")]
-mod common;
 mod formats;
 mod llama_cpp;
 mod perplexity;
@@ -28,14 +25,14 @@ use std::time::Instant;
 
 use anyhow::Result;
 use candle_core::quantized::GgmlDType;
-use candle_core::{DType, Device};
+use candle_core::{DType, Device, Tensor};
 use candle_decode::kv_cache::{Capacity, KvCache, SequenceId};
 use candle_decode::sampler::{Sampler, SamplingParams};
+use candle_decode_fixtures::gguf::Contents;
+use candle_decode_fixtures::{cpu_cache, feed, read_json};
+use candle_decode_models::{Checkpoint, DEFAULT_MODEL, Decoder};
+use candle_nn::VarBuilder;
 
-use common::config::Config;
-use common::decoder::Decoder;
-use common::files::{DEFAULT_MODEL, ModelFiles};
-use common::gguf::writing::Contents;
 use llama_cpp::LlamaCpp;
 use stock::Stock;
 
@@ -73,6 +70,12 @@ fn greedy() -> candle_core::Result<Sampler> {
     Sampler::new(SamplingParams::default().temperature(0.0), 0)
 }
 
+/// The weights in f32, for the peers.
+fn weights_in_f32(files: &Checkpoint) -> Result<VarBuilder<'static>> {
+    let bytes = std::fs::read(files.file("model.safetensors")?)?;
+    Ok(VarBuilder::from_buffered_safetensors(bytes, DType::F32, &Device::Cpu)?)
+}
+
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
@@ -87,15 +90,14 @@ fn our_rate(
 ) -> Result<f64> {
     let (mut samplers, start) = (vec![greedy()?; case.sequences], Instant::now());
     if case.prefill {
-        samplers[0].sample(&model.feed(cache, sequences[0], &prompt(case.tokens, 0))?)?;
+        samplers[0].sample(&feed(model, cache, sequences[0], &prompt(case.tokens, 0))?)?;
     } else {
-        let (mut tokens, all): (_, Vec<_>) =
-            (prompt(case.sequences, 0), (0..case.sequences as u32).collect());
+        let mut tokens = prompt(case.sequences, 0);
         for _ in 0..case.tokens {
             let mut step =
                 cache.begin_step(&sequences.iter().map(|&id| (id, 1)).collect::<Vec<_>>())?;
-            let samples =
-                Sampler::sample_batch(&mut samplers, &model.forward(&tokens, &all, &mut step)?)?;
+            let logits = model.forward(&Tensor::new(tokens, &Device::Cpu)?, &mut step)?;
+            let samples = Sampler::sample_batch(&mut samplers, &logits)?;
             tokens =
                 samples.into_iter().map(|sample| Ok(sample?.token())).collect::<Result<_>>()?;
             step.commit()?;
@@ -116,7 +118,7 @@ fn with_case<R>(
     let sequences =
         (0..case.sequences).map(|_| cache.add_sequence()).collect::<Result<Vec<_>, _>>()?;
     for (index, &id) in sequences.iter().enumerate().filter(|_| case.context > 0) {
-        model.feed(cache, id, &prompt(case.context, index))?;
+        feed(model, cache, id, &prompt(case.context, index))?;
     }
     let measured = measure(&mut || our_rate(model, cache, &sequences, case));
     sequences.into_iter().try_for_each(|id| cache.remove(id))?;
@@ -138,7 +140,7 @@ fn main() -> Result<()> {
     // Cargo starts a benchmark in its package's folder, but paths are given from the repository's root.
     std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
     let name = std::env::var("BENCH_MODEL").unwrap_or(DEFAULT_MODEL.into());
-    let files = ModelFiles::new(&name)?;
+    let files = Checkpoint::open(&name)?;
     let filters: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     if filters == ["threads"] {
         return shared_cores::run(&files);
@@ -149,7 +151,7 @@ fn main() -> Result<()> {
         Some("serving") => serving::run(&name, &files),
         Some("formats") => formats::run(peer.as_ref(), &filters[1..]),
         Some("perplexity") => perplexity::run(&filters[1..]),
-        Some("cache-dtypes") => perplexity::by_cache_dtype(&files, &Config::load(&files)?),
+        Some("cache-dtypes") => perplexity::by_cache_dtype(&name),
         Some(_) => compare_real_model(&name, &files, peer.as_ref(), &filters),
         None => {
             compare_real_model(&name, &files, peer.as_ref(), &[])?;
@@ -160,15 +162,15 @@ fn main() -> Result<()> {
 
 fn compare_real_model(
     name: &str,
-    files: &ModelFiles,
+    files: &Checkpoint,
     peer: Option<&LlamaCpp>,
     filters: &[String],
 ) -> Result<()> {
     let wants =
         |case: &str| filters.is_empty() || filters.iter().any(|filter| case.contains(filter));
-    let config = Config::load(files)?;
-    let model = Decoder::load(&config, &files.weights(DType::BF16, &Device::Cpu)?)?;
-    let mut cache = model.new_cache(Capacity::tokens(CACHE_TOKENS))?;
+    let config = files.config();
+    let model = files.load(DType::BF16, &Device::Cpu, config.context)?;
+    let mut cache = cpu_cache(config, DType::BF16, Capacity::tokens(CACHE_TOKENS))?;
     let (hidden, kv) = (config.hidden_size, config.kv_heads * config.head_dim);
     let per_layer = hidden
         * (2 * (config.num_attention_heads * config.head_dim + kv) + 3 * config.intermediate_size);
@@ -195,8 +197,12 @@ fn compare_real_model(
     let (folder, mut setups) = (tempfile::tempdir()?, Vec::new());
     for dtype in [GgmlDType::F16, GgmlDType::BF16].into_iter().filter(|_| peer.is_some()) {
         let path = folder.path().join(format!("{dtype:?}.gguf"));
-        Contents::converted(&config, &files.weights(DType::F32, &Device::Cpu)?, dtype)?
-            .write(&path)?;
+        Contents::converted(
+            &read_json(&files.file("config.json")?)?,
+            &weights_in_f32(files)?,
+            dtype,
+        )?
+        .write(&path)?;
         setups.extend([false, true].map(|flash_attention| (dtype, path.clone(), flash_attention)));
     }
 

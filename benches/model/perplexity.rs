@@ -2,36 +2,35 @@
 
 use std::path::Path;
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 use candle_decode::kv_cache::Capacity;
-
-use crate::common::chat::Chat;
-use crate::common::config::Config;
-use crate::common::decoder::Decoder;
-use crate::common::files::ModelFiles;
-use crate::common::gguf::dequantized::Dequantized;
-use crate::common::gguf::{Gguf, GgufWeights};
+use candle_decode_fixtures::cpu_cache;
+use candle_decode_fixtures::gguf::Contents;
+use candle_decode_models::{Checkpoint, Model, ModelOptions, Prompt};
 
 /// A text that never changes.
 const TEXT: &str = include_str!("../../LICENSE-APACHE");
 /// Each piece of the text of this many tokens starts without context.
 const PIECE: usize = 256;
 
-fn text() -> String {
-    TEXT.split_whitespace().collect::<Vec<_>>().join(" ")
+fn tokens(model: &str) -> Result<Vec<u32>> {
+    let text = TEXT.split_whitespace().collect::<Vec<_>>().join(" ");
+    Model::open(&ModelOptions::new(model))?.encode(&Prompt::Raw(text))
 }
 
-fn perplexity(model: &Decoder, tokens: &[u32]) -> Result<f64> {
-    let mut cache = model.new_cache(Capacity::tokens(PIECE))?;
+/// Safetensors are loaded in f32, so that only the cache and quantized weights round.
+fn perplexity(model: &str, cache_dtype: DType, tokens: &[u32]) -> Result<f64> {
+    let files = Checkpoint::open(model)?;
+    let model = files.load(DType::F32, &Device::Cpu, PIECE)?;
+    let mut cache = cpu_cache(files.config(), cache_dtype, Capacity::tokens(PIECE))?;
     let sequence = cache.add_sequence()?;
     let mut surprise = 0.0;
     for (piece, following) in
         tokens[..tokens.len() - 1].chunks(PIECE).zip(tokens[1..].chunks(PIECE))
     {
-        let all: Vec<_> = (0..piece.len() as u32).collect();
-        let logits =
-            model.forward(piece, &all, &mut cache.begin_step(&[(sequence, piece.len())])?)?;
+        let mut step = cache.begin_step(&[(sequence, piece.len())])?;
+        let logits = model.forward_all(&Tensor::new(piece, &Device::Cpu)?, &mut step)?;
         let following = Tensor::new(following, &Device::Cpu)?.unsqueeze(1)?;
         let logprobs = candle_nn::ops::log_softmax(&logits, D::Minus1)?.gather(&following, 1)?;
         surprise -= f64::from(logprobs.sum_all()?.to_scalar::<f32>()?);
@@ -41,29 +40,24 @@ fn perplexity(model: &Decoder, tokens: &[u32]) -> Result<f64> {
 
 pub fn run(paths: &[String]) -> Result<()> {
     println!("| Perplexity | Ours | Dequantized | Difference |\n|---|--:|--:|--:|");
-    let device = &Device::Cpu;
-    for path in paths.iter().map(Path::new) {
-        let file = Gguf::open(path)?;
-        let config = file.config()?;
-        let tokens = file.tokenizer(config.vocab_size)?.encode(text(), true).map_err(Error::msg)?;
-        let ours = Decoder::load(&config, &GgufWeights { file: &file, dtype: DType::F32, device })?;
-        let exact = perplexity(&Decoder::load(&config, &Dequantized(&file))?, tokens.get_ids())?;
-        let ours = perplexity(&ours, tokens.get_ids())?;
-        let name = path.file_name().unwrap_or_default().display();
+    for path in paths {
+        let tokens = tokens(path)?;
+        let dequantized = tempfile::NamedTempFile::new()?;
+        Contents::read(&[path])?.dequantized()?.write(dequantized.path())?;
+        let exact = perplexity(&dequantized.path().to_string_lossy(), DType::F32, &tokens)?;
+        let ours = perplexity(path, DType::F32, &tokens)?;
+        let name = Path::new(path).file_name().unwrap_or_default().display();
         println!("| {name} | {ours:.3} | {exact:.3} | {:+.2}% |", 100.0 * (ours / exact - 1.0));
     }
     Ok(())
 }
 
-/// The weights stay in f32, so that only the cache rounds.
-pub fn by_cache_dtype(files: &ModelFiles, config: &Config) -> Result<()> {
+pub fn by_cache_dtype(model: &str) -> Result<()> {
     println!("| Cache | Perplexity | Difference |\n|---|--:|--:|");
-    let tokens = Chat::load(files, config)?.encode(&text(), true)?;
-    let mut model = Decoder::load(config, &files.weights(DType::F32, &Device::Cpu)?)?;
+    let tokens = tokens(model)?;
     let mut exact = None;
     for dtype in [DType::F32, DType::F16, DType::BF16, DType::F8E4M3] {
-        model.cache_dtype = dtype;
-        let found = perplexity(&model, &tokens)?;
+        let found = perplexity(model, dtype, &tokens)?;
         let difference = 100.0 * (found / *exact.get_or_insert(found) - 1.0);
         println!("| {dtype:?} | {found:.3} | {difference:+.2}% |");
     }

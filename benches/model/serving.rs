@@ -1,25 +1,16 @@
-//! The scheduler on the examples' model, beside itself without shared prefixes, beside candle-transformers, and
-//! beside the `batch` program that `BASELINE_BATCH` names. All must give the same tokens. End tokens are banned, so
-//! that every answer has its full length.
+//! The scheduler on a real model, beside itself without shared prefixes, and beside candle-transformers. All must
+//! give the same tokens. End tokens are banned, so that every answer has its full length.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
-use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Context, Error, Result, ensure};
-use candle_core::{DType, Device};
-use candle_decode::kv_cache::Capacity;
-use candle_decode::sampler::{Sample, SamplingParams};
-use candle_decode::scheduler::{Request, Scheduler, SchedulerConfig};
-use serde_json::{Value, json};
+use anyhow::{Result, ensure};
+use candle_core::DType;
+use candle_decode::sampler::Sample;
+use candle_decode_models::{Checkpoint, DeviceName, Engine, Model, ModelOptions, Prompt};
+use serde_json::json;
 use tokenizers::Tokenizer;
 
-use crate::common::chat::Chat;
-use crate::common::config::Config;
-use crate::common::decoder::Decoder;
-use crate::common::engine::Engine;
-use crate::common::files::ModelFiles;
 use crate::stock::Stock;
 use crate::{ROUNDS, median};
 
@@ -40,7 +31,7 @@ struct Workload {
     is_short: bool,
 }
 
-/// The prompts are whole words, so that a program which reads text finds the same tokens in them.
+/// The prompts are made of whole words.
 fn workloads(tokenizer: &Tokenizer) -> [Workload; 3] {
     let is_word = |token: &u32| {
         let piece = tokenizer.decode(&[*token], false).unwrap_or_default();
@@ -77,29 +68,20 @@ fn workloads(tokenizer: &Tokenizer) -> [Workload; 3] {
 }
 
 /// With `shares` false, each request has a cache key of its own.
-fn serve(
-    model: &Decoder,
-    config: &Config,
-    banned: &[u32],
-    workload: &Workload,
-    shares: bool,
-) -> Result<Served> {
-    let cache = model.new_cache(Capacity::tokens(CACHE_TOKENS))?;
-    let scheduler = Scheduler::new(cache, SchedulerConfig::new(config.vocab_size))?;
-    let mut engine = Engine { scheduler, runner: model.runner(), drafter: None };
-    let greedy = SamplingParams::default().temperature(0.0).banned_tokens(banned.iter().copied());
+fn serve(model: &Model, workload: &Workload, shares: bool) -> Result<Served> {
+    let mut engine = Engine::new(model, model.new_cache(CACHE_TOKENS)?)?;
     let mut key = 0usize;
     let mut time = |jobs: &[Job]| {
         let start = Instant::now();
         for (prompt, max_tokens) in jobs {
             key += usize::from(!shares);
-            let request = Request::new(prompt.clone()).sampling(greedy.clone());
-            engine
-                .scheduler
-                .submit(&request.max_tokens(*max_tokens).cache_key(key.to_le_bytes()))?;
+            let greedy = json!({"temperature": 0, "max_tokens": max_tokens, "banned_tokens": model.end_tokens()});
+            let job =
+                model.job(&Prompt::Tokens(prompt.clone()), &serde_json::from_value(greedy)?)?;
+            engine.submit(&job.cache_key(key.to_le_bytes()))?;
         }
         let mut answers = BTreeMap::<_, Vec<u32>>::new();
-        while !engine.scheduler.is_idle() {
+        while !engine.is_idle() {
             for output in engine.step()? {
                 answers
                     .entry(output.answer)
@@ -113,34 +95,6 @@ fn serve(
     time(&workload.jobs)
 }
 
-/// Takes the time from the program's own totals, which leave out loading the model.
-fn serve_with_program(program: &OsStr, model: &str, chat: &Chat, jobs: &[Job]) -> Result<Served> {
-    let mut lines = String::new();
-    for (id, (prompt, max_tokens)) in jobs.iter().enumerate() {
-        let prompt = chat.tokenizer.decode(prompt, false).map_err(Error::msg)?;
-        let line = json!({
-            "id": id, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "banned_tokens": chat.end_tokens,
-        });
-        lines += &format!("{line}\n");
-    }
-    let file = tempfile::NamedTempFile::new()?;
-    std::fs::write(&file, lines)?;
-    let flags = ["--model", model, "--device", "cpu", "--raw", "--requests"];
-    let output = Command::new(program).args(flags).arg(file.path()).output()?;
-    let totals = String::from_utf8(output.stderr)?;
-    let seconds = totals.split_once("new tokens in ").and_then(|(_, rest)| rest.split(' ').next());
-    let seconds =
-        seconds.with_context(|| format!("the baseline printed no time: {totals}"))?.parse()?;
-
-    let mut answers = vec![Vec::new(); jobs.len()];
-    for line in String::from_utf8(output.stdout)?.lines() {
-        let mut result: Value = serde_json::from_str(line)?;
-        let id: usize = serde_json::from_value(result["id"].take())?;
-        answers[id] = serde_json::from_value(result["tokens"].take())?;
-    }
-    Ok((seconds, answers))
-}
-
 fn serve_one_by_one(stock: &Stock, banned: &[u32], jobs: &[Job]) -> Result<Served> {
     let start = Instant::now();
     let answers = jobs.iter().map(|(prompt, max_tokens)| stock.answer(prompt, *max_tokens, banned));
@@ -148,33 +102,29 @@ fn serve_one_by_one(stock: &Stock, banned: &[u32], jobs: &[Job]) -> Result<Serve
     Ok((start.elapsed().as_secs_f64(), answers))
 }
 
-pub fn run(name: &str, files: &ModelFiles) -> Result<()> {
-    let config = Config::load(files)?;
-    let chat = Chat::load(files, &config)?;
-    let model = Decoder::load(&config, &files.weights(DType::F32, &Device::Cpu)?)?;
+pub fn run(name: &str, files: &Checkpoint) -> Result<()> {
+    let mut options = ModelOptions::new(name);
+    options.dtype = Some(DType::F32);
+    options.device = Some(DeviceName::Cpu);
+    let model = Model::open(&options)?;
     let stock = Stock::load(files)?;
-    let baseline = std::env::var_os("BASELINE_BATCH");
 
-    println!("| Seconds, f32 | Ours | Without sharing | Baseline `batch` | candle-transformers |");
-    println!("|---|--:|--:|--:|--:|");
-    for workload in workloads(&chat.tokenizer) {
+    println!("| Seconds, f32 | Ours | Without sharing | candle-transformers |\n|---|--:|--:|--:|");
+    for workload in workloads(model.tokenizer()) {
         let mut ours = Vec::new();
-        let mut peers: [Vec<f64>; 3] = Default::default();
+        let mut peers: [Vec<f64>; 2] = Default::default();
         for round in 0..ROUNDS {
-            let (seconds, expected) = serve(&model, &config, &chat.end_tokens, &workload, true)?;
+            let (seconds, expected) = serve(&model, &workload, true)?;
             ours.push(seconds);
             // Without sharing, the long prompts take minutes, so they get one round.
             if round > 0 && !workload.is_short {
                 continue;
             }
             let served = [
-                Some(serve(&model, &config, &chat.end_tokens, &workload, false)),
-                baseline
-                    .as_ref()
-                    .map(|program| serve_with_program(program, name, &chat, &workload.jobs)),
+                Some(serve(&model, &workload, false)),
                 workload
                     .is_short
-                    .then(|| serve_one_by_one(&stock, &chat.end_tokens, &workload.jobs)),
+                    .then(|| serve_one_by_one(&stock, model.end_tokens(), &workload.jobs)),
             ];
             for (times, served) in peers.iter_mut().zip(served) {
                 let Some((seconds, answers)) = served.transpose()? else { continue };

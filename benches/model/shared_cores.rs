@@ -8,10 +8,9 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Module, Tensor};
 use candle_decode::kv_cache::Capacity;
 use candle_decode::nn::Linear;
+use candle_decode_fixtures::cpu_cache;
+use candle_decode_models::Checkpoint;
 
-use crate::common::config::Config;
-use crate::common::decoder::Decoder;
-use crate::common::files::ModelFiles;
 use crate::{CASES, Case, ROUNDS, median, with_case};
 
 /// Names the work of a child process.
@@ -39,7 +38,7 @@ const SETTINGS: [Setting; 7] = [
 ];
 
 /// Prints the table, or in a child process one rate.
-pub fn run(files: &ModelFiles) -> Result<()> {
+pub fn run(files: &Checkpoint) -> Result<()> {
     if let Ok(work) = std::env::var(WORK) {
         let rate = match &*work {
             "decode" => decode(files, 1)?,
@@ -91,11 +90,11 @@ fn rate_in_child(setting: &Setting, last_prefix: &[&str]) -> Result<f64> {
 }
 
 /// The tokens per second of all callers together.
-fn decode(files: &ModelFiles, callers: usize) -> Result<f64> {
-    let model = Decoder::load(&Config::load(files)?, &files.weights(DType::BF16, &Device::Cpu)?)?;
+fn decode(files: &Checkpoint, callers: usize) -> Result<f64> {
+    let model = files.load(DType::BF16, &Device::Cpu, CASES[0].tokens)?;
     let case = Case { tokens: CASES[0].tokens / callers, ..CASES[0] };
     let call = || {
-        let mut cache = model.new_cache(Capacity::tokens(case.tokens))?;
+        let mut cache = cpu_cache(files.config(), DType::BF16, Capacity::tokens(case.tokens))?;
         with_case(&model, &mut cache, case, |decode| decode())
     };
     let start = Instant::now();

@@ -4,11 +4,12 @@ use std::time::Instant;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
+use candle_decode_fixtures::read_json;
+use candle_decode_models::Checkpoint;
 use candle_transformers::generation::LogitsProcessor;
 use candle_transformers::models::llama as stock;
 
-use crate::common::files::{ModelFiles, read_json};
-use crate::{Case, prompt};
+use crate::{Case, prompt, weights_in_f32};
 
 pub struct Stock {
     model: stock::Llama,
@@ -16,13 +17,10 @@ pub struct Stock {
 }
 
 impl Stock {
-    pub fn load(files: &ModelFiles) -> Result<Self> {
-        let config =
-            read_json::<stock::LlamaConfig>(&files.require("config.json")?)?.into_config(false);
-        Ok(Self {
-            model: stock::Llama::load(files.weights(DType::F32, &Device::Cpu)?, &config)?,
-            config,
-        })
+    pub fn load(files: &Checkpoint) -> Result<Self> {
+        let config = read_json(&files.file("config.json")?)?;
+        let config = serde_json::from_value::<stock::LlamaConfig>(config)?.into_config(false);
+        Ok(Self { model: stock::Llama::load(weights_in_f32(files)?, &config)?, config })
     }
 
     fn new_cache(&self) -> Result<stock::Cache> {

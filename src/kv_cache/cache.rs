@@ -29,7 +29,8 @@ impl KvCache {
         Ok(Self { ledger: Ledger::new(blueprint.geometry), pool })
     }
 
-    pub(crate) fn device(&self) -> &Device {
+    /// The device that holds the keys and values.
+    pub fn device(&self) -> &Device {
         self.pool.device()
     }
 

@@ -66,6 +66,7 @@ class Case:
 
 CASES = {
     "llama": Case("llama", {"rope_parameters": LINEAR}),
+    "llama-biases": Case("llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral": Case("mistral", {"sliding_window": 9}, {"sliding_window": None}),
     "qwen2": Case(
         "qwen2",

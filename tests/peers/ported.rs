@@ -5,11 +5,11 @@ use candle_core::{DType, Device, Result, Tensor};
 use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, LayerShape, Step};
 use candle_decode::nn::{Attention, linear_no_bias};
 use candle_decode::{Rope, gelu_mul, rms_norm, silu_mul};
+use candle_decode_fixtures::assert_close;
+use candle_decode_fixtures::tiny::random_weights;
 use candle_nn::VarBuilder;
 use candle_transformers::models::{gemma2, qwen3};
 use serde_json::json;
-
-use crate::common::tiny::{assert_close, random_weights};
 
 const VOCABULARY: usize = 50;
 const HIDDEN: usize = 24;

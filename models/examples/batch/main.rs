@@ -4,15 +4,13 @@
 //! cargo run --release --example batch -- --requests requests.jsonl
 //! ```
 
-#[path = "../common/mod.rs"]
-mod common;
-mod job;
 mod lines;
 mod results;
 mod server;
 #[cfg(test)]
 mod tests;
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -20,22 +18,19 @@ use std::process::ExitCode;
 use std::sync::mpsc;
 
 use anyhow::{Context, Result, anyhow};
-use candle_decode::kv_cache::{Capacity, KvCache};
+use candle_decode::kv_cache::KvCache;
+use candle_decode_models::console::{self, Stdout};
+use candle_decode_models::{Engine, Model, ModelOptions};
 use clap::Parser;
 use indicatif::ProgressBar;
 
-use common::answer::{Answer, Ending};
-use common::console::{Stdout, finish};
-use common::options::{ModelOptions, OpenModel};
-use job::Job;
-use lines::{Line, Origin};
-use results::{Label, Results, Summary};
+use lines::{Line, Origin, Request};
+use results::{Answer, Label, Results, Summary};
 use server::Server;
 
-const PAGE_SIZE: usize = 32;
 /// A file's requests get less if they need less, and more if one of them needs more.
 const DEFAULT_CACHE_TOKENS: usize = 16_384;
-/// The lines of a pipe that are read during a step.
+/// The lines of a pipe that are read and tokenized during a step.
 const LINES_AHEAD: usize = 256;
 
 /// Serves many requests at once, with continuous batching and shared prefixes on a paged cache.
@@ -47,55 +42,58 @@ struct Args {
     /// The cache's size, rounded up to pages of 32 [default: 16384, or what a file's requests need]
     #[arg(long)]
     cache_tokens: Option<NonZeroUsize>,
+    /// Continue each prompt as it stands, without the chat template
+    #[arg(long)]
+    raw: bool,
     #[command(flatten)]
     model: ModelOptions,
 }
 
-impl Args {
-    fn cache_tokens(&self) -> Option<usize> {
-        self.cache_tokens.map(|tokens| tokens.get().div_ceil(PAGE_SIZE).saturating_mul(PAGE_SIZE))
-    }
-}
-
 fn main() -> ExitCode {
-    finish(serve(&Args::parse(), &mut Stdout))
+    console::run(|| serve(&Args::parse(), &mut Stdout))
 }
 
 fn serve(args: &Args, out: &mut impl Write) -> Result<Summary> {
-    if args.requests.as_os_str() == "-" {
-        return serve_pipe(args, BufReader::new(std::io::stdin()), out);
+    match args.requests.as_os_str() == "-" {
+        true => serve_pipe(args, BufReader::new(std::io::stdin()), out),
+        false => serve_file(args, out),
     }
-    let file = std::fs::read(&args.requests)
-        .with_context(|| format!("cannot read {}", args.requests.display()))?;
-    serve_file(args, &file, out)
 }
 
 /// Reads all requests first, so that the cache and the RoPE tables are no larger than they need.
-fn serve_file(args: &Args, file: &[u8], out: &mut impl Write) -> Result<Summary> {
-    let opened = args.model.open()?;
+fn serve_file(args: &Args, out: &mut impl Write) -> Result<Summary> {
+    let unreadable = || format!("cannot read {}", args.requests.display());
+    let file = BufReader::new(File::open(&args.requests).with_context(unreadable)?);
+    let model = Model::open(&args.model)?;
     let mut results = Results::new(out);
-    let limit = args.cache_tokens();
-    let mut jobs = Vec::new();
-    for line in lines::read(file) {
-        jobs.extend(admit(line?, &opened, limit.unwrap_or(usize::MAX), &mut results)?);
-    }
-    let Some(longest) = jobs.iter().map(Job::min_cache_tokens).max() else {
+    let lines = lines::read(file, model.clone(), args.raw).collect::<Result<Vec<_>, _>>();
+    let mut lines = lines.with_context(unreadable)?;
+    if to_run(&lines).next().is_none() {
+        lines.into_iter().try_for_each(|line| admit(line, &mut results).map(drop))?;
         return Ok(results.summary);
+    }
+    let cache = match args.cache_tokens {
+        Some(tokens) => model.new_cache(tokens.get())?,
+        None => cache_for(&mut lines, &model)?,
     };
-    let cache = match limit {
-        Some(tokens) => new_cache(&opened, tokens)?,
-        None => cache_for(&mut jobs, longest, &opened, &mut results)?,
-    };
-    // Jobs for which there was no memory are gone by now.
-    let model = opened.load(jobs.iter().map(Job::min_cache_tokens).fold(1, usize::max))?;
+    // An answer without a limit may go on for as long as a cache that the user gave holds it.
+    let is_open_ended = to_run(&lines).any(|request| request.job.max_tokens().is_none());
+    let at_least = if is_open_ended { cache.free_tokens() } else { 1 };
+    let max_length =
+        to_run(&lines).map(|request| model.max_length(&request.job)).fold(at_least, usize::max);
 
-    results.progress = ProgressBar::new(jobs.iter().map(|job| job.answers() as u64).sum());
-    let mut server = Server::new(opened.engine(&model, cache)?, &opened.chat.tokenizer, results);
-    for job in jobs {
+    let answers = lines
+        .iter()
+        .map(|(_, request)| request.as_ref().map_or(1, |request| request.job.answers()));
+    results.progress = ProgressBar::new(answers.sum::<usize>() as u64);
+    let mut server = Server::new(Engine::with_max_length(&model, cache, max_length)?, results);
+    for line in lines {
         while server.room() == 0 {
             server.step()?;
         }
-        server.submit(job)?;
+        if let Some((origin, request)) = admit(line, &mut server.results)? {
+            server.submit(origin, &request)?;
+        }
     }
     server.finish()
 }
@@ -106,16 +104,15 @@ fn serve_pipe(
     input: impl BufRead + Send + 'static,
     out: &mut impl Write,
 ) -> Result<Summary> {
-    let opened = args.model.open()?;
-    let cache_tokens = args.cache_tokens().unwrap_or(DEFAULT_CACHE_TOKENS);
-    let cache = new_cache(&opened, cache_tokens)?;
-    let model = opened.load(cache_tokens)?;
-    let engine = opened.engine(&model, cache)?;
-    let mut server = Server::new(engine, &opened.chat.tokenizer, Results::new(out));
+    let model = Model::open(&args.model)?;
+    let cache =
+        model.new_cache(args.cache_tokens.map_or(DEFAULT_CACHE_TOKENS, NonZeroUsize::get))?;
+    let mut server = Server::new(Engine::new(&model, cache)?, Results::new(out));
 
-    // A read blocks, so it has a thread of its own.
+    // Reading blocks and tokenizing takes time, so they have a thread of their own.
     let (sender, arrivals) = mpsc::sync_channel(LINES_AHEAD);
-    std::thread::spawn(move || lines::read(input).try_for_each(|line| sender.send(line).ok()));
+    let mut lines = lines::read(input, model, args.raw);
+    std::thread::spawn(move || lines.try_for_each(|line| sender.send(line).ok()));
     loop {
         let awaited = match server.is_idle().then(|| arrivals.recv()) {
             Some(Err(mpsc::RecvError)) => return server.finish(),
@@ -124,54 +121,59 @@ fn serve_pipe(
         };
         for line in awaited.into_iter().chain(arrivals.try_iter()).take(server.room()) {
             let line = line.context("cannot read standard input")?;
-            if let Some(job) = admit(line, &opened, cache_tokens, &mut server.results)? {
-                server.submit(job)?;
+            if let Some((origin, request)) = admit(line, &mut server.results)? {
+                server.submit(origin, &request)?;
             }
         }
         server.step()?;
     }
 }
 
-/// The job of a line that needs the model. Any other line gets its results at once.
-fn admit(
-    (origin, line): (Origin, Result<Line>),
-    model: &OpenModel<'_>,
-    cache_tokens: usize,
-    results: &mut Results<'_>,
-) -> Result<Option<Job>> {
-    match line.and_then(|line| Job::new(origin.clone(), line, model, cache_tokens)) {
-        Ok(job) if job.max_tokens > 0 => return Ok(Some(job)),
-        Ok(job) => {
-            let empty = Answer::new(&model.chat.tokenizer, None, Vec::new());
-            for index in 0..job.answers() {
-                results.answer(Label::of_answer(&job, index), &empty, Ending::Length, 0)?;
+fn needs_model(request: &Request) -> bool {
+    request.job.max_tokens() != Some(0)
+}
+
+fn to_run(lines: &[Line]) -> impl Iterator<Item = &Request> {
+    lines
+        .iter()
+        .filter_map(|(_, request)| request.as_ref().ok())
+        .filter(|request| needs_model(request))
+}
+
+/// Returns a line's request if it needs the model. Any other line gets its results at once.
+fn admit((origin, request): Line, results: &mut Results<'_>) -> Result<Option<(Origin, Request)>> {
+    match request {
+        Ok(request) if needs_model(&request) => return Ok(Some((origin, request))),
+        Ok(request) => {
+            let empty = Answer { finish_reason: "length", ..Answer::default() };
+            for index in 0..request.job.answers() {
+                results.answer(&Label::of_answer(&origin, &request, index), &empty)?;
             }
         }
-        Err(error) => results.error(Label::of_line(origin), &error)?,
+        Err(error) => results.error(&Label::of_line(origin), &error)?,
     }
     Ok(None)
 }
 
-/// The default cache of a file. Jobs that need more than memory holds are refused, so that the others go on.
-fn cache_for(
-    jobs: &mut Vec<Job>,
-    longest: usize,
-    model: &OpenModel<'_>,
-    results: &mut Results<'_>,
-) -> Result<KvCache> {
-    let all_at_once = jobs.iter().map(Job::max_cache_tokens).fold(0, usize::saturating_add);
-    let error = match new_cache(model, all_at_once.min(DEFAULT_CACHE_TOKENS).max(longest)) {
-        Err(error) if longest > DEFAULT_CACHE_TOKENS => error,
+/// The default cache of a file. Requests that need more than memory holds are refused, so that the others go on.
+fn cache_for(lines: &mut [Line], model: &Model) -> Result<KvCache> {
+    let for_one = |request: &Request| model.cache_tokens(model.max_length(&request.job));
+    let largest = to_run(lines).map(for_one).fold(0, usize::max);
+    let for_all = |request: &Request| for_one(request).saturating_mul(request.job.answers());
+    let all_at_once = to_run(lines).map(for_all).fold(0, usize::saturating_add);
+    let error = match model.new_cache(all_at_once.min(DEFAULT_CACHE_TOKENS).max(largest)) {
+        Err(error) if largest > DEFAULT_CACHE_TOKENS => error,
         cache => return cache,
     };
-    for job in jobs.extract_if(.., |job| job.min_cache_tokens() > DEFAULT_CACHE_TOKENS) {
-        let needed = job.min_cache_tokens();
-        let error = anyhow!("`prompt` and `max_tokens` need a cache of {needed} tokens: {error}");
-        results.error(Label::of_line(job.origin), &error)?;
+    for (_, line) in lines {
+        let limited = line
+            .as_ref()
+            .ok()
+            .filter(|request| needs_model(request) && request.job.max_tokens().is_some());
+        if let Some(needed) = limited.map(for_one).filter(|&needed| needed > DEFAULT_CACHE_TOKENS) {
+            *line =
+                Err(anyhow!("`prompt` and `max_tokens` need a cache of {needed} tokens: {error}"));
+        }
     }
-    new_cache(model, DEFAULT_CACHE_TOKENS)
-}
-
-fn new_cache(model: &OpenModel<'_>, tokens: usize) -> Result<KvCache> {
-    model.new_cache(Capacity::tokens(tokens).page_size(PAGE_SIZE))
+    model.new_cache(DEFAULT_CACHE_TOKENS)
 }

@@ -4,40 +4,30 @@ use std::fmt;
 use std::io::Write;
 
 use anyhow::{Error, Result};
+use candle_decode::scheduler::SchedulerStats;
+use candle_decode_models::console::{one_line, per_second};
 use indicatif::ProgressBar;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
 
-use crate::common::answer::{Answer, Ending};
-use crate::common::console::{one_line, per_second};
-use crate::job::Job;
-use crate::lines::Origin;
+use crate::lines::{Origin, Request};
 
 #[derive(Default)]
 pub struct Summary {
     pub answered: usize,
     pub failed: usize,
-    pub totals: Totals,
-}
-
-#[derive(Default)]
-pub struct Totals {
     /// The time in steps, without any that was spent waiting for requests.
     pub seconds: f64,
-    pub steps: u64,
     /// The steps that a CUDA graph served.
     pub replayed_steps: u64,
-    pub fed_tokens: u64,
-    pub cached_tokens: u64,
-    pub new_tokens: u64,
-    pub preemptions: u64,
-    pub fed_drafts: u64,
-    pub accepted_drafts: u64,
+    pub totals: SchedulerStats,
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { answered, failed, totals } = self;
-        let Totals { seconds, steps, fed_tokens, new_tokens, preemptions, .. } = *totals;
+        let Self { answered, failed, seconds, replayed_steps, totals } = *self;
+        let SchedulerStats { steps, fed_tokens, new_tokens, preemptions, .. } = totals;
         let rate = per_second(new_tokens as usize, seconds);
         write!(f, "{answered} answered, {failed} failed; ")?;
         write!(f, "{new_tokens} new tokens in {seconds:.2} s, {rate:.1} tokens/s; ")?;
@@ -48,14 +38,14 @@ impl fmt::Display for Summary {
         if totals.fed_drafts > 0 {
             write!(f, "; {} of {} drafts accepted", totals.accepted_drafts, totals.fed_drafts)?;
         }
-        if totals.replayed_steps > 0 {
-            write!(f, "; {} steps replayed", totals.replayed_steps)?;
+        if replayed_steps > 0 {
+            write!(f, "; {replayed_steps} steps replayed")?;
         }
         Ok(())
     }
 }
 
-/// Which answer a result is. Only the answers of a line that has `n` show their index.
+/// Which answer a result is.
 pub struct Label {
     origin: Origin,
     index: Option<usize>,
@@ -66,9 +56,28 @@ impl Label {
         Self { origin, index: None }
     }
 
-    pub fn of_answer(job: &Job, index: usize) -> Self {
-        Self { origin: job.origin.clone(), index: job.n.map(|_| index) }
+    pub fn of_answer(origin: &Origin, request: &Request, index: usize) -> Self {
+        Self { origin: origin.clone(), index: request.shows_index.then_some(index) }
     }
+}
+
+#[derive(Default, Serialize)]
+pub struct Answer {
+    pub text: String,
+    pub tokens: Vec<u32>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub logprobs: Vec<Value>,
+    pub finish_reason: &'static str,
+    pub cached_tokens: usize,
+}
+
+#[derive(Serialize)]
+struct Labelled<'a, T> {
+    id: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(flatten)]
+    result: T,
 }
 
 pub struct Results<'a> {
@@ -82,41 +91,22 @@ impl<'a> Results<'a> {
         Self { out, progress: ProgressBar::hidden(), summary: Summary::default() }
     }
 
-    pub fn answer(
-        &mut self,
-        label: Label,
-        answer: &Answer<'_>,
-        ending: Ending,
-        cached_tokens: usize,
-    ) -> Result<()> {
+    pub fn answer(&mut self, label: &Label, answer: &Answer) -> Result<()> {
         self.summary.answered += 1;
-        let mut result = json!({
-            "tokens": answer.tokens(),
-            "text": answer.text(),
-            "finish_reason": ending,
-            "cached_tokens": cached_tokens,
-        });
-        if let entries @ [_, ..] = &answer.logprobs()[..] {
-            result["logprobs"] = entries.into();
-        }
-        self.write(label, result)
+        self.write(label, answer)
     }
 
-    pub fn error(&mut self, label: Label, error: &Error) -> Result<()> {
+    pub fn error(&mut self, label: &Label, error: &Error) -> Result<()> {
         self.summary.failed += 1;
         let line = label.origin.line;
-        self.write(
-            label,
-            json!({"line": line, "error": format!("line {line}: {}", one_line(error))}),
-        )
+        let message = format!("line {line}: {}", one_line(error));
+        self.write(label, serde_json::json!({"line": line, "error": message}))
     }
 
-    fn write(&mut self, label: Label, mut result: Value) -> Result<()> {
-        result["id"] = label.origin.id;
-        if let Some(index) = label.index {
-            result["index"] = index.into();
-        }
-        self.progress.suspend(|| writeln!(self.out, "{result}").and_then(|()| self.out.flush()))?;
+    fn write(&mut self, label: &Label, result: impl Serialize) -> Result<()> {
+        let labelled = Labelled { id: label.origin.id.as_deref(), index: label.index, result };
+        let line = serde_json::to_string(&labelled)?;
+        self.progress.suspend(|| writeln!(self.out, "{line}").and_then(|()| self.out.flush()))?;
         self.progress.inc(1);
         Ok(())
     }

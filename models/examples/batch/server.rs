@@ -1,70 +1,79 @@
-//! The answers that are under way, between the scheduler and the results.
+//! The answers that are under way, between the engine and the results.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::time::Instant;
 
-use anyhow::Result;
-use candle_decode::scheduler::AnswerId;
-use tokenizers::Tokenizer;
+use anyhow::{Result, anyhow};
+use candle_decode::scheduler::{AnswerId, SubmitError};
+use candle_decode_models::Engine;
 
-use crate::common::answer::Answer;
-use crate::common::engine::Engine;
-use crate::job::Job;
-use crate::results::{Label, Results, Summary, Totals};
+use crate::lines::{Origin, Request};
+use crate::results::{Answer, Label, Results, Summary};
 
 /// Further requests stay in their file or pipe, so memory does not grow with their number.
 const MAX_WAITING: usize = 1024;
 
 pub struct Server<'a> {
-    engine: Engine<'a>,
-    tokenizer: &'a Tokenizer,
-    answers: HashMap<AnswerId, (Label, Answer<'a>)>,
+    engine: Engine,
+    answers: HashMap<AnswerId, (Label, Answer)>,
     pub results: Results<'a>,
-    seconds: f64,
 }
 
 impl<'a> Server<'a> {
-    pub fn new(engine: Engine<'a>, tokenizer: &'a Tokenizer, results: Results<'a>) -> Self {
-        Self { engine, tokenizer, answers: HashMap::new(), results, seconds: 0.0 }
+    pub fn new(engine: Engine, results: Results<'a>) -> Self {
+        Self { engine, answers: HashMap::new(), results }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.engine.scheduler.is_idle()
+        self.engine.is_idle()
     }
 
     /// How many more requests it takes before the next step.
     pub fn room(&self) -> usize {
-        MAX_WAITING.saturating_sub(self.engine.scheduler.stats().waiting)
+        MAX_WAITING.saturating_sub(self.engine.stats().waiting)
     }
 
-    pub fn submit(&mut self, job: Job) -> Result<()> {
-        let request = match self.engine.scheduler.submit(&job.request) {
-            Ok(request) => request,
-            Err(error) => return self.results.error(Label::of_line(job.origin), &error.into()),
+    pub fn submit(&mut self, origin: Origin, request: &Request) -> Result<()> {
+        let prompt_tokens = request.job.prompt_tokens();
+        let error = match self.engine.submit(&request.job) {
+            Ok(id) => {
+                for index in 0..request.job.answers() {
+                    let label = Label::of_answer(&origin, request, index);
+                    self.answers.insert(id.answer(index), (label, Answer::default()));
+                }
+                return Ok(());
+            }
+            Err(SubmitError::TooLong { limit, .. }) if prompt_tokens > limit => {
+                anyhow!(
+                    "`prompt` has {prompt_tokens} tokens, more than the {limit} that the cache holds"
+                )
+            }
+            Err(error) => error.into(),
         };
-        for index in 0..job.answers() {
-            let answer = Answer::new(self.tokenizer, job.anchor, job.stops.clone());
-            self.answers.insert(request.answer(index), (Label::of_answer(&job, index), answer));
-        }
-        Ok(())
+        self.results.error(&Label::of_line(origin), &error)
     }
 
     /// Runs one forward pass, and writes the answers that it ends.
     pub fn step(&mut self) -> Result<()> {
         let start = Instant::now();
-        for output in self.engine.step()? {
-            let (id, cached_tokens) = (output.answer, output.cached_tokens);
-            let Entry::Occupied(mut entry) = self.answers.entry(id) else { continue };
-            let Some(outcome) = entry.get_mut().1.extend(output).transpose() else { continue };
-            self.engine.scheduler.cancel_answer(id);
+        for update in self.engine.step()? {
+            let Entry::Occupied(mut entry) = self.answers.entry(update.answer) else { continue };
+            let (_, answer) = entry.get_mut();
+            answer.text += &update.text;
+            answer.tokens.extend(update.samples.iter().map(|sample| sample.token()));
+            answer.logprobs.extend(update.logprobs());
+            let Some(finish) = update.finish else { continue };
             let (label, answer) = entry.remove();
-            match outcome {
-                Ok(ending) => self.results.answer(label, &answer, ending, cached_tokens)?,
-                Err(error) => self.results.error(label, &error)?,
+            let cached_tokens = update.cached_tokens;
+            match finish.reason() {
+                Ok(finish_reason) => self
+                    .results
+                    .answer(&label, &Answer { finish_reason, cached_tokens, ..answer })?,
+                Err(error) => self.results.error(&label, &error)?,
             }
         }
-        self.seconds += start.elapsed().as_secs_f64();
+        self.results.summary.seconds += start.elapsed().as_secs_f64();
         Ok(())
     }
 
@@ -74,18 +83,7 @@ impl<'a> Server<'a> {
             self.step()?;
         }
         self.results.progress.finish_and_clear();
-        let stats = self.engine.scheduler.stats();
-        let totals = Totals {
-            seconds: self.seconds,
-            steps: stats.steps,
-            replayed_steps: self.engine.runner.replayed_passes() as u64,
-            fed_tokens: stats.fed_tokens,
-            cached_tokens: stats.cached_tokens,
-            new_tokens: stats.new_tokens,
-            preemptions: stats.preemptions,
-            fed_drafts: stats.fed_drafts,
-            accepted_drafts: stats.accepted_drafts,
-        };
-        Ok(Summary { totals, ..self.results.summary })
+        let replayed_steps = self.engine.replayed_steps() as u64;
+        Ok(Summary { replayed_steps, totals: self.engine.stats(), ..self.results.summary })
     }
 }

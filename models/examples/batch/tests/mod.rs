@@ -1,5 +1,9 @@
 //! The program on a tiny model in a folder.
 
+#[cfg(feature = "cuda")]
+#[path = "../../../../tests/suite/support/driver.rs"]
+mod driver;
+mod fields;
 mod serving;
 
 use std::collections::BTreeMap;
@@ -9,8 +13,8 @@ use anyhow::Result;
 use clap::Parser;
 use serde_json::{Value, json};
 
-use crate::common::tiny;
 use crate::{Args, Summary, serve};
+use candle_decode_fixtures::tiny;
 
 fn run(model: &Path, file: impl AsRef<[u8]>, flags: &str) -> Result<(Summary, Vec<Value>)> {
     let (requests, mut out) = (model.join("requests.jsonl"), Vec::new());
@@ -50,7 +54,7 @@ fn a_quantized_file_answers_alike_alone_and_in_a_batch() -> Result<()> {
         Ok(String::from_utf8(out)?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
     };
     let lines = [1, 9, 4].map(|id| {
-        json!({"id": id, "prompt": "the work ".repeat(id), "max_tokens": 6, "logprobs": true})
+        json!({"id": id, "prompt": "the work ".repeat(id), "max_tokens": 6, "logprobs": true, "seed": 0})
             .to_string()
     });
     let alone = lines.chunks(1).map(answers).collect::<Result<Vec<_>>>()?.concat();
@@ -88,7 +92,7 @@ fn a_request_gives_the_same_tokens_alone_in_a_batch_and_after_preemption() -> Re
 fn an_fp8_cache_answers_alike_alone_and_in_a_batch() -> Result<()> {
     let model = tiny::folder()?;
     let lines = [3, 40].map(|id| {
-        json!({"id": id, "prompt": "ab".repeat(id), "max_tokens": 6, "logprobs": true}).to_string()
+        json!({"id": id, "prompt": "ab".repeat(id), "max_tokens": 6, "logprobs": true, "seed": 0}).to_string()
     });
     let answers = |file: &str, flags| run(model.path(), file, flags).map(|(_, answers)| answers);
     let fp8 = "--device cpu --cache-dtype fp8";
@@ -143,7 +147,8 @@ fn bad_lines_fail_alone_and_name_their_line_and_field() -> Result<()> {
 fn numbers_and_names_are_taken_as_other_servers_take_them() -> Result<()> {
     let model = tiny::folder()?;
     let tokens = |fields: &str| -> Result<Value> {
-        let line = format!(r#"{{"id": 1, "prompt": "hello", "temperature": 5, {fields}}}"#);
+        let line =
+            format!(r#"{{"id": 1, "prompt": "hello", "temperature": 5, "seed": 0, {fields}}}"#);
         Ok(run(model.path(), line, "")?.1[0]["tokens"].clone())
     };
     let plain = tokens(r#""max_tokens": 20"#)?;
@@ -184,7 +189,8 @@ fn vast_requests_fail_alone_whatever_the_context() -> Result<()> {
 
 #[test]
 fn an_end_token_stops_a_request() -> Result<()> {
-    let (model, line) = (tiny::folder()?, r#"{"id": 1, "prompt": "hello", "max_tokens": 9}"#);
+    let (model, line) =
+        (tiny::folder()?, r#"{"id": 1, "prompt": "hello", "max_tokens": 9, "seed": 0}"#);
     let free = run(model.path(), line, "")?.1.remove(0);
     tiny::write_json(
         model.path(),
@@ -226,7 +232,7 @@ fn each_request_has_its_own_settings() -> Result<()> {
 #[cfg(feature = "cuda")]
 #[test]
 fn on_cuda_bf16_runs_on_tensor_cores_and_agrees_with_the_cpu() -> Result<()> {
-    use crate::common::driver::{assert_attends_with, launched};
+    use driver::{assert_attends_with, launched};
 
     let model = tiny::folder_with_heads_of_64()?;
     let lines = [30, 150, 5, 61, 1].into_iter().enumerate().map(|(id, length)| {
@@ -268,8 +274,8 @@ fn on_cuda_graphs_replay_most_steps_and_change_no_bit() -> Result<()> {
         let (summary, replayed) = run(model.path(), &file, &flags)?;
         let (without, eager) = run(model.path(), &file, &format!("{flags} --no-graphs"))?;
         assert_eq!((by_id(replayed), summary.answered), (by_id(eager), 5));
-        assert!(summary.totals.preemptions > 0 && without.totals.replayed_steps == 0);
-        assert!(summary.totals.replayed_steps > summary.totals.steps * 4 / 5, "{summary}");
+        assert!(summary.totals.preemptions > 0 && without.replayed_steps == 0);
+        assert!(summary.replayed_steps > summary.totals.steps * 4 / 5, "{summary}");
     }
     Ok(())
 }

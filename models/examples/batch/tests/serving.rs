@@ -7,10 +7,10 @@ use clap::Parser;
 use serde_json::{Value, json};
 
 use super::{by_id, run};
-use crate::common::tiny;
 use crate::{Args, serve_pipe};
+use candle_decode_fixtures::tiny;
 
-fn file(lines: impl IntoIterator<Item = Value>) -> String {
+pub fn file(lines: impl IntoIterator<Item = Value>) -> String {
     lines.into_iter().map(|line| format!("{line}\n")).collect()
 }
 
@@ -20,10 +20,9 @@ fn messages_go_through_the_template_and_find_earlier_turns_cached() -> Result<()
     let system = json!({"role": "system", "content": "s".repeat(70)});
     let chat = |id: usize| {
         let user = json!({"role": "user", "content": id.to_string()});
-        json!({"id": id, "messages": [system, user], "max_tokens": 5})
+        json!({"id": id, "messages": [system, user], "max_tokens": 5, "seed": 0})
     };
-    let spelled_out =
-        json!({"id": 2, "prompt": format!("system:{};user:2;", "s".repeat(70)), "max_tokens": 5});
+    let spelled_out = json!({"id": 2, "prompt": format!("system:{};user:2;", "s".repeat(70)), "max_tokens": 5, "seed": 0});
     let expected = run(model.path(), file([spelled_out]), "")?.1.remove(0);
     let error =
         |line, flags| anyhow::Ok(run(model.path(), file([line]), flags)?.1[0]["error"].to_string());
@@ -111,7 +110,7 @@ fn a_pipe_is_answered_while_it_is_open() -> Result<()> {
         Ok(serde_json::from_str(&results.next().expect("an answer")?)?)
     };
 
-    let line = json!({"id": 1, "prompt": "a".repeat(40), "max_tokens": 3}).to_string();
+    let line = json!({"id": 1, "prompt": "a".repeat(40), "max_tokens": 3, "seed": 0}).to_string();
     let first = ask(&line)?;
     assert_eq!(first, run(model.path(), &line, "")?.1[0]);
     assert_eq!(ask("{")?["line"], 2);

@@ -3,19 +3,21 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result};
-use candle_core::{DType, Device};
+use candle_core::quantized::gguf_file::Value::{Array, F32, I32};
+use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{DType, Device, Tensor};
 use candle_decode::kv_cache::Capacity;
+use candle_decode_fixtures::gguf::Contents;
+use candle_decode_fixtures::tiny::write_json;
+use candle_decode_fixtures::{cpu_cache, feed, read_json};
+use candle_decode_models::{Checkpoint, Prompt, Settings};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::program::{assert_fails, run};
-use crate::common::config::Config;
-use crate::common::decoder::Decoder;
-use crate::common::files::{ModelFiles, read_json};
-use crate::common::gguf::Gguf;
-use crate::common::tiny::write_json;
+use super::program::{assert_fails, logprob, open, run};
 
-const FAMILIES: [&str; 6] = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3"];
+const FAMILIES: [&str; 7] =
+    ["llama", "llama-biases", "mistral", "qwen2", "qwen3", "gemma2", "gemma3"];
 
 pub fn made(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/families").join(name)
@@ -28,9 +30,14 @@ fn folder(name: &str, change: impl FnOnce(&mut Value)) -> Result<TempDir> {
     let mut config = read_json(&made(name).join("config.json"))?;
     change(&mut config);
     write_json(folder.path(), "config.json", &config)?;
-    let file = Gguf::open(&made(name.trim_end_matches("-vision")).join("model.gguf"))?;
-    let tokenizer = file.tokenizer(file.config()?.vocab_size)?;
-    tokenizer.save(folder.path().join("tokenizer.json"), false).map_err(Error::msg)?;
+    let file = open(&made(name.trim_end_matches("-vision")).join("model.gguf"))?;
+    file.tokenizer().save(folder.path().join("tokenizer.json"), false).map_err(Error::msg)?;
+    // The tokenizer is to be used as it stands, whatever the family.
+    write_json(
+        folder.path(),
+        "tokenizer_config.json",
+        &json!({"tokenizer_class": "TokenizersBackend"}),
+    )?;
     Ok(folder)
 }
 
@@ -106,16 +113,153 @@ fn configs_as_transformers_4_wrote_them() -> Result<()> {
     assert_agrees(beside_empty_scaling.path(), "llama", "folder", "cpu")
 }
 
+/// A family's GGUF file with changes.
+fn changed_file(name: &str, change: impl FnOnce(&mut Contents)) -> Result<tempfile::NamedTempFile> {
+    let mut contents = Contents::read(&[made(name).join("model.gguf")])?;
+    change(&mut contents);
+    let file = tempfile::NamedTempFile::new()?;
+    contents.write(file.path())?;
+    Ok(file)
+}
+
 #[test]
 fn a_gemma_3_file_without_a_rope_base_gets_the_familys() -> Result<()> {
-    let key = b"gemma3.rope.freq_base\x06";
-    let mut bytes = std::fs::read(made("gemma3/model.gguf"))?;
-    let start = bytes.windows(key.len()).position(|window| window == key).unwrap();
-    bytes[start] = b'x';
-    let folder = tempfile::tempdir()?;
-    let path = folder.path().join("model.gguf");
-    std::fs::write(&path, bytes)?;
-    assert_eq!(Gguf::open(&path)?.config()?.rope.theta, 1e6);
+    let key = "gemma3.rope.freq_base";
+    let without =
+        logprob(changed_file("gemma3", |file| _ = file.metadata.remove(key))?.path(), "")?;
+    let with = |base| logprob(changed_file("gemma3", |file| file.set(key, F32(base)))?.path(), "");
+    assert!(without == with(1e6)? && without != with(1e4)?);
+    Ok(())
+}
+
+#[test]
+fn a_family_obeys_only_its_own_fields() -> Result<()> {
+    let gemmas = json!({
+        "query_pre_attn_scalar": 1, "attn_logit_softcapping": 0.1, "final_logit_softcapping": 0.1,
+        "hidden_activation": "gelu_pytorch_tanh", "rope_local_base_freq": 2, "sliding_window_pattern": 1,
+        "use_bidirectional_attention": true,
+    });
+    for (name, fields) in [
+        ("llama", gemmas.clone()),
+        (
+            "llama",
+            json!({"sliding_window": 2, "layer_types": ["x"], "architectures": ["LLaMAForCausalLM"]}),
+        ),
+        ("llama", json!({"hidden_act": "swish", "rope_interleaved": true})),
+        ("mistral", gemmas.clone()),
+        ("mistral", json!({"attention_bias": true, "mlp_bias": true, "use_sliding_window": false})),
+        ("qwen2", gemmas.clone()),
+        ("qwen2", json!({"attention_bias": false, "mlp_bias": true})),
+        ("qwen3", gemmas),
+        (
+            "gemma2",
+            json!({"hidden_act": "gelu", "layer_types": null, "sliding_window_pattern": 1, "mlp_bias": true}),
+        ),
+        ("gemma3", json!({"attn_logit_softcapping": 0.1, "use_sliding_window": false})),
+    ] {
+        let add = |config: &mut Value| {
+            config.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone())
+        };
+        assert_agrees(folder(name, add)?.path(), name, "folder", "cpu")?;
+    }
+    let capped = folder("gemma3-vision", |config| {
+        config["text_config"]["final_logit_softcapping"] = 0.1.into()
+    })?;
+    assert_agrees(capped.path(), "gemma3-vision", "folder", "cpu")
+}
+
+#[test]
+fn a_family_obeys_only_its_own_keys() -> Result<()> {
+    for (name, key, is_obeyed) in [
+        ("llama", "attention.scale", false),
+        ("llama", "final_logit_softcapping", false),
+        ("llama", "rope.global.freq_base", false),
+        ("qwen2", "attn_logit_softcapping", false),
+        ("qwen3", "rope.freq_base_swa", false),
+        ("gemma2", "attention.scale", false),
+        ("gemma3", "attn_logit_softcapping", false),
+        ("llama", "rope.scaling.attn_factor", true),
+        ("gemma2", "rope.freq_base_swa", true),
+        ("gemma3", "final_logit_softcapping", true),
+    ] {
+        let changed = changed_file(name, |file| file.set(&format!("{name}.{key}"), F32(1.5)))?;
+        let has_moved =
+            logprob(changed.path(), "--raw")? != logprob(&made(name).join("model.gguf"), "--raw")?;
+        assert_eq!(has_moved, is_obeyed, "{name}.{key}");
+    }
+    Ok(())
+}
+
+#[test]
+fn fused_projections_and_sizes_for_each_layer_are_read() -> Result<()> {
+    let file = changed_file("qwen2", |file| {
+        for (layer, kind) in [(0, "weight"), (0, "bias"), (1, "weight")] {
+            let parts = ["q", "k", "v"].map(|part| {
+                let tensor = file.tensors.remove(&format!("blk.{layer}.attn_{part}.{kind}"));
+                tensor.unwrap().dequantize(&Device::Cpu).unwrap()
+            });
+            let fused = QTensor::quantize(&Tensor::cat(&parts, 0).unwrap(), GgmlDType::F32);
+            file.tensors.insert(format!("blk.{layer}.attn_qkv.{kind}"), fused.unwrap());
+        }
+        for (key, size) in [
+            ("attention.head_count_kv", 1),
+            ("attention.head_count", 2),
+            ("feed_forward_length", 12),
+        ] {
+            file.set(&format!("qwen2.{key}"), Array(vec![I32(size); 2]));
+        }
+    })?;
+    assert_agrees(file.path(), "qwen2", "gguf", "cpu")?;
+    let uneven = changed_file("qwen2", |file| {
+        file.set("qwen2.attention.head_count_kv", Array(vec![I32(1), I32(2)]))
+    })?;
+    assert_fails(uneven.path(), "a", "", "head_count_kv differs");
+    Ok(())
+}
+
+#[test]
+fn an_fp8_cache_is_refused_if_a_bias_would_drown_the_keys() -> Result<()> {
+    let model = folder("qwen2", |_| ())?;
+    assert!((logprob(model.path(), "--cache-dtype fp8")? - logprob(model.path(), "")?).abs() < 0.2);
+    let path = model.path().join("model.safetensors");
+    let mut weights = candle_core::safetensors::load(&path, &Device::Cpu)?;
+    let bias = Tensor::new(&[0f32, 0., 0., 200., 0., 0., 0., -200.], &Device::Cpu)?;
+    weights.insert("model.layers.1.self_attn.k_proj.bias".into(), bias);
+    candle_core::safetensors::save(&weights, &path)?;
+    assert_fails(model.path(), "a", "--cache-dtype fp8", "keys of layer 1: their bias");
+    logprob(model.path(), "--cache-dtype f16").map(drop)
+}
+
+#[test]
+fn linear_scaling_extends_the_context() -> Result<()> {
+    let model = folder("llama", |config| config["max_position_embeddings"] = 32.into())?;
+    assert_agrees(model.path(), "llama", "folder", "cpu")?;
+    assert_fails(model.path(), &"q".repeat(130), "--raw", "context of 128");
+    Ok(())
+}
+
+#[test]
+fn a_model_of_windows_needs_a_small_cache_for_a_long_prompt() -> Result<()> {
+    let folder = folder("mistral", |config| config["max_position_embeddings"] = 50_000.into())?;
+    let model = open(folder.path())?;
+    let job = model.job(&Prompt::Tokens(vec![5; 40_000]), &Settings::default())?;
+    assert_eq!((model.max_length(&job), model.cache_tokens(50_000)), (50_000, 320));
+    let (report, _) = run(folder.path(), &"q".repeat(2000), "--max-tokens 3 --banned-tokens 2")?;
+    assert_eq!(report.tokens.len(), 3);
+    Ok(())
+}
+
+#[test]
+fn a_cache_for_mixed_layers_holds_the_length_that_it_was_made_for() -> Result<()> {
+    for name in ["qwen2", "gemma2", "gemma3"] {
+        let folder = folder(name, |config| config["max_position_embeddings"] = 50_000.into())?;
+        let model = open(folder.path())?;
+        for length in [1, 33, 300, 700, 9000] {
+            let cache = model.new_cache(model.cache_tokens(length))?;
+            assert!(length < 9000 || cache.free_tokens() < 6000);
+            assert!(candle_decode_models::Engine::new(&model, cache)?.max_length() >= length);
+        }
+    }
     Ok(())
 }
 
@@ -130,12 +274,11 @@ fn yarn_extends_the_context() -> Result<()> {
 #[test]
 fn windowed_layers_give_their_pages_back() -> Result<()> {
     let used_tokens = |name| -> Result<usize> {
-        let files = ModelFiles::new(made(name).to_str().unwrap())?;
-        let model =
-            Decoder::load(&Config::load(&files)?, &files.weights(DType::F32, &Device::Cpu)?)?;
-        let mut cache = model.new_cache(Capacity::tokens(256))?;
+        let checkpoint = Checkpoint::open(made(name).to_str().unwrap())?;
+        let model = checkpoint.load(DType::F32, &Device::Cpu, 256)?;
+        let mut cache = cpu_cache(checkpoint.config(), DType::F32, Capacity::tokens(256))?;
         let sequence = cache.add_sequence()?;
-        model.feed(&mut cache, sequence, &[5; 128])?;
+        feed(&model, &mut cache, sequence, &[5; 128])?;
         Ok(cache.used_tokens())
     };
     assert_eq!([used_tokens("llama")?, used_tokens("mistral")?], [128, 32]);
@@ -159,8 +302,10 @@ fn settings_that_we_lack_or_that_are_wrong_are_named() -> Result<()> {
         ("llama", "num_hidden_layers", json!(1_000_000_000_000u64), "num_hidden_layers"),
         ("llama", "hidden_size", json!([16]), "hidden_size: invalid type"),
         ("llama", "eos_token_id", json!("</s>"), "eos_token_id"),
+        ("llama", "is_causal", json!(false), "is_causal"),
+        ("llama", "hidden_act", json!("relu"), "hidden_act"),
         ("mistral", "sliding_window", json!(0), "sliding_window"),
-        ("qwen3", "attention_bias", json!(true), "attention_bias"),
+        ("qwen3", "attention_bias", json!(true), "q_proj.bias is missing"),
         ("qwen3", "model_type", json!("qwen3_moe"), "qwen3_moe"),
         ("gemma2", "hidden_activation", json!("gelu"), "hidden_activation"),
         ("gemma2", "layer_types", json!(["full_attention"]), "1 entries for 2 layers"),

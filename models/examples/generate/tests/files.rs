@@ -8,8 +8,8 @@ use candle_core::safetensors::save;
 use candle_core::{DType, Tensor};
 use serde_json::json;
 
-use super::program::{assert_fails, tokens};
-use crate::common::tiny::{self, write_json};
+use super::program::{assert_fails, logprob, tokens};
+use candle_decode_fixtures::tiny::{self, write_json};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
@@ -85,6 +85,52 @@ fn git_lfs_pointers_are_named() -> Result<()> {
         std::fs::write(&file, pointer)?;
         let path = if name == "model.gguf" { &file } else { model.path() };
         assert_fails(path, "a", "", &format!("{name} is a Git LFS pointer"));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_tensor_without_a_place_is_refused_by_name_unless_it_is_harmless() -> Result<()> {
+    let model = tiny::folder()?;
+    let expected = tokens(model.path(), "")?;
+    for (name, is_harmless) in [
+        ("model.layers.0.self_attn.q_proj.bias", false),
+        ("model.layers.1.self_attn.q_norm.weight", false),
+        ("model.layers.2.input_layernorm.weight", false),
+        ("lm_head.bias", false),
+        ("score.weight", false),
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", true),
+        ("vision_tower.patch.weight", true),
+        ("model.multi_modal_projector.weight", true),
+    ] {
+        let mut weights = tiny::weights()?;
+        weights.insert(name.into(), weights["model.norm.weight"].clone());
+        save(&weights, model.path().join("model.safetensors"))?;
+        match is_harmless {
+            true => assert_eq!(tokens(model.path(), "")?, expected),
+            false => assert_fails(model.path(), "a", "", &format!("{name} has no place")),
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn without_a_dtype_the_weights_keep_their_own() -> Result<()> {
+    let model = tiny::folder()?;
+    let path = model.path();
+    for (dtype, name) in [(DType::BF16, "bf16"), (DType::F16, "f16")] {
+        let mut weights = tiny::weights()?;
+        for weight in weights.values_mut() {
+            *weight = weight.to_dtype(dtype)?;
+        }
+        save(&weights, path.join("model.safetensors"))?;
+        assert_eq!(logprob(path, "")?, logprob(path, &format!("--dtype {name}"))?);
+        assert_ne!(logprob(path, "")?, logprob(path, "--dtype f32")?);
+
+        // Only f32 holds a mixture as it is stored.
+        weights.insert(HEAD.into(), tiny::weights()?[HEAD].clone());
+        save(&weights, path.join("model.safetensors"))?;
+        assert_eq!(logprob(path, "")?, logprob(path, "--dtype f32")?);
     }
     Ok(())
 }

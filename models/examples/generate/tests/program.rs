@@ -4,21 +4,36 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
+use candle_decode_models::{Model, ModelOptions, open_device};
 use clap::Parser;
 use serde_json::{Value, json};
 
-use crate::common::console::one_line;
-use crate::common::tiny::{self, write_json};
 use crate::{Args, Report, generate};
+use candle_decode_fixtures::tiny::{self, write_json};
+use candle_decode_models::console::one_line;
 
+/// Runs the program with the seed 0, unless the flags name another.
 pub fn run(model: &Path, prompt: &str, flags: &str) -> Result<(Report, String)> {
+    let seed = if flags.contains("--seed") { "" } else { "--seed 0" };
+    run_as_given(model, prompt, &format!("{flags} {seed}"))
+}
+
+pub fn run_as_given(model: &Path, prompt: &str, flags: &str) -> Result<(Report, String)> {
     let fixed = ["generate", "--model", model.to_str().unwrap(), "--prompt", prompt];
+    let args = Args::try_parse_from(fixed.into_iter().chain(flags.split_whitespace()))?;
     let mut out = Vec::new();
-    let report = generate(
-        &Args::try_parse_from(fixed.into_iter().chain(flags.split_whitespace()))?,
-        &mut out,
-    )?;
+    let report = generate(&args, &mut out)?;
     Ok((report, String::from_utf8(out)?))
+}
+
+pub fn open(model: &Path) -> Result<Model> {
+    Model::open(&ModelOptions::new(model.to_str().unwrap()))
+}
+
+/// The log-probability of the likeliest first token.
+pub fn logprob(model: &Path, flags: &str) -> Result<f64> {
+    let flags = format!("--max-tokens 1 --temperature 0 --logprobs {flags}");
+    Ok(run(model, "hello", &flags)?.0.logprobs[0]["logprob"].as_f64().unwrap())
 }
 
 pub fn tokens(model: &Path, flags: &str) -> Result<Vec<u32>> {
@@ -47,7 +62,8 @@ fn json_is_one_line_with_the_documented_fields() -> Result<()> {
     let (report, printed) = run(model.path(), "hello", "--json --max-tokens 3 --dtype bf16")?;
     assert_eq!(printed.lines().count(), 1);
     let line: HashMap<String, Value> = serde_json::from_str(&printed)?;
-    assert_eq!((line.len(), report.tokens.len(), &line["forward_passes"]), (7, 3, &json!(3)));
+    assert_eq!((line.len(), report.tokens.len(), &line["forward_passes"]), (8, 3, &json!(3)));
+    assert_eq!(line["finish_reason"], "length");
     assert!(cfg!(feature = "cuda") || line["replayed_passes"] == 0);
     assert_eq!(
         [&line["prompt_tokens"], &line["tokens"], &line["text"]],
@@ -94,10 +110,7 @@ fn penalties_biases_and_logprobs_reach_the_sampler() -> Result<()> {
 #[test]
 fn the_cache_dtype_rounds_the_keys_and_follows_the_weights_by_default() -> Result<()> {
     let model = tiny::folder()?;
-    let logprob = |flags: &str| -> Result<f64> {
-        let flags = format!("--max-tokens 1 --temperature 0 --logprobs {flags}");
-        Ok(run(model.path(), "hello", &flags)?.0.logprobs[0]["logprob"].as_f64().unwrap())
-    };
+    let logprob = |flags: &str| logprob(model.path(), flags);
     let exact = logprob("--cache-dtype f32")?;
     assert_eq!(logprob("")?, exact);
     assert_eq!(logprob("--dtype bf16")?, logprob("--dtype bf16 --cache-dtype bf16")?);
@@ -105,15 +118,6 @@ fn the_cache_dtype_rounds_the_keys_and_follows_the_weights_by_default() -> Resul
     let errors = ["f16", "bf16", "fp8"].map(error).into_iter().collect::<Result<Vec<_>>>()?;
     assert!(0.0 < errors[0] && errors[0] < errors[1] && errors[1] < errors[2], "{errors:?}");
     assert_fails(model.path(), "a", "--cache-dtype f8", "'f8' for '--cache-dtype");
-    Ok(())
-}
-
-#[test]
-fn lookup_branches_where_earlier_continuations_differ() -> Result<()> {
-    let (tree, drafts) = crate::lookup::draft(&[1, 2, 3, 4, 5, 9, 1, 2, 3, 4, 6, 8, 1, 2, 3], 5)?;
-    assert_eq!((tree.parents(), &drafts[..]), (&[None, Some(0), Some(0)][..], &[4, 6, 5][..]));
-    assert_eq!(crate::lookup::draft(&[1, 2, 3, 4, 5, 1, 2, 3], 1)?.1, [4]);
-    assert!(crate::lookup::draft(&[1, 2, 3, 4, 2, 3], 5)?.1.is_empty());
     Ok(())
 }
 
@@ -151,7 +155,7 @@ fn drafts_change_no_greedy_token_of_the_real_model() -> Result<()> {
 #[test]
 fn the_default_device_answers_as_the_cpu_does() -> Result<()> {
     let model = tiny::folder()?;
-    let device = crate::common::device::open(None)?;
+    let device = open_device(None)?;
     assert_eq!(
         (device.is_cuda(), device.is_metal()),
         (cfg!(feature = "cuda"), cfg!(feature = "metal"))
@@ -257,8 +261,7 @@ fn errors_name_their_cause_in_one_line() -> Result<()> {
     assert_fails(&path.join("nowhere"), "a", "", "nowhere");
     for (field, value, cause) in [
         ("model_type", json!("gpt2"), "gpt2"),
-        ("architectures", json!(["Qwen3ForCausalLM"]), "Qwen3ForCausalLM"),
-        ("attention_bias", json!(true), "attention_bias"),
+        ("attention_bias", json!(true), "q_proj.bias is missing"),
         ("quantization_config", json!({"quant_method": "fp8"}), "quantization_config"),
         ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
         ("rope_scaling", json!({"type": "yarn"}), "yarn"),
@@ -280,7 +283,7 @@ fn errors_name_their_cause_in_one_line() -> Result<()> {
 #[cfg(feature = "cuda")]
 #[test]
 fn on_cuda_bf16_runs_on_tensor_cores_and_agrees_with_the_cpu() -> Result<()> {
-    use crate::common::driver::{assert_attends_with, launched};
+    use super::driver::{assert_attends_with, launched};
 
     let model = tiny::folder_with_heads_of_64()?;
     let prompt: String = (0..300).map(|at| char::from(b'a' + (at * at % 26) as u8)).collect();

@@ -5,31 +5,8 @@ use candle_core::{Device, Tensor};
 use clap::Parser;
 
 use super::program::run;
-use crate::common::stops::StoppedText;
-use crate::common::tiny;
 use crate::{Args, generate};
-
-#[test]
-fn text_is_held_back_while_it_could_begin_a_stop_string() {
-    // Each case has its pieces, what is shown after each, and what is shown at the end.
-    let cases: [(&[&str], &[&str], &str); 6] = [
-        (&["go E", "N", "D!"], &["go ", "go ", "go "], "go "),
-        (&["ok?END", "more"], &["ok?", "ok?"], "ok?"),
-        (&["go E", "N"], &["go ", "go "], "go EN"),
-        (&["EN", "EN", "D"], &["", "EN", "EN"], "EN"),
-        (&["a日", "曜"], &["a", "a日曜"], "a日曜"),
-        (&["x日本END"], &["x"], "x"),
-    ];
-    for (pieces, shown, whole) in cases {
-        let mut text = StoppedText::new(vec!["END".into(), "日本".into()]);
-        for (piece, shown) in pieces.iter().zip(shown) {
-            text.push(piece);
-            assert_eq!(text.safe(), *shown);
-        }
-        text.close();
-        assert_eq!((text.safe(), text.has_stopped()), (whole, whole != pieces.concat()));
-    }
-}
+use candle_decode_fixtures::tiny;
 
 #[test]
 fn the_program_prints_up_to_a_stop_string_and_releases_what_it_held_back() -> Result<()> {
@@ -57,10 +34,29 @@ fn held_back_text_comes_out_before_an_error() -> Result<()> {
     *embedding = embedding.slice_scatter0(&spoiled, 64)?;
     candle_core::safetensors::save(&weights, model.path().join("model.safetensors"))?;
 
-    let flags = r#"generate --prompt hello --stop ab --logit-bias {"64":100} --model"#.split(' ');
+    let flags =
+        r#"generate --seed 0 --prompt hello --stop ab --logit-bias {"64":100} --model"#.split(' ');
     let args = Args::try_parse_from(flags.chain(model.path().to_str()))?;
     let mut out = Vec::new();
     assert!(generate(&args, &mut out).is_err_and(|error| error.to_string().contains("NaN")));
     assert_eq!(out, b"a");
+    Ok(())
+}
+
+#[test]
+fn a_special_token_keeps_its_text_and_can_be_a_stop_string() -> Result<()> {
+    let model = tiny::folder()?;
+    let mut tokenizer = tiny::tokenizer();
+    let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+    vocabulary.remove("b");
+    vocabulary.insert("<end>".into(), 65.into());
+    tiny::write_json(model.path(), "tokenizer.json", &tokenizer)?;
+    let settings = serde_json::json!({"additional_special_tokens": ["<end>"]});
+    tiny::write_json(model.path(), "tokenizer_config.json", &settings)?;
+    // The penalty makes the model write a, the special token and c, in that order.
+    let flags = r#"--max-tokens 3 --temperature 0 --repetition-penalty 9 --logit-bias {"64":100,"65":80,"66":60}"#;
+    assert_eq!(run(model.path(), "x", flags)?.1, "a<end>c\n");
+    let (report, printed) = run(model.path(), "x", &format!("{flags} --stop <end>"))?;
+    assert_eq!((&printed[..], report.finish_reason), ("a\n", "stop"));
     Ok(())
 }

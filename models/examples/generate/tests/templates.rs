@@ -1,37 +1,11 @@
 //! Chat templates and special tokens, as transformers treats them.
 
 use anyhow::Result;
-use chrono::Datelike;
-use serde_json::{Value, json};
+use candle_decode_fixtures::tiny::{self, write_json};
+use candle_decode_models::{Message, Prompt};
+use serde_json::json;
 
-use super::families::made;
-use super::program::{run, tokens};
-use crate::common::files::read_json;
-use crate::common::template::{Message, Template};
-use crate::common::tiny::{self, write_json};
-
-#[test]
-fn templates_give_the_text_of_transformers() -> Result<()> {
-    let expected: Value = read_json(&made("templates.json"))?;
-    let messages: Vec<Message> = serde_json::from_value(expected["messages"].clone())?;
-    let texts = expected["texts"].as_object().unwrap();
-    assert!(!texts.is_empty());
-    for (source, text) in texts {
-        let template = Template::new(source, expected["special_tokens"].as_object().unwrap())?;
-        assert_eq!(template.render(&messages)?, *text, "{source}");
-    }
-    Ok(())
-}
-
-#[test]
-fn a_template_knows_the_year() -> Result<()> {
-    let render = |source| Template::new(source, &Default::default())?.render(&[]);
-    let before = chrono::Local::now().year();
-    let year = render("{{ strftime_now('%Y') if strftime_now is defined else 1999 }}")?.parse()?;
-    assert!((before..=chrono::Local::now().year()).contains(&year));
-    assert!(render("{{ strftime_now('%Q') }}").is_err());
-    Ok(())
-}
+use super::program::{assert_fails, open, run, tokens};
 
 #[test]
 fn a_template_file_that_windows_saved_gives_the_same_prompt() -> Result<()> {
@@ -54,7 +28,7 @@ fn special_tokens_come_from_either_file() -> Result<()> {
     std::fs::write(path.join("chat_template.jinja"), "{{ bos_token }}{{ messages[0].content }}")?;
     write_json(path, "special_tokens_map.json", &json!({"bos_token": {"content": "^"}}))?;
     for (settings, expected) in [
-        (json!({"added_tokens_decoder": {}, "bos_token": null}), &caret),
+        (json!({"bos_token": null}), &caret),
         (json!({"bos_token": "#"}), &caret),
         (json!({"added_tokens_decoder": {}, "bos_token": "#"}), &hash),
     ] {
@@ -66,5 +40,48 @@ fn special_tokens_come_from_either_file() -> Result<()> {
     assert_eq!(tokens(path, only_a)?, [64; 12]);
     write_json(path, "special_tokens_map.json", &json!({"eos_token": "a"}))?;
     assert!(tokens(path, only_a)?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn named_templates_may_be_a_list_or_an_object_and_need_a_default() -> Result<()> {
+    let model = tiny::folder()?;
+    let path = model.path();
+    let expected = run(path, "<hello>", "--max-tokens 12")?.0.tokens;
+    let source = "<{{ messages[0].content }}>";
+    for named in [
+        json!({"rag": "{{ 1 }}", "default": source}),
+        json!([{"name": "default", "template": source}]),
+    ] {
+        write_json(path, "tokenizer_config.json", &json!({"chat_template": named}))?;
+        assert_eq!(tokens(path, "")?, expected);
+    }
+    write_json(path, "tokenizer_config.json", &json!({"chat_template": {"rag": source}}))?;
+    assert_fails(path, "a", "", "none is named default");
+    assert_eq!(tokens(path, "--raw")?.len(), 12);
+    Ok(())
+}
+
+#[test]
+fn no_role_is_dropped_silently() -> Result<()> {
+    let folder = tiny::folder()?;
+    let text_of = |known: &str, role: &str| -> Result<String> {
+        let template =
+            "{% for m in messages if m.role in ROLES %}{{ m.role }}:{{ m.content }};{% endfor %}";
+        std::fs::write(
+            folder.path().join("chat_template.jinja"),
+            template.replace("ROLES", known),
+        )?;
+        let model = open(folder.path())?;
+        let tokens = model
+            .encode(&Prompt::chat([Message::new(role, "terse"), Message::new("user", "hi")]))?;
+        model.tokenizer().decode(&tokens, false).map_err(anyhow::Error::msg)
+    };
+    assert_eq!(text_of("['system', 'user']", "developer")?, "system:terse;user:hi;");
+    assert_eq!(text_of("['developer', 'user']", "developer")?, "developer:terse;user:hi;");
+    for role in ["system", "tool", "narrator"] {
+        let error = text_of("['user']", role).unwrap_err().to_string();
+        assert!(error.contains(&format!("leaves out messages of the role \"{role}\"")), "{error}");
+    }
     Ok(())
 }

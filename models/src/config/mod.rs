@@ -1,0 +1,336 @@
+//! A model's `config.json`, read as transformers reads it.
+
+pub(crate) mod family;
+pub(crate) mod generation;
+pub(crate) mod rope;
+pub(crate) mod tensors;
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result, bail, ensure};
+use candle_decode::kv_cache::LayerShape;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use self::family::{Activation, Biases, Family, Windows, with_defaults};
+use self::rope::{RopeConfig, Surroundings};
+
+/// The largest head that the crate's attention takes.
+const MAX_HEAD_DIM: usize = 512;
+/// No model comes near this, and the limit keeps a damaged config from exhausting memory.
+const MAX_LAYERS: usize = 4096;
+
+/// The fields that transformers reads for every family.
+const COMMON_FIELDS: [&str; 18] = [
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "original_max_position_embeddings",
+    "rms_norm_eps",
+    "tie_word_embeddings",
+    "rope_theta",
+    "rope_scaling",
+    "rope_parameters",
+    "partial_rotary_factor",
+    "is_causal",
+    "per_layer_config",
+    "quantization_config",
+];
+
+/// A model's family, sizes and settings.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The rows of the embedding, and the width of the logits.
+    pub vocab_size: usize,
+    /// The width of the residual stream.
+    pub hidden_size: usize,
+    /// The inner width of an MLP.
+    pub intermediate_size: usize,
+    /// The query heads of a layer.
+    pub num_attention_heads: usize,
+    /// The key heads of a layer.
+    pub kv_heads: usize,
+    /// The elements of a head.
+    pub head_dim: usize,
+    /// The most tokens that a sequence may have.
+    pub context: usize,
+    /// Whether the head is the embedding.
+    pub tie_word_embeddings: bool,
+    pub(crate) family: &'static Family,
+    pub(crate) activation: Activation,
+    pub(crate) biases: Biases,
+    /// The sliding window of each layer, if it has one.
+    pub(crate) windows: Vec<Option<usize>>,
+    pub(crate) rms_norm_eps: f64,
+    pub(crate) rope: RopeConfig,
+    /// The RoPE of windowed layers, where the family gives them their own.
+    pub(crate) local_rope: Option<RopeConfig>,
+    /// Attention scores are multiplied by this, if not by the usual `1 / sqrt(head_dim)`.
+    pub(crate) score_scale: Option<f32>,
+    pub(crate) score_cap: Option<f32>,
+    pub(crate) logit_cap: Option<f32>,
+}
+
+/// The fields as they are written, once the family's defaults are filled in.
+#[derive(Deserialize)]
+struct Fields {
+    vocab_size: NonZeroUsize,
+    hidden_size: NonZeroUsize,
+    intermediate_size: NonZeroUsize,
+    num_hidden_layers: NonZeroUsize,
+    num_attention_heads: NonZeroUsize,
+    num_key_value_heads: Option<NonZeroUsize>,
+    head_dim: Option<usize>,
+    max_position_embeddings: NonZeroUsize,
+    rms_norm_eps: Option<f64>,
+    tie_word_embeddings: Option<bool>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+    rope_theta: Option<f32>,
+    rope_local_base_freq: Option<f32>,
+    rope_scaling: Option<Object>,
+    /// transformers 5 writes the three fields above into this one.
+    rope_parameters: Option<Object>,
+    original_max_position_embeddings: Option<f32>,
+    sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    max_window_layers: Option<usize>,
+    sliding_window_pattern: Option<NonZeroUsize>,
+    layer_types: Option<Vec<LayerType>>,
+    query_pre_attn_scalar: Option<f32>,
+    attn_logit_softcapping: Option<f32>,
+    final_logit_softcapping: Option<f32>,
+}
+
+type Object = serde_json::Map<String, Value>;
+
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum LayerType {
+    FullAttention,
+    SlidingAttention,
+}
+
+impl Config {
+    /// Reads the contents of a `config.json` as transformers does.
+    ///
+    /// # Errors
+    /// If a field is out of range, or asks for something that is not implemented. The error names it.
+    pub fn parse(json: &Value) -> Result<Self> {
+        let json = text_model(json).context("it is no JSON object")?;
+        let family = family_of(&json)?;
+        let is_read = |name: &str| COMMON_FIELDS.contains(&name) || family.fields.contains(&name);
+        let own_fields = json.into_iter().filter(|(name, _)| is_read(name));
+        let json = with_defaults(own_fields.collect(), (family.defaults)());
+        refuse_what_is_lacking(&json, family)?;
+        let fields: Fields = from_json(&json)?;
+
+        let heads = fields.num_attention_heads.get();
+        let kv_heads = fields.num_key_value_heads.map_or(heads, NonZeroUsize::get);
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            "num_attention_heads is {heads}, expected a multiple of num_key_value_heads, {kv_heads}"
+        );
+        let head_dim = fields.head_dim.unwrap_or(fields.hidden_size.get() / heads);
+        ensure!(
+            (2..=MAX_HEAD_DIM).contains(&head_dim) && head_dim.is_multiple_of(2),
+            "head_dim is {head_dim}, expected an even number from 2 to {MAX_HEAD_DIM}"
+        );
+        ensure!(
+            heads.checked_mul(3 * head_dim).is_some(),
+            "num_attention_heads is {heads}, which is too many"
+        );
+        let (rope, local_rope) = fields.ropes(family, head_dim)?;
+        let scalar = fields.query_pre_attn_scalar.filter(|&scalar| scalar != head_dim as f32);
+        let attention_bias = fields.attention_bias.unwrap_or(false);
+        Ok(Self {
+            family,
+            activation: activation(&json)?,
+            biases: Biases {
+                qkv: attention_bias || family.has_qkv_bias,
+                attention_output: attention_bias,
+                mlp: fields.mlp_bias.unwrap_or(false),
+                head: false,
+            },
+            vocab_size: fields.vocab_size.get(),
+            hidden_size: fields.hidden_size.get(),
+            intermediate_size: fields.intermediate_size.get(),
+            num_attention_heads: heads,
+            kv_heads,
+            head_dim,
+            windows: fields.windows(family)?,
+            context: fields.max_position_embeddings.get().max(rope.extended_context),
+            rms_norm_eps: fields.rms_norm_eps.unwrap_or(1e-6),
+            tie_word_embeddings: fields.tie_word_embeddings.unwrap_or(false),
+            rope,
+            local_rope,
+            score_scale: scalar.map(|scalar| scalar.sqrt().recip()),
+            score_cap: fields.attn_logit_softcapping,
+            logit_cap: fields.final_logit_softcapping,
+        })
+    }
+
+    /// The number of layers.
+    pub fn layers(&self) -> usize {
+        self.windows.len()
+    }
+
+    /// The layers of the model's cache, each with its window.
+    pub fn cache_layers(&self) -> Vec<LayerShape> {
+        let shape = LayerShape::new(self.kv_heads, self.head_dim);
+        self.windows
+            .iter()
+            .map(|window| window.map_or(shape, |tokens| shape.window(tokens)))
+            .collect()
+    }
+}
+
+impl Fields {
+    fn windows(&self, family: &Family) -> Result<Vec<Option<usize>>> {
+        let layers = self.num_hidden_layers.get();
+        ensure!(
+            layers <= MAX_LAYERS,
+            "num_hidden_layers is {layers}, expected at most {MAX_LAYERS}"
+        );
+        let window = match family.windows {
+            Windows::Never => None,
+            Windows::InLastLayers if self.use_sliding_window != Some(true) => None,
+            _ => self.sliding_window,
+        };
+        ensure!(window != Some(0), "sliding_window is 0, expected 1 or more, or null");
+        if let Some(types) = &self.layer_types {
+            let listed = types.len();
+            ensure!(listed == layers, "layer_types has {listed} entries for {layers} layers");
+        }
+        let is_windowed = |layer: usize| match (&self.layer_types, family.windows) {
+            (Some(types), _) => types[layer] == LayerType::SlidingAttention,
+            (None, Windows::InLastLayers) => layer >= self.max_window_layers.unwrap_or(0),
+            (None, Windows::Periodic) => {
+                self.sliding_window_pattern.is_none_or(|period| (layer + 1) % period != 0)
+            }
+            (None, Windows::Always | Windows::Never) => true,
+        };
+        Ok((0..layers).map(|layer| window.filter(|_| is_windowed(layer))).collect())
+    }
+
+    /// The model's RoPE, and that of its windowed layers if they have their own.
+    fn ropes(&self, family: &Family, head_dim: usize) -> Result<(RopeConfig, Option<RopeConfig>)> {
+        let parse = |field: &str, mut parameters: Value, theta: Option<f32>| {
+            if let Some(original) = self.original_max_position_embeddings {
+                parameters["original_max_position_embeddings"] = original.into();
+            }
+            let default_theta = theta.unwrap_or(10_000.0);
+            let context = self.max_position_embeddings.get();
+            RopeConfig::parse(&parameters, Surroundings { head_dim, default_theta, context })
+                .with_context(|| field.to_owned())
+        };
+        let scaling = self.rope_scaling.clone().unwrap_or_default();
+        let parameters = self.rope_parameters.clone().unwrap_or_default();
+        let field = if scaling.is_empty() { "rope_parameters" } else { "rope_scaling" };
+        let kinds = ["full_attention", "sliding_attention"];
+        let is_by_layer_type = kinds.iter().any(|&kind| parameters.contains_key(kind));
+        if !family.has_local_rope {
+            ensure!(
+                !is_by_layer_type,
+                "rope_parameters by layer type are not implemented for {}",
+                family.model_type
+            );
+            let chosen = if scaling.is_empty() { parameters } else { scaling };
+            return Ok((parse(field, chosen.into(), self.rope_theta)?, None));
+        }
+        ensure!(
+            is_by_layer_type || parameters.is_empty(),
+            "rope_parameters has neither full_attention nor sliding_attention"
+        );
+        let [full, sliding] = kinds.map(|kind| {
+            with_defaults(parameters.get(kind).cloned().unwrap_or_default(), json!({}))
+        });
+        let global = parse(field, with_defaults(scaling.into(), full), self.rope_theta)?;
+        let local = parse("rope_parameters", sliding, self.rope_local_base_freq)?;
+        Ok((global, Some(local)))
+    }
+}
+
+/// Gemma 3 with a vision tower nests its text model's config, and keeps a few of its fields outside.
+fn text_model(json: &Value) -> Option<Object> {
+    if json["model_type"] != "gemma3" {
+        return json.as_object().cloned();
+    }
+    let mut text = json["text_config"].as_object().cloned().unwrap_or_default();
+    text.entry("model_type").or_insert("gemma3_text".into());
+    // The class with the vision tower has a head of its own, which caps nothing.
+    text.remove("final_logit_softcapping");
+    for field in ["tie_word_embeddings", "quantization_config"] {
+        if !json[field].is_null() {
+            text.insert(field.into(), json[field].clone());
+        }
+    }
+    Some(text)
+}
+
+/// transformers goes by `model_type` alone, so `architectures` only stands in for it.
+fn family_of(json: &Object) -> Result<&'static Family> {
+    #[derive(Deserialize)]
+    struct Names {
+        model_type: Option<String>,
+        architectures: Option<Vec<String>>,
+    }
+    let Names { model_type, architectures } = from_json(&json.clone().into())?;
+    match (model_type, architectures.into_iter().flatten().next()) {
+        (Some(name), _) => Family::find("model_type", &name, |family| family.model_type),
+        (None, Some(name)) => Family::find("architectures", &name, |family| family.architecture),
+        (None, None) => Ok(&family::LLAMA),
+    }
+}
+
+/// A family reads only one of the two fields, so `json` never has both.
+fn activation(json: &Value) -> Result<Activation> {
+    let field = if json["hidden_act"].is_null() { "hidden_activation" } else { "hidden_act" };
+    match &json[field] {
+        Value::Null if json.get(field).is_none() => Ok(Activation::Silu),
+        // Early configs of Gemma write a null for their default.
+        Value::Null => Ok(Activation::Gelu),
+        name => match name.as_str() {
+            Some("silu" | "swish") => Ok(Activation::Silu),
+            Some(
+                "gelu_pytorch_tanh" | "gelu_python_tanh" | "gelu_new" | "gelu_fast"
+                | "gelu_accurate",
+            ) => Ok(Activation::Gelu),
+            _ => bail!("{field} {name} is not implemented: only silu and gelu_pytorch_tanh are"),
+        },
+    }
+}
+
+/// Each of these settings would change the answer, so it must be absent or have the one value that we implement.
+fn refuse_what_is_lacking(json: &Value, family: &Family) -> Result<()> {
+    let implemented = json!({
+        "partial_rotary_factor": 1, "is_causal": true, "use_bidirectional_attention": false,
+        "per_layer_config": {}, "quantization_config": null,
+    });
+    require_values(json, &implemented).with_context(|| format!("model type {}", family.model_type))
+}
+
+/// Each field of the object `implemented` must be null or absent in `json`, or have the same value there.
+fn require_values(json: &Value, implemented: &Value) -> Result<()> {
+    for (field, expected) in implemented.as_object().into_iter().flatten() {
+        let found = &json[field];
+        // JSON has 1 and 1.0 as different values.
+        let is_same_number = found.is_number() && found.as_f64() == expected.as_f64();
+        ensure!(
+            found.is_null() || found == expected || is_same_number,
+            "{field} {found} is not implemented: only {expected} is"
+        );
+    }
+    Ok(())
+}
+
+/// Deserializes with an error that names the field.
+pub(crate) fn from_json<T: DeserializeOwned>(json: &Value) -> Result<T> {
+    serde_path_to_error::deserialize(json).map_err(|error| anyhow::Error::msg(error.to_string()))
+}

@@ -1,0 +1,148 @@
+//! One decoder for every family, over packed tokens, on candle-decode's layers.
+
+mod fp8;
+mod layer;
+pub(crate) mod weights;
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_decode::kv_cache::Step;
+use candle_decode::nn::{Attention, RmsNorm};
+use candle_decode::{Rope, add_rms_norm};
+use candle_nn::VarBuilder;
+
+use self::layer::{Layer, load_norm};
+use self::weights::{Part, Projection, Weights};
+use crate::config::Config;
+use crate::config::rope::RopeConfig;
+
+/// A model's weights and its forward pass. It holds no state, so one serves every request.
+#[derive(Debug)]
+pub struct Decoder {
+    embedding: Projection,
+    embedding_scale: Option<f64>,
+    layers: Vec<Layer>,
+    norm: RmsNorm,
+    head: Projection,
+    logit_cap: Option<f64>,
+    activation_dtype: DType,
+    device: Device,
+}
+
+impl Decoder {
+    /// Takes weights under transformers' names. The RoPE tables cover [`Config::context`].
+    ///
+    /// # Errors
+    /// If a weight is missing or has another shape, or memory is short.
+    pub fn new(config: &Config, weights: &VarBuilder<'_>) -> anyhow::Result<Self> {
+        Self::load(config, weights)
+    }
+
+    pub(crate) fn load(config: &Config, weights: &impl Weights) -> anyhow::Result<Self> {
+        let hidden = config.hidden_size;
+        let by_token = |name: &str, has_bias| {
+            let part = Part { name: name.into(), outputs: config.vocab_size };
+            Projection::load(weights, hidden, &[part], has_bias)
+        };
+        // The largest matrices come first, since loading one holds it twice for a moment.
+        let embedding = by_token("model.embed_tokens", false)?;
+        let head = match config.tie_word_embeddings {
+            true => embedding.clone(),
+            false => by_token("lm_head", config.biases.head)?,
+        };
+        let layers = attention_layers(config, weights)?.into_iter().enumerate();
+        let layers =
+            layers.map(|(index, attention)| Layer::load(config, weights, index, attention));
+        Ok(Self {
+            embedding,
+            embedding_scale: config.family.scales_embeddings.then(|| (hidden as f64).sqrt()),
+            layers: layers.collect::<anyhow::Result<_>>()?,
+            norm: load_norm(config, weights, "model.norm", hidden)?,
+            head,
+            logit_cap: config.logit_cap.map(f64::from),
+            // On the CPU, f32 activations cost nothing beside smaller weights.
+            activation_dtype: if weights.device().is_cpu() { DType::F32 } else { weights.dtype() },
+            device: weights.device().clone(),
+        })
+    }
+
+    /// Lets bf16 weights round their inputs, unless they are fused with weights of another format.
+    pub fn round_activations(&mut self) {
+        let in_layers = self.layers.iter_mut().flat_map(Layer::projections);
+        in_layers.chain([&mut self.head]).for_each(Projection::round_activations);
+    }
+
+    /// The logits for each of [`Step::logit_tokens`], as a scheduler wants them. `ids` holds the step's
+    /// tokens, on the model's device.
+    ///
+    /// # Errors
+    /// If the step's cache does not have the model's [layers](Config::cache_layers), or an ID is out of range.
+    pub fn forward(&self, ids: &Tensor, step: &mut Step<'_>) -> Result<Tensor> {
+        let mut sequences = step.sequences().iter();
+        let wants_all = sequences.all(|sequence| sequence.tokens.len() == 1 + sequence.drafts);
+        let wanted = if wants_all { None } else { Some(step.logit_tokens()?) };
+        self.logits(ids, wanted.as_ref(), step)
+    }
+
+    /// The logits that follow every token of the step, as for a text's perplexity.
+    ///
+    /// # Errors
+    /// As [`Decoder::forward`].
+    pub fn forward_all(&self, ids: &Tensor, step: &mut Step<'_>) -> Result<Tensor> {
+        self.logits(ids, None, step)
+    }
+
+    /// Without `wanted`, there is a row for every token.
+    fn logits(&self, ids: &Tensor, wanted: Option<&Tensor>, step: &mut Step<'_>) -> Result<Tensor> {
+        let mut x = self.embedding.embedding(ids)?.to_dtype(self.activation_dtype)?;
+        if let Some(scale) = self.embedding_scale {
+            x = (x * scale)?;
+        }
+        // Each sum into the residual is fused with the norm that follows it, even into the next layer.
+        let mut norms = self.layers.iter().map(|layer| &layer.attention_norm);
+        let mut normed = x.apply(norms.next().unwrap_or(&self.norm))?;
+        for layer in &self.layers {
+            let mut attended = layer.attend(&normed, step)?;
+            let next_norm = norms.next();
+            if let (None, Some(wanted)) = (next_norm, wanted) {
+                // After the last attention, the cache has all that it needs of the other tokens.
+                x = x.index_select(wanted, 0)?;
+                attended = attended.index_select(wanted, 0)?;
+            }
+            (x, normed) = add_and_norm(&layer.attention_output(&attended)?, &x, &layer.mlp_norm)?;
+            (x, normed) = add_and_norm(&layer.mlp(&normed)?, &x, next_norm.unwrap_or(&self.norm))?;
+        }
+        let logits = normed.apply(&self.head)?;
+        match self.logit_cap {
+            Some(cap) => (logits / cap)?.tanh()? * cap,
+            None => Ok(logits),
+        }
+    }
+}
+
+fn add_and_norm(update: &Tensor, residual: &Tensor, norm: &RmsNorm) -> Result<(Tensor, Tensor)> {
+    add_rms_norm(update, residual, norm.weight(), norm.eps() as f32)
+}
+
+/// The attention of each layer. Layers with the same RoPE share its tables.
+fn attention_layers(config: &Config, weights: &impl Weights) -> Result<Vec<Attention>> {
+    let make_tables = match weights.are_converted() && config.family.gguf_interleaves_rope {
+        true => Rope::interleaved_from_frequencies,
+        false => Rope::halves_from_frequencies,
+    };
+    let tables_of =
+        |rope: &RopeConfig| make_tables(&rope.frequencies, config.context, weights.device());
+    let global_tables = tables_of(&config.rope)?;
+    let local_tables = config.local_rope.as_ref().map(tables_of).transpose()?;
+    let layers = config.windows.iter().enumerate().map(|(index, &window)| {
+        let local = config.local_rope.as_ref().zip(local_tables.as_ref());
+        let (rope, tables) = window.and(local).unwrap_or((&config.rope, &global_tables));
+        let attention = Attention::new(index).rope(tables.clone()).soft_cap(config.score_cap);
+        if config.score_scale.is_none() && rope.attention_factor == 1.0 {
+            return attention;
+        }
+        // Multiplying both queries and keys by YaRN's factor multiplies the scores by its square.
+        let scale = config.score_scale.unwrap_or((config.head_dim as f32).sqrt().recip());
+        attention.scale(scale * rope.attention_factor.powi(2))
+    });
+    Ok(layers.collect())
+}

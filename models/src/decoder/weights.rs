@@ -1,0 +1,119 @@
+//! Where a model's weights come from, and the layer that each matrix becomes.
+
+use anyhow::Result;
+use candle_core::{DType, Device, Module, Tensor};
+use candle_decode::nn::{Linear, QuantizedLinear};
+use candle_nn::VarBuilder;
+
+/// One matrix of a fused projection.
+pub struct Part {
+    /// transformers' name of the layer, without the final `.weight`.
+    pub name: String,
+    pub outputs: usize,
+}
+
+/// Weights under transformers' names.
+pub trait Weights {
+    /// The dtype of the cache, and on a GPU of the activations.
+    fn dtype(&self) -> DType;
+
+    fn device(&self) -> &Device;
+
+    /// Whether the weights went through llama.cpp's converter, which changes some of them.
+    fn are_converted(&self) -> bool;
+
+    fn contains(&self, name: &str) -> bool;
+
+    /// A norm's weight or a bias, by its full name.
+    fn vector(&self, name: &str, len: usize) -> Result<Tensor>;
+
+    /// One layer that computes the matrices side by side, and adds `bias` to all their outputs.
+    fn projection(&self, inputs: usize, parts: &[Part], bias: Option<Tensor>)
+    -> Result<Projection>;
+}
+
+#[derive(Clone, Debug)]
+pub enum Projection {
+    Float(Linear),
+    Quantized(QuantizedLinear),
+}
+
+impl Projection {
+    /// Loads `parts` as one layer. A GGUF file may give only some of them a bias.
+    pub fn load(
+        weights: &impl Weights,
+        inputs: usize,
+        parts: &[Part],
+        has_bias: bool,
+    ) -> Result<Self> {
+        if !has_bias {
+            return weights.projection(inputs, parts, None);
+        }
+        let mut biases = Vec::new();
+        for Part { name, outputs } in parts {
+            let name = format!("{name}.bias");
+            biases.push(match weights.are_converted() && !weights.contains(&name) {
+                true => Tensor::zeros(*outputs, DType::F32, weights.device())?,
+                false => weights.vector(&name, *outputs)?,
+            });
+        }
+        weights.projection(inputs, parts, Some(Tensor::cat(&biases, 0)?))
+    }
+
+    /// The weight's rows with these numbers.
+    pub fn embedding(&self, ids: &Tensor) -> candle_core::Result<Tensor> {
+        match self {
+            Self::Float(layer) => layer.weight().index_select(ids, 0),
+            Self::Quantized(layer) => layer.embedding(ids),
+        }
+    }
+
+    pub fn round_activations(&mut self) {
+        if let Self::Float(layer) = self {
+            *layer = layer.clone().round_activations(true);
+        }
+    }
+}
+
+impl Module for Projection {
+    fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        match self {
+            Self::Float(layer) => layer.forward(x),
+            Self::Quantized(layer) => layer.forward(x),
+        }
+    }
+}
+
+impl Weights for VarBuilder<'_> {
+    fn dtype(&self) -> DType {
+        VarBuilder::dtype(self)
+    }
+
+    fn device(&self) -> &Device {
+        VarBuilder::device(self)
+    }
+
+    fn are_converted(&self) -> bool {
+        false
+    }
+
+    fn contains(&self, name: &str) -> bool {
+        self.contains_tensor(name)
+    }
+
+    fn vector(&self, name: &str, len: usize) -> Result<Tensor> {
+        Ok(self.get(len, name)?)
+    }
+
+    fn projection(
+        &self,
+        inputs: usize,
+        parts: &[Part],
+        bias: Option<Tensor>,
+    ) -> Result<Projection> {
+        let weights =
+            parts.iter().map(|part| self.pp(&part.name).get((part.outputs, inputs), "weight"));
+        let weight = Tensor::cat(&weights.collect::<Result<Vec<_>, _>>()?, 0)?;
+        Ok(Projection::Float(Linear::new(weight, bias)))
+    }
+}

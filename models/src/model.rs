@@ -1,0 +1,155 @@
+//! All of a model but its weights, which any thread may use to prepare requests.
+
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use candle_core::{DType, Device};
+use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache};
+use tokenizers::Tokenizer;
+
+use crate::chat::Chat;
+use crate::config::generation::GenerationDefaults;
+use crate::engine::lookup::MAX_DRAFTS;
+use crate::folder::read_tokenizer;
+use crate::{Checkpoint, Config, Job, ModelOptions, Prompt, Settings, open_device};
+
+/// The tokens in a page of the caches that [`Model::new_cache`] makes.
+const PAGE_SIZE: usize = 32;
+/// An answer without `max_tokens` gets the model's context, as far as these two allow. A cache has a fixed
+/// size, and one for a context of a million tokens would not fit most machines.
+const OPEN_ENDED_CACHE_BYTES: usize = 2 << 30;
+const OPEN_ENDED_TOKENS: usize = 131_072;
+
+/// A model's config, tokenizer, chat template and default settings. Its clones share all of them.
+///
+/// See the [crate's page](crate) for an example.
+#[derive(Clone)]
+pub struct Model(pub(crate) Arc<Parts>);
+
+pub(crate) struct Parts {
+    pub options: ModelOptions,
+    pub checkpoint: Checkpoint,
+    pub chat: Chat,
+    pub defaults: GenerationDefaults,
+    pub device: Device,
+    pub dtype: DType,
+}
+
+impl Model {
+    /// Opens the device, and fetches and checks the model's files.
+    ///
+    /// # Errors
+    /// If the device is absent, a file is missing or damaged, or one of its settings would change the
+    /// answers and is not implemented.
+    pub fn open(options: &ModelOptions) -> Result<Self> {
+        let device = open_device(options.device)?;
+        let tokenizer = options.tokenizer.as_deref().map(read_tokenizer).transpose()?;
+        let checkpoint = Checkpoint::open_with(
+            &options.model,
+            tokenizer.is_none().then_some("tokenizer.json").as_slice(),
+        )?;
+        let chat = Chat::new(checkpoint.text_files(tokenizer)?, checkpoint.config())?;
+        let defaults = match options.no_model_defaults {
+            true => GenerationDefaults::default(),
+            false => checkpoint
+                .generation_defaults()
+                .context("the model's sampling settings, which --no-model-defaults passes over")?,
+        };
+        let dtype = options.dtype.unwrap_or_else(|| checkpoint.default_dtype(&device));
+        Ok(Self(Arc::new(Parts {
+            options: options.clone(),
+            checkpoint,
+            chat,
+            defaults,
+            device,
+            dtype,
+        })))
+    }
+
+    /// The model's settings.
+    pub fn config(&self) -> &Config {
+        self.0.checkpoint.config()
+    }
+
+    /// The tokenizer. It makes control tokens of any text that spells them, so a user's text belongs in
+    /// [`Model::encode`].
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.0.chat.tokenizer
+    }
+
+    /// The tokens that end an answer.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.0.chat.end_tokens
+    }
+
+    /// The tokens of a prompt. In a chat, only the template makes control tokens: a message's text stays text.
+    ///
+    /// # Errors
+    /// If the prompt is empty or longer than the context, or the template refuses it or passes its limits.
+    pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        self.0.chat.encode(prompt)
+    }
+
+    /// A request that is ready for [`Engine::submit`](crate::Engine::submit).
+    ///
+    /// # Errors
+    /// As [`Model::encode`], and if a setting is out of range. The error names the field.
+    pub fn job(&self, prompt: &Prompt, settings: &Settings) -> Result<Job> {
+        let tokens = self.encode(prompt).context(prompt.field())?;
+        Job::new(tokens, settings, &self.0)
+    }
+
+    /// A cache of this many tokens, rounded up to pages of 32.
+    ///
+    /// # Errors
+    /// If memory is short.
+    pub fn new_cache(&self, tokens: usize) -> Result<KvCache> {
+        let capacity = Capacity::tokens(tokens).page_size(PAGE_SIZE);
+        let config = CacheConfig::new(self.config().cache_layers(), self.cache_dtype(), capacity);
+        Ok(KvCache::new(&config, &self.0.device)?)
+    }
+
+    /// The tokens that one answer of `job` is planned to feed. Without `max_tokens`, that is the context, but
+    /// beyond the prompt no more than 131,072 tokens or 2 GiB of cache.
+    pub fn max_length(&self, job: &Job) -> usize {
+        let config = self.config();
+        let new_tokens = job.max_tokens().unwrap_or_else(|| {
+            let row_bytes =
+                2 * config.kv_heads * config.head_dim * self.cache_dtype().size_in_bytes();
+            let full_layers = config.windows.iter().filter(|window| window.is_none()).count();
+            (OPEN_ENDED_CACHE_BYTES / (row_bytes * full_layers).max(1)).min(OPEN_ENDED_TOKENS)
+        });
+        // An answer's last token is never fed.
+        job.prompt_tokens().saturating_add(new_tokens.saturating_sub(1)).min(config.context)
+    }
+
+    /// The size of a cache in which a sequence reaches `length` tokens at full speed. A layer with a window
+    /// holds only that window and one step.
+    pub fn cache_tokens(&self, length: usize) -> usize {
+        let drafts = if self.0.options.draft.is_some() { MAX_DRAFTS } else { 0 };
+        let whole = length.saturating_add(drafts).div_ceil(PAGE_SIZE);
+        let prefill_chunk = if self.0.device.is_cpu() { 256 } else { 2048 };
+        let pages_of = |window: &Option<usize>| match window {
+            Some(window) => whole.min(window.saturating_add(prefill_chunk).div_ceil(PAGE_SIZE) + 1),
+            None => whole,
+        };
+        let windows = &self.config().windows;
+        let mean =
+            windows.iter().map(pages_of).fold(0, usize::saturating_add).div_ceil(windows.len());
+        // Layers with different windows share buffers, of which up to an eleventh may go unused.
+        let is_mixed = windows.iter().any(|window| *window != windows[0]);
+        let unused = if is_mixed { mean.div_ceil(10) } else { 0 };
+        mean.saturating_add(unused).min(whole).saturating_mul(PAGE_SIZE)
+    }
+
+    pub(crate) fn cache_dtype(&self) -> DType {
+        self.0.options.cache_dtype.unwrap_or(self.0.dtype)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("options", &self.0.options).finish_non_exhaustive()
+    }
+}
