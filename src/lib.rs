@@ -8,6 +8,7 @@
 //! | Prompts that were seen before | [`kv_cache::PrefixCache`] |
 //! | Attention | [`nn::Attention`] and [`Rope`], or [`causal_softmax`] between your own products |
 //! | Projections | [`nn::Linear`], or [`nn::QuantizedLinear`] for GGUF weights |
+//! | GGUF files, and weights from raw blocks | [`weights::Gguf`], [`weights::Weight`] |
 //! | Normalisation | [`nn::RmsNorm`], [`rms_norm`], [`add_rms_norm`] |
 //! | Gated activations | [`silu_mul`], [`gelu_mul`] |
 //! | A decode step as one CUDA graph | [`graph::GraphRunner`] |
@@ -95,6 +96,7 @@ pub mod kv_cache;
 pub mod nn;
 pub mod sampler;
 pub mod scheduler;
+pub mod weights;
 
 mod backend;
 mod draft_tree;

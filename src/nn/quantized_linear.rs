@@ -6,7 +6,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
+use candle_core::quantized::{GgmlDType, QMatMul, QStorage, QTensor};
 use candle_core::{D, DType, Device, Module, Result, Tensor};
 
 use super::Linear;
@@ -14,8 +14,9 @@ use super::linear::empty;
 use crate::backend::{self, moving_scratch};
 use crate::error::Check;
 use crate::ops::quantized_linear::{self as operator, Weights};
+use crate::weights::{Format, Weight};
 
-/// A linear layer whose weight is a candle [`QTensor`], such as a GGUF file holds. It takes the place of
+/// A linear layer whose weight is a [`Weight`] in any of its formats, or a candle [`QTensor`]. It takes the place of
 /// candle's `QMatMul`, and of a quantized embedding. Clones share the weight.
 ///
 /// The input is any view of F32, F16 or BF16, and the result has its dtype. A weight of F32, F16 or BF16
@@ -88,27 +89,61 @@ impl QuantizedLinear {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn new(weight: impl Into<Arc<QTensor>>, bias: Option<Tensor>) -> Result<Self> {
-        let weight: Arc<QTensor> = weight.into();
-        let [outputs, inputs] = operator::check_layer(&weight, bias.as_ref())?;
-        let device = weight.device();
-        let packed = match backend::runs_on_host(&device) {
-            true => operator::pack(&weight, bias.as_ref())?,
+        const CHECK: Check = Check("QuantizedLinear::new");
+        let tensor: Arc<QTensor> = weight.into();
+        Self::load(
+            CHECK,
+            &Weight::from_qtensor_as(CHECK, "weight", &tensor)?,
+            bias,
+            &tensor.device(),
+        )
+    }
+
+    /// [`QuantizedLinear::new`] for a weight in any [`Format`], on `device`. A weight in a file is read a few
+    /// rows at a time. The IQ3 and IQ2 formats grow by a quarter to three fifths, since their codebooks are
+    /// expanded for speed.
+    ///
+    /// # Errors
+    /// As [`QuantizedLinear::new`], and if the weight's file cannot be read.
+    ///
+    /// ```
+    /// use candle_core::{Device, Module, Tensor};
+    /// use candle_decode::nn::QuantizedLinear;
+    /// use candle_decode::weights::{Format, Weight};
+    ///
+    /// // An MXFP4 block with the scale 2, whose 32 codes all stand for 1.
+    /// let weight = Weight::new(Format::MXFP4, &[1, 32], [&[128][..], &[0x22; 16]].concat())?;
+    /// let layer = QuantizedLinear::from_weight(&weight, None, &Device::Cpu)?;
+    /// assert_eq!(layer.forward(&Tensor::full(127f32, 32, &Device::Cpu)?)?.to_vec1::<f32>()?, [8128.]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn from_weight(weight: &Weight<'_>, bias: Option<Tensor>, device: &Device) -> Result<Self> {
+        Self::load(Check("QuantizedLinear::from_weight"), weight, bias, device)
+    }
+
+    fn load(
+        check: Check,
+        weight: &Weight<'_>,
+        bias: Option<Tensor>,
+        device: &Device,
+    ) -> Result<Self> {
+        let [outputs, inputs] = operator::check_layer(check, weight, bias.as_ref(), device)?;
+        let packed = match backend::runs_on_host(device) {
+            true => operator::pack(check, weight, bias.as_ref())?,
             false => None,
         };
-        let part = match (packed, weight.dtype()) {
+        let part = match (packed, candles_gpu_dtype(weight.format())) {
             (Some(weights), _) => Part::Packed(vec![Arc::new(weights)]),
-            (None, GgmlDType::F32) => Part::Float(as_floats(&weight, DType::F32, bias)?),
-            (None, GgmlDType::F16) => Part::Float(as_floats(&weight, DType::F16, bias)?),
-            (None, GgmlDType::BF16) => Part::Float(as_floats(&weight, DType::BF16, bias)?),
             (None, _) if outputs * inputs == 0 => {
-                Part::Float(as_floats(&weight, DType::F32, bias)?)
+                Part::Float(Linear::new(empty(weight.dims(), DType::F32, device)?, bias))
             }
-            (None, GgmlDType::Q8_1 | GgmlDType::Q8K) => {
-                Part::Float(Linear::new(weight.dequantize(&device)?, bias))
+            (None, None) => Part::Float(Linear::new(weight.to_tensor(device)?, bias)),
+            (None, Some(dtype)) => {
+                let storage = QStorage::from_data(weight.rows(0..outputs)?, device, dtype)?;
+                Part::OnGpu { weight: QTensor::new(storage, weight.dims())?.into(), bias }
             }
-            (None, _) => Part::OnGpu { weight, bias },
         };
-        Ok(Self { parts: vec![part], outputs, inputs, device })
+        Ok(Self { parts: vec![part], outputs, inputs, device: device.clone() })
     }
 
     /// One layer whose outputs are those of `layers`, side by side, such as queries, keys and values.
@@ -216,16 +251,12 @@ impl QuantizedLinear {
     }
 }
 
-/// Turns a `QTensor` of floats, or an empty one, into a plain layer of `dtype`. It copies the raw
-/// bytes, because candle's `dequantize` would widen F16 and BF16 to F32.
-fn as_floats(weight: &QTensor, dtype: DType, bias: Option<Tensor>) -> Result<Linear> {
-    let dims = weight.shape().dims();
-    let device = weight.device();
-    let weight = match dims.contains(&0) {
-        true => empty(dims, dtype, &device)?,
-        false => Tensor::from_raw_buffer(&weight.data()?, dtype, dims, &device)?,
-    };
-    Ok(Linear::new(weight, bias))
+/// candle's name of a format for which it has a GPU product.
+fn candles_gpu_dtype(format: Format) -> Option<GgmlDType> {
+    use GgmlDType::*;
+    [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K]
+        .into_iter()
+        .find(|&dtype| format == dtype.into())
 }
 
 impl Part {

@@ -42,4 +42,5 @@ mod support;
 mod tensor_cores;
 mod verification;
 mod verification_statistics;
+mod weights;
 mod windows;

@@ -4,10 +4,12 @@ use candle_core::quantized::GgmlDType::{self, *};
 use candle_core::quantized::{QStorage, QTensor};
 use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_decode::nn::{Linear, QuantizedLinear};
+use candle_decode::weights::Format;
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::support::allocator::live_bytes;
+use crate::support::blocks::random_weight;
 use crate::support::data::{normal, normal_values, tensor, values};
 use crate::support::rows::bits;
 use crate::support::views::View;
@@ -96,6 +98,36 @@ fn every_format_multiplies_its_dequantized_weights() {
             assert_within(0.0, &found, &x, &weight, None)
         })
     });
+}
+
+#[test]
+#[cfg_attr(gpu, ignore = "it tests the CPU's kernels")]
+fn raw_blocks_of_every_format_keep_the_promises_on_every_instruction_set() -> Result<()> {
+    let exact_x = exact_activations([7, 512], 0.125, &Device::Cpu)?;
+    let x = normal((7, 512), DType::F32, 7, &Device::Cpu)?;
+    let ids = Tensor::new(&[36u32, 0, 31], &Device::Cpu)?;
+    for format in Format::all().filter(|format| format.block_size() > 1) {
+        let weight = random_weight(format, [37, 512], 1)?;
+        let floats = weight.dequantize(&Device::Cpu)?;
+        let layer = QuantizedLinear::from_weight(&weight, None, &Device::Cpu)?;
+        assert_eq!(
+            bits(&layer.embedding(&ids)?)?,
+            bits(&floats.index_select(&ids, 0)?)?,
+            "{format:?}"
+        );
+        let floats = QTensor::quantize(&floats, F32)?;
+        assert_within(0.0, &layer.forward(&exact_x)?, &exact_x, &floats, None)?;
+        let expected = layer.forward(&x)?;
+        assert_within(1.0 / 254.0, &expected, &x, &floats, None)?;
+        on_every_instruction_set(|_| {
+            for (start, len) in [(0, 7), (6, 1), (2, 2)] {
+                let found = layer.forward(&x.narrow(0, start, len)?)?;
+                assert_eq!(bits(&found)?, bits(&expected.narrow(0, start, len)?)?, "{format:?}");
+            }
+            Ok(())
+        });
+    }
+    Ok(())
 }
 
 #[test]

@@ -4,6 +4,7 @@
 
 mod cache;
 mod choices;
+mod gguf;
 mod linear;
 mod moves;
 mod prefixes;
@@ -21,6 +22,7 @@ mod scheduler_model;
 #[path = "../../../tests/suite/support"]
 #[allow(dead_code, reason = "the suite uses the rest")]
 mod support {
+    pub mod blocks;
     pub mod data;
     pub mod ranking;
     pub mod sampling;
@@ -32,13 +34,14 @@ use candle_decode::InstructionSet;
 
 use crate::choices::Choices;
 
-const FAMILIES: [fn(&mut Choices) -> Result<()>; 16] = [
+const FAMILIES: [fn(&mut Choices) -> Result<()>; 17] = [
     rows::norms,
     rows::softmax,
     rows::gated,
     rows::rope,
     linear::forward,
     quantized_linear::forward,
+    gguf::header,
     moves::scatter_rows,
     moves::keep_drafts,
     cache::calls,

@@ -1,16 +1,13 @@
 //! The quantized linear layer, against a plain product with the dequantized weights.
 
-use candle_core::quantized::GgmlDType::{self, *};
-use candle_core::quantized::{QStorage, QTensor};
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_decode::nn::QuantizedLinear;
+use candle_decode::weights::Format;
 
 use crate::choices::Choices;
-use crate::support::data::{normal, values};
+use crate::support::blocks::random_weight;
+use crate::support::data::values;
 use crate::tensors::Tensors;
-
-const FORMATS: [GgmlDType; 15] =
-    [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, F32, F16, BF16, Q2K, Q3K, Q4K, Q5K, Q6K, Q8K];
 
 /// The number of activations that share a scale.
 const BLOCK: usize = 32;
@@ -38,21 +35,6 @@ impl Row {
     }
 }
 
-/// A weight in any format that divides `inputs`. It repeats a few blocks, since candle's quantizers
-/// are slow without optimisation.
-fn weight(c: &mut Choices, outputs: usize, inputs: usize) -> Result<QTensor> {
-    const DISTINCT: usize = 3;
-    let formats = FORMATS.into_iter().filter(|format| inputs.is_multiple_of(format.block_size()));
-    let format = c.pick(&Vec::from_iter(formats));
-    let len = format.block_size().max(BLOCK);
-    let distinct = normal(DISTINCT * len, DType::F32, c.seed(), &Device::Cpu)?;
-    let distinct = QTensor::quantize(&distinct, format)?.data()?.into_owned();
-    let blocks = Vec::from_iter(distinct.chunks(distinct.len() / DISTINCT));
-    let picks = (0..outputs * inputs / len).map(|at| blocks[(at * at / 2 + at / 5) % DISTINCT]);
-    let bytes = Vec::from_iter(picks.flatten().copied());
-    QTensor::new(QStorage::from_data(bytes[..].into(), &Device::Cpu, format)?, (outputs, inputs))
-}
-
 /// A layer, and its rows as plain numbers.
 fn layer(
     c: &mut Choices,
@@ -60,14 +42,15 @@ fn layer(
     inputs: usize,
 ) -> Result<(QuantizedLinear, Vec<Row>)> {
     let outputs = c.length(100);
-    let weight = weight(c, outputs, inputs)?;
+    let formats = Format::all().filter(|format| inputs.is_multiple_of(format.block_size()));
+    let weight = random_weight(c.pick(&Vec::from_iter(formats)), [outputs, inputs], c.seed())?;
     let bias = c.one_in(2).then(|| tensors.floats(c, &[outputs])).transpose()?;
-    let is_quantized = weight.dtype().block_size() > 1;
+    let is_quantized = weight.format().block_size() > 1;
     let weights = values(&weight.dequantize(&Device::Cpu)?)?;
     let biases = bias.as_ref().map_or(Ok(vec![0.0; outputs]), values)?;
     let rows = weights.chunks(inputs).zip(biases);
     let rows = rows.map(|(weights, bias)| Row { weights: weights.to_vec(), bias, is_quantized });
-    Ok((QuantizedLinear::new(weight, bias)?, rows.collect()))
+    Ok((QuantizedLinear::from_weight(&weight, bias, &Device::Cpu)?, rows.collect()))
 }
 
 fn check_embedding(c: &mut Choices, layer: &QuantizedLinear, rows: &[Row]) -> Result<()> {
@@ -78,10 +61,7 @@ fn check_embedding(c: &mut Choices, layer: &QuantizedLinear, rows: &[Row]) -> Re
         return Ok(());
     }
     let expected = ids.iter().flat_map(|&id| &rows[id].weights);
-    // The weights have a standard deviation of 2, and dequantizing rounds in f32.
-    let found = values(&found?)?;
-    assert_eq!(found.len(), expected.clone().count());
-    assert!(found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 2e-6));
+    assert!(values(&found?)?.iter().eq(expected));
     Ok(())
 }
 

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::Device;
+use candle_decode::weights::MetadataValue;
 use serde_json::{Value, json};
 
 use super::Gguf;
-use super::metadata::FromItem;
 use super::names::tensor_name;
 use crate::config::Config;
 use crate::config::family::{Biases, Family, Windows};
@@ -19,7 +19,7 @@ const HEAD: &str = "output.weight";
 
 impl Gguf {
     fn family(&self) -> Result<&'static Family> {
-        let architecture = self.metadata.text("general.architecture")?;
+        let architecture = self.metadata().text("general.architecture")?;
         let architecture = architecture.context("general.architecture is missing")?;
         Family::find("architecture", &architecture, |family| family.gguf_name)
     }
@@ -34,25 +34,27 @@ impl Gguf {
         Ok(format!("{}.{key}", self.family()?.gguf_name))
     }
 
-    fn setting<'a, T: FromItem<'a>>(&'a self, key: &str) -> Result<Option<T>> {
-        self.metadata.find(&self.key(key)?)
+    fn setting<'a, T: MetadataValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+        Ok(self.metadata().find(&self.key(key)?)?)
     }
 
     /// A setting that only some families have. It is absent for the others, whatever the file says.
-    fn own_setting<'a, T: FromItem<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+    fn own_setting<'a, T: MetadataValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         if self.family()?.gguf_keys.contains(&key) { self.setting(key) } else { Ok(None) }
     }
 
     fn size(&self, key: &str) -> Result<usize> {
-        self.metadata.get(&self.key(key)?)
+        Ok(self.metadata().get(&self.key(key)?)?)
     }
 
     /// A size that may be written once, or for each layer.
     fn size_of_layers(&self, key: &str, layers: usize) -> Result<Option<usize>> {
         let key = self.key(key)?;
-        let Some(listed) = self.metadata.list_len(&key) else { return self.metadata.find(&key) };
+        let Some(listed) = self.metadata().list_len(&key) else {
+            return Ok(self.metadata().find(&key)?);
+        };
         ensure!(listed == layers, "{key} has {listed} entries for {layers} layers");
-        let mut sizes = self.metadata.list::<usize>(&key, layers)?.unwrap_or_default();
+        let mut sizes = self.metadata().list::<usize>(&key, layers)?.unwrap_or_default();
         sizes.dedup();
         ensure!(sizes.len() <= 1, "{key} differs from layer to layer, which is not implemented");
         Ok(sizes.pop())
@@ -97,7 +99,7 @@ impl Gguf {
         ensure!(is_causal, "{} false is not implemented", self.key("attention.causal")?);
         let rotation = "prism.hadamard.version";
         ensure!(
-            !self.metadata.0.contains_key(rotation),
+            !self.metadata().keys().any(|key| key == rotation),
             "{rotation}: rotated weights are not implemented"
         );
         Ok(())
@@ -142,7 +144,7 @@ impl Gguf {
         let query_scalar = if is_gemma_27b { hidden / heads.max(1) } else { head_dim };
         Ok(json!({
             "model_type": family.model_type,
-            "vocab_size": self.setting("vocab_size")?.unwrap_or(self.tensor(EMBEDDING)?.dims[0]),
+            "vocab_size": self.setting("vocab_size")?.unwrap_or(self.tensor(EMBEDDING)?.dims()[0]),
             "hidden_size": hidden,
             "intermediate_size": required("feed_forward_length")?,
             "num_hidden_layers": layers,
@@ -187,11 +189,11 @@ impl Gguf {
         }
         let layers = self.size("block_count")?;
         let pattern = self.key("attention.sliding_window_pattern")?;
-        let are_windowed = match self.metadata.list_len(&pattern) {
-            Some(_) => self.metadata.list::<bool>(&pattern, layers)?,
+        let are_windowed = match self.metadata().list_len(&pattern) {
+            Some(_) => self.metadata().list::<bool>(&pattern, layers)?,
             // A period of 0 means that every layer has a window.
             None => self
-                .metadata
+                .metadata()
                 .find::<usize>(&pattern)?
                 .map(|period| (1..=layers).map(|number| !number.is_multiple_of(period)).collect()),
         };
@@ -210,7 +212,8 @@ impl Gguf {
             let value = self.setting::<f32>(&key)?.unwrap_or(neutral);
             ensure!(value == neutral, "{} {value} is not implemented", self.key(&key)?);
         }
-        let kind = self.metadata.text(&self.key("rope.scaling.type")?)?.unwrap_or("linear".into());
+        let kind =
+            self.metadata().text(&self.key("rope.scaling.type")?)?.unwrap_or("linear".into());
         let factor =
             self.setting::<f32>("rope.scaling.factor")?.or(self.setting("rope.scale_linear")?);
         // A factor of 0 stands for none.
@@ -249,7 +252,7 @@ impl Gguf {
         if self.tensors.contains_key(ROPE_FACTORS) {
             let frequencies = &mut config.rope.frequencies;
             self.check_shape(ROPE_FACTORS, &[frequencies.len()])?;
-            let divisors = self.quantized(ROPE_FACTORS, &Device::Cpu)?.dequantize(&Device::Cpu)?;
+            let divisors = self.tensor(ROPE_FACTORS)?.dequantize(&Device::Cpu)?;
             for (frequency, divisor) in frequencies.iter_mut().zip(divisors.to_vec1::<f32>()?) {
                 *frequency /= divisor;
             }
@@ -264,13 +267,15 @@ impl Gguf {
             for kind in ["weight", "bias"] {
                 let name = format!("blk.{layer}.attn_qkv.{kind}");
                 let Some(fused) = self.tensors.remove(&name) else { continue };
-                let parts = fused.split(rows).with_context(|| {
-                    format!(
-                        "tensor {name} has shape {:?}, but the file's settings give {rows:?} rows",
-                        fused.dims
-                    )
-                })?;
-                for (letter, part) in ["q", "k", "v"].into_iter().zip(parts) {
+                let dims = fused.dims();
+                ensure!(
+                    dims[0] == rows.iter().sum::<usize>(),
+                    "tensor {name} has shape {dims:?}, but the file's settings give {rows:?} rows"
+                );
+                let mut start = 0;
+                for (letter, rows) in ["q", "k", "v"].into_iter().zip(rows) {
+                    let part = fused.narrow(start, rows)?;
+                    start += rows;
                     let apart = format!("blk.{layer}.attn_{letter}.{kind}");
                     ensure!(!self.tensors.contains_key(&apart), "it has both {name} and {apart}");
                     self.tensors.insert(apart, part);
@@ -296,7 +301,7 @@ impl Gguf {
     }
 
     fn check_shape(&self, name: &str, expected: &[usize]) -> Result<()> {
-        let found = &self.tensor(name)?.dims;
+        let found = self.tensor(name)?.dims();
         ensure!(
             found == expected,
             "tensor {name} has shape {found:?}, but the file's settings give {expected:?}"

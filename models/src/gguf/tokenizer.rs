@@ -32,7 +32,7 @@ struct Pipeline {
 impl Gguf {
     /// Without a `tokenizer`, the file's own is rebuilt. `size` is the number of the model's embeddings.
     pub fn text_files(&self, size: usize, tokenizer: Option<Tokenizer>) -> Result<TextFiles> {
-        let model = self.metadata.text("tokenizer.ggml.model")?.unwrap_or("none".into());
+        let model = self.metadata().text("tokenizer.ggml.model")?.unwrap_or("none".into());
         if tokenizer.is_none() && model != "llama" && model != "gpt2" {
             bail!("tokenizer {model:?} is not implemented: {SUPPLY_ONE}");
         }
@@ -41,7 +41,7 @@ impl Gguf {
                 .map(|id| tokenizer.id_to_token(id).unwrap_or_default().into())
                 .collect()
         });
-        let vocabulary = Vocabulary::read(&self.metadata, size, supplied_tokens)?;
+        let vocabulary = Vocabulary::read(self.metadata(), size, supplied_tokens)?;
         let framing = self.framing(&model, &vocabulary)?;
         let tokenizer =
             tokenizer.map_or_else(|| self.tokenizer(&model, &vocabulary, framing), Ok)?;
@@ -64,7 +64,7 @@ impl Gguf {
 
     fn template(&self) -> Result<String> {
         for key in ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"] {
-            let source = self.metadata.text(key)?;
+            let source = self.metadata().text(key)?;
             if let Some(source) = source.filter(|source| !matches!(source.trim(), "" | "chatml")) {
                 return Ok(source.into_owned());
             }
@@ -73,7 +73,7 @@ impl Gguf {
     }
 
     fn pre_tokenizer_name(&self) -> Result<Cow<'_, str>> {
-        Ok(self.metadata.text("tokenizer.ggml.pre")?.unwrap_or_default())
+        Ok(self.metadata().text("tokenizer.ggml.pre")?.unwrap_or_default())
     }
 
     /// The tokens that stand before and after every text.
@@ -82,7 +82,7 @@ impl Gguf {
             PreTokenizer::named(&self.pre_tokenizer_name()?).is_some_and(|rule| rule.is_tiktoken);
         let added = |name: &str, by_default: bool, id: Option<usize>| -> Result<Option<u32>> {
             let is_added = self
-                .metadata
+                .metadata()
                 .find(&format!("tokenizer.ggml.add_{name}_token"))?
                 .unwrap_or(by_default);
             ensure!(id.is_some() || !is_added, "tokenizer.ggml.{name}_token_id is missing");
@@ -118,7 +118,7 @@ impl Gguf {
             .with_decoder(from_value::<Option<DecoderWrapper>>(pipeline.decoder)?)
             .with_post_processor(Some(post_processor(tokens, framing).map_err(Error::msg)?));
         // A file cannot say that a token takes the spaces after it, so llama.cpp knows Phi-3's by its name.
-        let name = self.metadata.text("general.name")?.unwrap_or_default().to_lowercase();
+        let name = self.metadata().text("general.name")?.unwrap_or_default().to_lowercase();
         let is_phi_3 = name.contains("phi-3") || name.contains("phi3");
         let added = tokens.iter().zip(kinds).filter_map(|(token, &kind)| {
             let is_special = matches!(kind, kind::UNKNOWN | kind::CONTROL);
@@ -134,7 +134,7 @@ impl Gguf {
     /// A folder without `tokenizer.model` has no scores, so the converter gives all its tokens the same one, or
     /// none. SentencePiece numbers tokens by falling score, which restores their order.
     fn scores(&self, kinds: &[usize]) -> Result<Vec<f32>> {
-        let scores = per_token::<f32>(&self.metadata, "tokenizer.ggml.scores", kinds.len())?;
+        let scores = per_token::<f32>(self.metadata(), "tokenizer.ggml.scores", kinds.len())?;
         let differ = |scores: &Vec<f32>| {
             let mut normal =
                 (0..kinds.len()).filter(|&id| kinds[id] == kind::NORMAL).map(|id| scores[id]);
@@ -177,7 +177,7 @@ impl Gguf {
         // Newer tokenizers say whether the text after a special token starts with a space too.
         let scheme = self.prepend_scheme(&["first", "always", "never"])?;
         let adds_space = match scheme.as_deref() {
-            None => self.metadata.find("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+            None => self.metadata().find("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
             Some(scheme) => scheme != "never",
         };
         let mut normalizers =
@@ -195,7 +195,7 @@ impl Gguf {
 
     fn prepend_scheme(&self, implemented: &[&str]) -> Result<Option<Cow<'_, str>>> {
         let key = "tokenizer.ggml.metaspace.prepend_scheme";
-        let scheme = self.metadata.text(key)?;
+        let scheme = self.metadata().text(key)?;
         if let Some(other) = scheme.as_deref().filter(|scheme| !implemented.contains(scheme)) {
             bail!("{key} {other:?} is not implemented: {SUPPLY_ONE}");
         }
@@ -214,7 +214,7 @@ impl Gguf {
         );
 
         let key = "tokenizer.ggml.merges";
-        let listed = self.metadata.list::<Cow<'_, str>>(key, usize::MAX)?;
+        let listed = self.metadata().list::<Cow<'_, str>>(key, usize::MAX)?;
         let mut merges = Merges::new();
         for merge in listed.with_context(|| format!("{key} is missing"))? {
             // The builder would panic on a union that is longer than every token.

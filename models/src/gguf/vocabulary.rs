@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use anyhow::{Result, ensure};
 
-use super::metadata::Metadata;
+use candle_decode::weights::{Metadata, MetadataValue};
 
 /// The values of `tokenizer.ggml.token_type`.
 pub mod kind {
@@ -182,7 +182,7 @@ impl<'a> Vocabulary<'a> {
 }
 
 /// A list with one entry for each token, which a file may lack. Further entries are passed over.
-pub fn per_token<'a, T: super::metadata::FromItem<'a>>(
+pub fn per_token<'a, T: MetadataValue<'a>>(
     metadata: &'a Metadata,
     key: &str,
     tokens: usize,

@@ -1,13 +1,12 @@
 //! A GGUF file's tensors as layers. Each keeps the format in which it is stored.
 
-use anyhow::{Context, Result};
-use candle_core::quantized::{GgmlDType, QStorage, QTensor};
+use anyhow::Result;
 use candle_core::{DType, Device, Tensor, WithDType};
 use candle_decode::nn::{Linear, QuantizedLinear};
+use candle_decode::weights::{Format, Weight};
 use half::{bf16, f16};
 
 use super::Gguf;
-use super::header::Stored;
 use crate::decoder::weights::{Part, Projection, Weights};
 
 /// The tensors of a file whose [`Gguf::config`] has checked their shapes.
@@ -20,43 +19,51 @@ pub struct GgufWeights<'a> {
 impl Gguf {
     /// The dtype that holds all matrices as they are stored, unless some are quantized.
     pub fn float_dtype(&self) -> Option<DType> {
-        let matrices = self.tensors.values().filter(|stored| stored.dims.len() == 2);
-        let dtypes = matrices.map(|stored| match stored.dtype {
-            GgmlDType::F32 => Some(DType::F32),
-            GgmlDType::F16 => Some(DType::F16),
-            GgmlDType::BF16 => Some(DType::BF16),
+        let matrices = self.tensors.values().filter(|weight| weight.dims().len() == 2);
+        let dtypes = matrices.map(|weight| match weight.format() {
+            Format::F32 => Some(DType::F32),
+            Format::F16 => Some(DType::F16),
+            Format::BF16 => Some(DType::BF16),
             _ => None,
         });
         dtypes.reduce(|first, second| Some(if first? == second? { first? } else { DType::F32 }))?
     }
-
-    pub fn quantized(&self, name: &str, device: &Device) -> Result<QTensor> {
-        let stored = self.tensor(name)?;
-        let mut bytes = vec![0; stored.bytes];
-        stored.read_into(&mut bytes).with_context(|| format!("cannot read tensor {name}"))?;
-        let storage = QStorage::from_data(bytes.into(), device, stored.dtype)?;
-        Ok(QTensor::new(storage, &stored.dims[..])?)
-    }
 }
 
 impl GgufWeights<'_> {
+    fn tensor(&self, name: &str) -> Result<&Weight<'static>> {
+        self.file.tensor(&self.file.name_of(name)?)
+    }
+
     /// Matrices of floats are read straight into the one tensor that holds them all.
     fn floats<T: WithDType + bytemuck::Pod>(
         &self,
         inputs: usize,
-        parts: &[&Stored],
+        parts: &[&Weight<'_>],
         bias: Option<Tensor>,
     ) -> Result<Projection> {
-        let outputs: usize = parts.iter().map(|part| part.dims[0]).sum();
+        let outputs: usize = parts.iter().map(|part| part.dims()[0]).sum();
         let mut values = vec![T::zeroed(); outputs * inputs];
         let mut rest: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
         for part in parts {
             let bytes;
-            (bytes, rest) = rest.split_at_mut(part.bytes);
-            part.read_into(bytes)?;
+            (bytes, rest) = rest.split_at_mut(part.size_in_bytes());
+            part.copy_to(bytes)?;
         }
         let weight = Tensor::from_vec(values, (outputs, inputs), self.device)?;
         Ok(Projection::Float(Linear::new(weight, bias)))
+    }
+
+    fn quantized(&self, parts: &[&Weight<'_>], bias: Option<Tensor>) -> Result<Projection> {
+        let mut layers = Vec::new();
+        let mut start = 0;
+        for part in parts {
+            let outputs = part.dims()[0];
+            let bias = bias.as_ref().map(|bias| bias.narrow(0, start, outputs)).transpose()?;
+            layers.push(QuantizedLinear::from_weight(part, bias, self.device)?);
+            start += outputs;
+        }
+        Ok(Projection::Quantized(QuantizedLinear::fuse(layers)?))
     }
 }
 
@@ -74,11 +81,11 @@ impl Weights for GgufWeights<'_> {
     }
 
     fn contains(&self, name: &str) -> bool {
-        self.file.name_of(name).is_ok_and(|name| self.file.tensors.contains_key(&name))
+        self.tensor(name).is_ok()
     }
 
     fn vector(&self, name: &str, _: usize) -> Result<Tensor> {
-        Ok(self.file.quantized(&self.file.name_of(name)?, &Device::Cpu)?.dequantize(self.device)?)
+        Ok(self.tensor(name)?.dequantize(self.device)?)
     }
 
     fn projection(
@@ -87,26 +94,15 @@ impl Weights for GgufWeights<'_> {
         parts: &[Part],
         bias: Option<Tensor>,
     ) -> Result<Projection> {
-        let names = parts.iter().map(|part| self.file.name_of(&format!("{}.weight", part.name)));
-        let names = names.collect::<Result<Vec<_>>>()?;
-        let stored = names.iter().map(|name| self.file.tensor(name)).collect::<Result<Vec<_>>>()?;
-        let all_are = |dtype| stored.iter().all(|part| part.dtype == dtype);
-        if all_are(GgmlDType::F32) {
-            self.floats::<f32>(inputs, &stored, bias)
-        } else if all_are(GgmlDType::F16) {
-            self.floats::<f16>(inputs, &stored, bias)
-        } else if all_are(GgmlDType::BF16) {
-            self.floats::<bf16>(inputs, &stored, bias)
-        } else {
-            let mut layers = Vec::new();
-            let mut start = 0;
-            for (name, part) in names.iter().zip(parts) {
-                let bias =
-                    bias.as_ref().map(|bias| bias.narrow(0, start, part.outputs)).transpose()?;
-                layers.push(QuantizedLinear::new(self.file.quantized(name, self.device)?, bias)?);
-                start += part.outputs;
-            }
-            Ok(Projection::Quantized(QuantizedLinear::fuse(layers)?))
+        let parts = parts.iter().map(|part| self.tensor(&format!("{}.weight", part.name)));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let shared_format = Some(parts[0].format())
+            .filter(|&format| parts.iter().all(|part| part.format() == format));
+        match shared_format {
+            Some(Format::F32) => self.floats::<f32>(inputs, &parts, bias),
+            Some(Format::F16) => self.floats::<f16>(inputs, &parts, bias),
+            Some(Format::BF16) => self.floats::<bf16>(inputs, &parts, bias),
+            _ => self.quantized(&parts, bias),
         }
     }
 }

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use candle_core::Result;
 
 use super::activations::Block;
-use super::format::TILE_OUTPUTS;
 use super::product::{Product, Sums};
-use super::weights::Weights;
+use super::tile::TILE_OUTPUTS;
+use super::tiles::Weights;
 use crate::backend::cpu::{
     Claims, Input, NewOutput, Scratch, Widen, distribute, distribute_ranges, with_float,
 };

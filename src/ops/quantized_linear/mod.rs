@@ -1,58 +1,53 @@
 //! The linear layer, `x Wᵀ + b`, for a quantized `W`: its checks for every device, and its operator
 //! for the CPU. On a GPU the layer uses candle's kernels instead.
 //!
-//! `ggml` reads a weight's blocks, and `weights` repacks them into the tiles that `format` draws.
+//! `tiles` repacks a weight's blocks into the layout that `tile` draws.
 //! In each call, `cpu` quantizes the input with `activations`, and has threads run `product` on the
 //! tiles.
 
 mod activations;
 mod cpu;
-mod format;
-mod ggml;
 mod product;
 #[cfg(test)]
 mod tests;
-mod weights;
+mod tile;
+mod tiles;
 
 use std::sync::Arc;
 
-use candle_core::quantized::QTensor;
 use candle_core::{DType, Device, Error, Result, Shape, Tensor};
 
-use self::format::FormatId;
-pub(crate) use self::weights::Weights;
+use self::tile::FormatId;
+pub(crate) use self::tiles::Weights;
 use crate::backend::cpu::{Input, Output, distribute, zeroed};
 use crate::backend::gpu::{Plan, View};
 use crate::backend::{self, Allocating, One, Operator};
 use crate::error::Check;
 use crate::simd::integers::DotInstructions;
+use crate::weights::Weight;
 
-const NEW: Check = Check("QuantizedLinear::new");
 const FORWARD: Check = Check("QuantizedLinear::forward");
 const EMBEDDING: Check = Check("QuantizedLinear::embedding");
 
 /// Checks a layer on any device, and returns its weight's shape, `[outputs, inputs]`.
-pub(crate) fn check_layer(weight: &QTensor, bias: Option<&Tensor>) -> Result<[usize; 2]> {
-    let dims = weight.shape().dims();
-    let wrong_shape =
-        |expected: &str| NEW.refusal("weight", format_args!("has shape {dims:?}"), expected);
+pub(crate) fn check_layer(
+    check: Check,
+    weight: &Weight<'_>,
+    bias: Option<&Tensor>,
+    device: &Device,
+) -> Result<[usize; 2]> {
+    let dims = weight.dims();
     let &[outputs, inputs] = dims else {
-        return Err(wrong_shape("[outputs, inputs]"));
+        return Err(check.refusal(
+            "weight",
+            format_args!("has shape {dims:?}"),
+            "[outputs, inputs]",
+        ));
     };
-    // `QTensor::new` accepts any storage with any shape, so their sizes must be compared here.
-    let dtype = weight.dtype();
-    let blocks = outputs.checked_mul(inputs / dtype.block_size());
-    let bytes = weight.storage_size_in_bytes();
-    if blocks.and_then(|blocks| blocks.checked_mul(dtype.type_size())) != Some(bytes) {
-        return Err(wrong_shape(&format!("one that matches its {bytes} bytes of {dtype:?}")));
-    }
-    if outputs.max(inputs) > isize::MAX as usize {
-        return Err(wrong_shape(&format!("dimensions of at most {}", isize::MAX)));
-    }
     if let Some(bias) = bias {
-        NEW.shape("bias", bias, &[outputs])?;
-        NEW.float("bias", bias.dtype())?;
-        NEW.on_device("bias", bias.device(), &weight.device())?;
+        check.shape("bias", bias, &[outputs])?;
+        check.float("bias", bias.dtype())?;
+        check.on_device("bias", bias.device(), device)?;
         backend::check_host_storage(bias)?;
     }
     Ok([outputs, inputs])
@@ -88,10 +83,14 @@ pub(crate) fn check_ids(ids: &Tensor, dims: [usize; 2], device: &Device) -> Resu
 
 /// Repacks a CPU layer into tiles, or returns `None` if its weight is not quantized. The layer must
 /// have passed [`check_layer`].
-pub(crate) fn pack(weight: &QTensor, bias: Option<&Tensor>) -> Result<Option<Weights>> {
-    let Some(format) = FormatId::of(weight.dtype()) else { return Ok(None) };
+pub(crate) fn pack(
+    check: Check,
+    weight: &Weight<'_>,
+    bias: Option<&Tensor>,
+) -> Result<Option<Weights>> {
+    let Some(format) = FormatId::of(weight.format()) else { return Ok(None) };
     let bias = bias.map_or(Ok(Vec::new()), |bias| bias.to_dtype(DType::F32)?.to_vec1())?;
-    Weights::pack(NEW, format, weight.shape().dims2()?.into(), &weight.data()?, bias).map(Some)
+    Weights::pack(check, format, [weight.dims()[0], weight.dims()[1]], weight, bias).map(Some)
 }
 
 /// Multiplies `x` with one or more weights that have the same number of inputs, and concatenates

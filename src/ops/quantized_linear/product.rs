@@ -5,7 +5,7 @@
 //! the blocks in order. Integer sums are exact, and the float arithmetic is lane-wise, so the bits
 //! depend on neither the batch, the threads nor the instructions.
 //!
-//! [`format`](super::format) draws the weights' layout, and defines super-blocks, blocks, sub-blocks,
+//! [`tile`](super::tile) draws the weights' layout, and defines blocks,
 //! planes, lines and quads. A block is always 32 inputs, of a row of activations or of a tile.
 
 #![expect(clippy::needless_range_loop, reason = "plain loops unroll in a debug build too")]
@@ -13,9 +13,10 @@
 use half::f16;
 
 use super::activations::Block;
-use super::format::{CODE_LINE_BYTES, FORMATS, FormatKernel, Scale, SubScales, TILE_OUTPUTS};
+use super::tile::{CODE_LINE_BYTES, FormatKernel, TILE_OUTPUTS};
 use crate::simd::integers::{BLOCK, Floats, IntegerDot, QUADS};
 use crate::simd::{Float, Simd};
+use crate::weights::format::{ENCODINGS, Scale, SubScales};
 
 /// The prefetch distance within each tile's weights. It spans several blocks, which take up to
 /// 1,088 bytes each: 34 for each of a tile's 32 rows in Q8_0.
@@ -70,8 +71,8 @@ impl<D: IntegerDot> Product<'_, D> {
     #[inline(always)]
     fn multiply<const FORMAT: usize, const VECTORS: usize, const ROWS: usize>(self) {
         let Self { dot, tiles, x, rows, sums } = self;
-        let blocks = const { FORMATS[FORMAT].blocks() };
-        let bytes = const { FORMATS[FORMAT].bytes() };
+        let blocks = const { ENCODINGS[FORMAT].blocks() };
+        let bytes = const { ENCODINGS[FORMAT].bytes() };
         // `index` counts the blocks along the inputs, and `block` those within a super-block.
         for (index, x) in x.chunks_exact(rows).enumerate() {
             let block = index % blocks;
@@ -114,11 +115,18 @@ struct Unpacked<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> {
 
 impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMAT, VECTORS> {
     /// The number of sub-blocks in one block, which is 1 or 2.
-    const SUB_BLOCKS: usize = BLOCK / FORMATS[FORMAT].sub_block;
-    const BITS: u32 = FORMATS[FORMAT].bits();
+    const SUB_BLOCKS: usize = BLOCK / ENCODINGS[FORMAT].sub_block;
+    const BITS: u32 = ENCODINGS[FORMAT].value_bits();
     /// Whether the instructions take the codes as signed. If so, unpacking flips each code's top
     /// bit, which subtracts the zero point of 128.
     const IS_SIGNED: bool = D::SIGNED_CODES && Self::BITS == 8;
+    /// The format's levels, with their top bits flipped already if they are taken as signed.
+    const LEVELS: Option<[u8; 16]> = match ENCODINGS[FORMAT].levels {
+        Some(levels) if Self::IS_SIGNED => {
+            Some((u128::from_ne_bytes(levels) ^ u128::from_ne_bytes([0x80; 16])).to_ne_bytes())
+        }
+        levels => levels,
+    };
 
     /// Unpacks a block for the outputs from `first` on. `weights` is one super-block of a tile, and
     /// `block` is an index within that super-block.
@@ -136,14 +144,15 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
 
     #[inline(always)]
     fn load_codes(&mut self, weights: &[u8], block: usize, vector: usize) {
-        let format = const { FORMATS[FORMAT] };
+        let format = const { ENCODINGS[FORMAT] };
         let dot = self.dot;
         let output = self.first + vector * D::Simd::LANES;
         let lines = &weights[format.codes_offset(block)..];
         for quad in 0..QUADS {
             // Planes do not overlap, so XOR merges them. Starting from the top bit of each byte
             // makes the same XOR flip that bit, for signed codes.
-            let mut codes = dot.splat(if Self::IS_SIGNED { 0x8080_8080u32 as i32 } else { 0 });
+            let flipped = dot.splat(if Self::IS_SIGNED { 0x8080_8080u32 as i32 } else { 0 });
+            let mut codes = if format.levels.is_some() { dot.splat(0) } else { flipped };
             for plane in 0..format.planes.len() {
                 let place = format.place(plane, quad);
                 let stored = dot.load_quads(&lines[place.line * CODE_LINE_BYTES + 4 * output..]);
@@ -153,20 +162,30 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
                 };
                 codes = dot.xor(codes, dot.and(moved, dot.splat(place.mask.cast_signed())));
             }
+            if let Some(levels) = &Self::LEVELS {
+                codes = dot.look_up(levels, codes);
+            }
             self.codes[vector][quad] = codes;
         }
     }
 
     #[inline(always)]
     fn load_scales(&mut self, weights: &[u8], block: usize, vector: usize) {
-        let format = const { FORMATS[FORMAT] };
+        let format = const { ENCODINGS[FORMAT] };
         let dot = self.dot;
         let simd = dot.simd();
         let output = self.first + vector * D::Simd::LANES;
         let scale = match format.scale {
             Scale::F16 => load::<_, f16>(simd, &weights[2 * output..]),
             Scale::F32 => load::<_, f32>(simd, &weights[4 * output..]),
+            // The byte becomes a float's exponent. That makes the smallest scale, 2⁻¹²⁸, which blocks of zeros
+            // have, exactly zero: as a subnormal number it would be slow to multiply.
+            Scale::E8M0 => {
+                let exponents = dot.shift_left(dot.load_signed_bytes(&weights[output..]), 23);
+                simd.mul(dot.as_floats(dot.and(exponents, dot.splat(0xff << 23))), simd.splat(0.5))
+            }
         };
+        let scale = simd.mul(scale, simd.splat(format.scale_factor));
         let min = match format.has_min {
             true => load::<_, f16>(simd, &weights[format.min_offset() + 2 * output..]),
             false => simd.splat(0.0),
@@ -196,7 +215,7 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
     /// adds the products to those rows' sums.
     #[inline(always)]
     fn add_products<const ROWS: usize>(&self, x: &[Block; ROWS], sums: &mut [Sums; ROWS]) {
-        let format = const { FORMATS[FORMAT] };
+        let format = const { ENCODINGS[FORMAT] };
         let dot = self.dot;
         let simd = dot.simd();
         // These products still lack each row's activation scale, which is applied at the end.
@@ -239,7 +258,7 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
         x: &[Block; ROWS],
         sub_block: usize,
     ) -> [[D::Ints; VECTORS]; ROWS] {
-        let zero_point = const { FORMATS[FORMAT].zero_point };
+        let zero_point = const { ENCODINGS[FORMAT].zero_point };
         let dot = self.dot;
         let mut integers = [[dot.splat(0); VECTORS]; ROWS];
         // Each sum starts at `-zero_point × Σ value`, so that the codes can be multiplied as they

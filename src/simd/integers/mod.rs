@@ -54,6 +54,10 @@ pub(crate) trait IntegerDot: Copy + Send + Sync {
     /// Shifts each lane right by `bits`, which is below 32, and fills it with zeros.
     fn shift_right(self, a: Self::Ints, bits: u32) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Floats<Self>;
+    /// The floats that have the bits of `a`.
+    fn as_floats(self, a: Self::Ints) -> Floats<Self>;
+    /// Replaces each byte of `codes`, which is below 16, by that entry of `table`.
+    fn look_up(self, table: &[u8; 16], codes: Self::Ints) -> Self::Ints;
 
     /// Loads four bytes into each lane, from the start of `bytes`.
     fn load_quads(self, bytes: &[u8]) -> Self::Ints;

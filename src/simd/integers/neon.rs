@@ -32,6 +32,11 @@ macro_rules! lanes_of_128_bits {
                 vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a), by))
             }
             fn to_floats(a: int32x4_t) -> float32x4_t { vcvtq_f32_s32(a) }
+            fn as_floats(a: int32x4_t) -> float32x4_t { vreinterpretq_f32_s32(a) }
+            fn look_up(table: &[u8; 16], codes: int32x4_t) -> int32x4_t {
+                let table = vreinterpretq_u8_p128(u128::from_ne_bytes(*table));
+                vreinterpretq_s32_u8(vqtbl1q_u8(table, vreinterpretq_u8_s32(codes)))
+            }
         }
 
         #[inline(always)]

@@ -45,6 +45,14 @@ impl IntegerDot for ScalarDot {
         a as f32
     }
 
+    fn as_floats(self, a: i32) -> f32 {
+        f32::from_bits(a.cast_unsigned())
+    }
+
+    fn look_up(self, table: &[u8; 16], codes: i32) -> i32 {
+        i32::from_le_bytes(codes.to_le_bytes().map(|code| table[usize::from(code & 15)]))
+    }
+
     fn load_quads(self, bytes: &[u8]) -> i32 {
         i32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])
     }

@@ -28,6 +28,10 @@ macro_rules! lanes_of_512_bits {
                 _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
             }
             fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+            fn as_floats(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+            fn look_up(table: &[u8; 16], codes: __m512i) -> __m512i {
+                _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), codes)
+            }
         }
 
         #[inline(always)]
@@ -63,6 +67,10 @@ macro_rules! lanes_of_256_bits {
                 _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
             }
             fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+            fn as_floats(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
+            fn look_up(table: &[u8; 16], codes: __m256i) -> __m256i {
+                _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(*table)), codes)
+            }
         }
 
         #[inline(always)]

@@ -6,6 +6,7 @@ use std::cell::Cell;
 thread_local! {
     static ALLOCATED: Cell<usize> = const { Cell::new(0) };
     static FREED: Cell<usize> = const { Cell::new(0) };
+    static PEAK: Cell<isize> = const { Cell::new(0) };
     static LARGEST: Cell<usize> = const { Cell::new(usize::MAX) };
 }
 
@@ -27,6 +28,17 @@ pub fn live_bytes() -> isize {
     ALLOCATED.get().wrapping_sub(FREED.get()).cast_signed()
 }
 
+/// The result of `work`, and the most [`live_bytes`] at any time during it.
+pub fn with_peak<R>(work: impl FnOnce() -> R) -> (R, isize) {
+    PEAK.set(live_bytes());
+    (work(), PEAK.get())
+}
+
+fn count(bytes: usize) {
+    ALLOCATED.set(ALLOCATED.get().wrapping_add(bytes));
+    PEAK.set(PEAK.get().max(live_bytes()));
+}
+
 struct Counting;
 
 // SAFETY: every call fails, or goes to the system's allocator unchanged.
@@ -35,7 +47,7 @@ unsafe impl GlobalAlloc for Counting {
         if layout.size() > LARGEST.get() {
             return std::ptr::null_mut();
         }
-        ALLOCATED.set(ALLOCATED.get().wrapping_add(layout.size()));
+        count(layout.size());
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
@@ -44,7 +56,7 @@ unsafe impl GlobalAlloc for Counting {
         if layout.size() > LARGEST.get() {
             return std::ptr::null_mut();
         }
-        ALLOCATED.set(ALLOCATED.get().wrapping_add(layout.size()));
+        count(layout.size());
         // SAFETY: the caller's promise.
         unsafe { System.alloc_zeroed(layout) }
     }

@@ -2,6 +2,7 @@
 
 pub mod allocator;
 pub mod attention;
+pub mod blocks;
 pub mod data;
 pub mod driver;
 #[cfg(gpu)]

@@ -280,7 +280,7 @@ fn damaged_files_and_missing_parts_are_named() -> Result<()> {
         (patched(8, &[0xff; 8]), "tensor_count"),
         (patched(info + 4, &[0xff; 8]), "impossible"),
         (patched(info + 12, &[2]), "[48], which is impossible in Q4_0"),
-        (patched(info + 12, &[23]), "23 (IQ4_XS)"),
+        (patched(info + 12, &[19]), "output_norm.weight has format 19 (IQ1_S)"),
         (patched(info + 16, &[0; 8]), "overlaps"),
         (patched(find(b"blk.1.ffn_up") + 4, b"0"), "two tensors named blk.0.ffn_up.weight"),
         (

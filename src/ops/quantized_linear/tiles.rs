@@ -1,16 +1,15 @@
-//! Repacks a quantized weight from ggml's blocks into the tiles that [`super::format`] draws, and
+//! Repacks a quantized weight from ggml's blocks into the tiles that [`super::tile`] draws, and
 //! dequantizes single rows for embeddings. Packing is parallel, with one tile per task.
 
 use candle_core::Result;
-use half::f16;
 
-use super::format::{
-    CODE_LINE_BYTES, FORMATS, Format, FormatId, FormatKernel, Scale, SubScales, TILE_OUTPUTS,
-};
-use super::ggml::SuperBlock;
+use super::tile::{CODE_LINE_BYTES, FormatId, FormatKernel, TILE_OUTPUTS};
 use crate::backend::cpu::{distribute, zeroed};
 use crate::error::Check;
-use crate::simd::integers::{BLOCK, QUADS};
+use crate::simd::integers::QUADS;
+use crate::weights::Weight;
+use crate::weights::format::{ENCODINGS, Encoding, SubScales};
+use crate::weights::ggml::SuperBlock;
 
 const CACHE_LINE: usize = 64;
 
@@ -29,13 +28,13 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
-    /// Repacks `blocks`, the bytes of a `QTensor` of shape `[outputs, inputs]` in `format`. `bias`
+    /// Repacks `weight`, which has `format` and the shape `[outputs, inputs]`. `bias`
     /// is empty or has `outputs` elements.
     pub(super) fn pack(
         check: Check,
         format: FormatId,
         [outputs, inputs]: [usize; 2],
-        blocks: &[u8],
+        weight: &Weight<'_>,
         mut bias: Vec<f32>,
     ) -> Result<Self> {
         if !bias.is_empty() {
@@ -50,9 +49,11 @@ impl Weights {
         if len > 0 {
             let start = weights.start();
             let tiles = weights.bytes[start..][..len].chunks_mut(tile_bytes);
-            let row_bytes = blocks.len() / outputs;
-            distribute(tiles.zip(blocks.chunks(TILE_OUTPUTS * row_bytes)), len, |(tile, rows)| {
-                format.run(PackTile { tile, rows, row_bytes });
+            let row_bytes = weight.row_bytes();
+            distribute(tiles.enumerate(), len, |(index, tile)| {
+                let rows =
+                    weight.rows(index * TILE_OUTPUTS..outputs.min((index + 1) * TILE_OUTPUTS))?;
+                format.run(PackTile { tile, rows: &rows, row_bytes });
                 Ok(())
             })?;
         }
@@ -96,7 +97,7 @@ impl Weights {
         tiles.get(tile).copied().unwrap_or([0.0; TILE_OUTPUTS])
     }
 
-    /// Fills `out` with the values that candle's `dequantize` gives for this row.
+    /// Fills `out` with the values that `Weight::dequantize` gives for this row.
     pub(super) fn dequantize_row(&self, row: usize, out: &mut [f32]) {
         self.format.run(DequantizeRow {
             tile: self.tile(row / TILE_OUTPUTS),
@@ -119,12 +120,12 @@ impl FormatKernel for PackTile<'_> {
     type Output = ();
 
     fn run<const FORMAT: usize>(self) {
-        let format = const { FORMATS[FORMAT] };
-        let block_bytes = format.dtype.type_size();
+        let format = const { ENCODINGS[FORMAT] };
+        let block_bytes = format.ggml_bytes;
         let mut block = SuperBlock::ZERO;
         for (index, packed) in self.tile.chunks_exact_mut(format.bytes()).enumerate() {
             for (row, blocks) in self.rows.chunks_exact(self.row_bytes).enumerate() {
-                block.read(format.dtype, &blocks[index * block_bytes..][..block_bytes]);
+                block.read(format.format, &blocks[index * block_bytes..][..block_bytes]);
                 pack_scales(format, &block, packed, row);
                 pack_codes(format, &block, packed, row);
             }
@@ -134,7 +135,7 @@ impl FormatKernel for PackTile<'_> {
 
 /// Writes the scales and minimums of `block` to `row` of `packed`, which is a tile's super-block.
 #[inline(always)]
-fn pack_scales(format: Format, block: &SuperBlock, packed: &mut [u8], row: usize) {
+fn pack_scales(format: Encoding, block: &SuperBlock, packed: &mut [u8], row: usize) {
     let size = format.scale_bytes();
     packed[row * size..][..size].copy_from_slice(&block.scale[..size]);
     if format.has_min {
@@ -153,7 +154,7 @@ fn pack_scales(format: Format, block: &SuperBlock, packed: &mut [u8], row: usize
 /// Cuts the codes of `block` into planes, and writes them to `row` of `packed`, which is a tile's
 /// super-block.
 #[inline(always)]
-fn pack_codes(format: Format, block: &SuperBlock, packed: &mut [u8], row: usize) {
+fn pack_codes(format: Encoding, block: &SuperBlock, packed: &mut [u8], row: usize) {
     let (quads, _) = block.codes.as_chunks::<4>();
     for index in 0..format.blocks() {
         // This row has one `u32` in each of the block's lines, of which there are at most 8.
@@ -184,60 +185,52 @@ impl FormatKernel for DequantizeRow<'_> {
     type Output = ();
 
     fn run<const FORMAT: usize>(self) {
-        let format = const { FORMATS[FORMAT] };
-        for (index, out) in self.out.chunks_exact_mut(BLOCK).enumerate() {
-            let packed = &self.tile[index / format.blocks() * format.bytes()..];
-            let block = index % format.blocks();
-            let codes = codes_of(format, packed, block, self.row);
-            for start in (0..BLOCK).step_by(format.sub_block) {
-                let sub_block = (block * BLOCK + start) / format.sub_block;
-                let [scale, min] = scale_and_min_of(format, packed, sub_block, self.row);
-                for at in start..start + format.sub_block {
-                    out[at] = scale * (i32::from(codes[at]) - format.zero_point) as f32 - min;
-                }
-            }
+        let format = const { ENCODINGS[FORMAT] };
+        let mut block = SuperBlock::ZERO;
+        for (packed, out) in self
+            .tile
+            .chunks_exact(format.bytes())
+            .zip(self.out.chunks_exact_mut(format.super_block))
+        {
+            unpack_scales(format, packed, self.row, &mut block);
+            unpack_codes(format, packed, self.row, &mut block);
+            block.dequantize(format, out);
         }
     }
 }
 
-/// Reassembles one row's codes for one block from their planes. `packed` starts at the block's
-/// super-block.
+/// The inverse of [`pack_scales`].
 #[inline(always)]
-fn codes_of(format: Format, packed: &[u8], block: usize, row: usize) -> [u8; BLOCK] {
-    let mut quads = [0; QUADS];
-    for plane in 0..format.planes.len() {
-        for (quad, codes) in quads.iter_mut().enumerate() {
-            let place = format.place(plane, quad);
-            let start = format.codes_offset(block) + place.line * CODE_LINE_BYTES + 4 * row;
-            let stored = u32::from_le_bytes(read(packed, start));
-            *codes |= stored >> place.stored_bit << place.code_bit & place.mask;
+fn unpack_scales(format: Encoding, packed: &[u8], row: usize, block: &mut SuperBlock) {
+    let size = format.scale_bytes();
+    block.scale[..size].copy_from_slice(&packed[row * size..][..size]);
+    if format.has_min {
+        block.min = u16::from_ne_bytes(read(packed, format.min_offset() + 2 * row));
+    }
+    for sub_block in 0..format.sub_blocks() {
+        if format.sub_scales != SubScales::None {
+            block.sub_scales[sub_block] = packed[format.sub_scale_offset(sub_block) + row];
+        }
+        if format.sub_scales == SubScales::Bytes && format.has_min {
+            block.sub_mins[sub_block] = packed[format.sub_min_offset(sub_block) + row];
         }
     }
-    bytemuck::cast(quads.map(u32::to_le_bytes))
 }
 
-/// Returns `[scale × sub_scale, min × sub_min]` for one sub-block of one row. `packed` starts at
-/// the sub-block's super-block.
+/// The inverse of [`pack_codes`].
 #[inline(always)]
-fn scale_and_min_of(format: Format, packed: &[u8], sub_block: usize, row: usize) -> [f32; 2] {
-    let read_f16 = |start| f16::from_ne_bytes(read(packed, start + 2 * row)).to_f32();
-    let scale = match format.scale {
-        Scale::F16 => read_f16(0),
-        Scale::F32 => f32::from_ne_bytes(read(packed, 4 * row)),
-    };
-    let byte = |start| packed[start + row];
-    let (sub_scale, sub_min) = match format.sub_scales {
-        SubScales::None => (1, 1),
-        SubScales::Bytes => {
-            (byte(format.sub_scale_offset(sub_block)), byte(format.sub_min_offset(sub_block)))
+fn unpack_codes(format: Encoding, packed: &[u8], row: usize, block: &mut SuperBlock) {
+    let (quads, _) = block.codes[..format.super_block].as_chunks_mut::<4>();
+    for (index, quad) in quads.iter_mut().enumerate() {
+        let mut codes = 0;
+        for plane in 0..format.planes.len() {
+            let place = format.place(plane, index % QUADS);
+            let start = format.codes_offset(index / QUADS) + place.line * CODE_LINE_BYTES + 4 * row;
+            codes |= u32::from_le_bytes(read(packed, start)) >> place.stored_bit << place.code_bit
+                & place.mask;
         }
-        SubScales::Nibbles => {
-            let both = byte(format.sub_scale_offset(sub_block));
-            (both & 15, both >> 4)
-        }
-    };
-    let min = if format.has_min { read_f16(format.min_offset()) * f32::from(sub_min) } else { 0.0 };
-    [scale * f32::from(sub_scale.cast_signed()), min]
+        *quad = codes.to_le_bytes();
+    }
 }
 
 #[inline(always)]

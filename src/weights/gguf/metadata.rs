@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt;
 
-use anyhow::{Context, Result};
+use super::error::{Result, malformed};
 
 /// GGUF's types of values, in the order of their numbers.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Type {
+pub(super) enum Type {
     U8,
     I8,
     U16,
@@ -25,7 +25,7 @@ pub enum Type {
 }
 
 impl Type {
-    pub fn from_number(number: u32) -> Option<Self> {
+    pub(super) fn from_number(number: u32) -> Option<Self> {
         use Type::*;
         [U8, I8, U16, I16, U32, I32, F32, Bool, String, List, U64, I64, F64]
             .get(number as usize)
@@ -33,7 +33,7 @@ impl Type {
     }
 
     /// The bytes of one value, if that is fixed.
-    pub fn size(self) -> Option<usize> {
+    pub(super) fn size(self) -> Option<usize> {
         match self {
             Self::U8 | Self::I8 | Self::Bool => Some(1),
             Self::U16 | Self::I16 => Some(2),
@@ -45,16 +45,17 @@ impl Type {
 }
 
 /// One value, or a list of values of one type.
-pub struct Value {
+pub(super) struct Value {
     /// The type of the value, or of each one in the list. It is never [`Type::List`].
-    pub kind: Type,
-    pub is_list: bool,
-    pub count: usize,
+    pub(super) kind: Type,
+    pub(super) is_list: bool,
+    pub(super) count: usize,
     /// The values in little-endian order, each string behind its length in 8 bytes.
-    pub bytes: Vec<u8>,
+    pub(super) bytes: Vec<u8>,
 }
 
-#[derive(Clone, Copy)]
+/// One stored value. It is public only so that [`MetadataValue`] can name it, which also seals that trait.
+#[derive(Clone, Copy, Debug)]
 pub struct Item<'a> {
     kind: Type,
     bytes: &'a [u8],
@@ -103,15 +104,19 @@ impl fmt::Display for Item<'_> {
     }
 }
 
-/// A Rust type that a value can be read as.
-pub trait FromItem<'a>: Sized {
+/// A type that a value of [`Metadata`] can be read as: `Cow<str>`, `f32`, `i128`, `usize` or `bool`.
+///
+/// A whole number of any width converts if it is in range. Bytes that are no UTF-8 become U+FFFD.
+pub trait MetadataValue<'a>: Sized {
+    #[doc(hidden)]
     const DESCRIPTION: &'static str;
+    #[doc(hidden)]
     fn from_item(item: Item<'a>) -> Option<Self>;
 }
 
 macro_rules! from_item {
     ($type:ty, $description:literal, |$item:ident| $convert:expr) => {
-        impl<'a> FromItem<'a> for $type {
+        impl<'a> MetadataValue<'a> for $type {
             const DESCRIPTION: &'static str = $description;
 
             fn from_item($item: Item<'a>) -> Option<Self> {
@@ -131,24 +136,42 @@ from_item!(bool, "true or false", |item| match item.kind {
     _ => Some(item.integer()? != 0),
 });
 
+/// The keys of a GGUF file, and their values.
 #[derive(Default)]
-pub struct Metadata(pub HashMap<String, Value>);
+pub struct Metadata(pub(super) HashMap<String, Value>);
 
 impl Metadata {
+    /// The keys, in no order.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
     /// The value of a key that a file may lack.
-    pub fn find<'a, T: FromItem<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+    ///
+    /// # Errors
+    /// If the value is a list, or does not convert to `T`.
+    pub fn find<'a, T: MetadataValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.0.get(key) else { return Ok(None) };
         let item = value.items().next().filter(|_| !value.is_list);
-        let item = item.with_context(|| format!("{key} is a list, expected {}", T::DESCRIPTION))?;
+        let item =
+            item.ok_or_else(|| malformed!("{key} is a list, expected {}", T::DESCRIPTION))?;
         T::from_item(item)
             .map(Some)
-            .with_context(|| format!("{key} is {item}, expected {}", T::DESCRIPTION))
+            .ok_or_else(|| malformed!("{key} is {item}, expected {}", T::DESCRIPTION))
     }
 
-    pub fn get<'a, T: FromItem<'a>>(&'a self, key: &str) -> Result<T> {
-        self.find(key)?.with_context(|| format!("{key} is missing"))
+    /// The value of a key.
+    ///
+    /// # Errors
+    /// As [`Metadata::find`], and if the key is missing.
+    pub fn get<'a, T: MetadataValue<'a>>(&'a self, key: &str) -> Result<T> {
+        self.find(key)?.ok_or_else(|| malformed!("{key} is missing"))
     }
 
+    /// [`Metadata::find`] for text.
+    ///
+    /// # Errors
+    /// If the value is no text.
     pub fn text(&self, key: &str) -> Result<Option<Cow<'_, str>>> {
         self.find(key)
     }
@@ -160,12 +183,25 @@ impl Metadata {
 
     /// The first `limit` entries of a list that a file may lack. The limit keeps a list of bytes from
     /// growing many times larger in memory.
-    pub fn list<'a, T: FromItem<'a>>(&'a self, key: &str, limit: usize) -> Result<Option<Vec<T>>> {
+    ///
+    /// # Errors
+    /// If the value is no list, or an entry does not convert to `T`.
+    pub fn list<'a, T: MetadataValue<'a>>(
+        &'a self,
+        key: &str,
+        limit: usize,
+    ) -> Result<Option<Vec<T>>> {
         let Some(value) = self.0.get(key) else { return Ok(None) };
         let entries: Option<Vec<T>> = value.items().take(limit).map(T::from_item).collect();
         let entries = entries.filter(|_| value.is_list);
         entries
             .map(Some)
-            .with_context(|| format!("{key} is not a list of which each is {}", T::DESCRIPTION))
+            .ok_or_else(|| malformed!("{key} is not a list of which each is {}", T::DESCRIPTION))
+    }
+}
+
+impl fmt::Debug for Metadata {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.keys()).finish()
     }
 }
