@@ -104,6 +104,15 @@ INLINE u32 pack_bf16x2(float low, float high) {
 }
 #endif
 
+// Nibble `i` of `selectors` picks byte `i` of the result from the eight of `low` and `high`. Each of
+// those four nibbles must be below 8.
+#define HAS_PRMT
+INLINE u32 prmt(u32 low, u32 high, u32 selectors) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
+
 INLINE float fast_exp2(float x) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

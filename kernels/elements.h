@@ -7,6 +7,7 @@
 // Buffers arrive as pointers to bytes, and are 16-byte aligned.
 
 #define INF uint_as_float(0x7f800000u)
+#define QUIET_NAN uint_as_float(0x7fc00000u)
 
 struct F32 {
     typedef u32 Bits;

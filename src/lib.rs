@@ -41,9 +41,9 @@
 //!
 //! - Any view works, as input or output: narrowed, offset or transposed, and broadcast for inputs.
 //!   Rows with a stride of 1 are fastest. Nothing outside an output's view is written.
-//! - F32, F16 and BF16 are computed in f32 and rounded once, except that quantized weights are
-//!   multiplied by activations rounded to 8 bits. Operators that only move data take every dtype of
-//!   whole bytes, and keep the bits.
+//! - F32, F16 and BF16 are computed in f32 and rounded once, except that on the CPU quantized
+//!   weights are multiplied by activations rounded to 8 bits. Operators that only move data take
+//!   every dtype of whole bytes, and keep the bits.
 //! - Arguments are checked before anything is written, so a refused call changes nothing. An empty
 //!   batch succeeds, and offsets are 64-bit.
 //! - Operands may share storage, and inputs are read as they were before the call. An input that
@@ -75,8 +75,8 @@
 //! # GPUs
 //!
 //! The `cuda` and `metal` features run every operator as a kernel, in order with candle's own. Three layers
-//! keep fewer of the promises there, and say which: [`nn::Linear`] and [`nn::QuantizedLinear`], which are
-//! candle's products, and [`nn::Attention`] on [tensor cores](nn::Attention::tensor_cores). `docs/gpu.md` has
+//! keep fewer of the promises there, and say which: [`nn::Linear`], which is candle's product,
+//! [`nn::QuantizedLinear`], and [`nn::Attention`] on [tensor cores](nn::Attention::tensor_cores). `docs/gpu.md` has
 //! the costs and limits, and says what has run on hardware.
 //!
 //! # Threads and instruction sets

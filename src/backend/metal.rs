@@ -71,6 +71,23 @@ pub(crate) fn zeros(dims: &[usize], dtype: DType, device: &MetalDevice) -> Resul
     Ok(Tensor::from_storage(candle_core::Storage::Metal(storage), dims, BackpropOp::none(), false))
 }
 
+/// Makes a tensor of `len` bytes that the host shares with the GPU, and has `write` fill them. They
+/// start as zeros. Like [`zeros`], it bypasses candle's allocator.
+pub(super) fn written_by_host(
+    len: usize,
+    device: &MetalDevice,
+    write: impl FnOnce(&mut [u8]) -> Result<()>,
+) -> Result<Tensor> {
+    let options =
+        MTLResourceOptions::StorageModeShared | MTLResourceOptions::HazardTrackingModeUntracked;
+    let buffer = device.device().new_buffer(len, options).map_err(Error::wrap)?;
+    // SAFETY: a shared buffer's contents are `len` bytes of host memory, which Metal clears to zero.
+    // The buffer is new, so neither the GPU nor another reference reaches them.
+    write(unsafe { std::slice::from_raw_parts_mut(buffer.contents(), len) })?;
+    let storage = MetalStorage::new(Arc::new(buffer), device.clone(), len, DType::U8);
+    Ok(Tensor::from_storage(candle_core::Storage::Metal(storage), len, BackpropOp::none(), false))
+}
+
 /// Plans the call, allocates its temporary buffers, and encodes its launches.
 ///
 /// # Safety

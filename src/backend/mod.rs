@@ -15,15 +15,15 @@ pub(crate) mod gpu;
 pub(crate) mod graph;
 #[cfg(feature = "metal")]
 pub(crate) mod metal;
-pub(crate) mod moving_scratch;
 mod operands;
 mod sharing;
 mod spare;
 mod stack_list;
 mod storage;
 mod thread_order;
+mod upload;
 
-use candle_core::{DType, Result, Shape, Tensor, WithDType};
+use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 
 pub(crate) use call::{Destination, allocate, allocate_and_write, write};
 #[cfg(feature = "cuda")]
@@ -34,6 +34,13 @@ pub(crate) use sharing::{first_overlap, overlaps};
 pub(crate) use spare::Spare;
 pub(crate) use storage::{check_host_storage, unexpected_dtype};
 pub(crate) use thread_order::ThreadOrder;
+pub(crate) use upload::upload;
+
+/// Makes a tensor without elements. Metal has no empty buffers, so the tensor is an empty view of a
+/// buffer with one element.
+pub(crate) fn empty(shape: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
+    Tensor::zeros(1, dtype, device)?.narrow(0, 0, 0)?.reshape(shape)
+}
 
 /// Copies a tensor of one dimension to the host. It fails if any work that leads to the tensor has
 /// failed.

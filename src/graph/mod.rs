@@ -93,7 +93,7 @@ impl<'a> GraphRunner<'a> {
     /// - It reaches the GPU only through candle and this crate, on the cache's device, which has no second stream.
     /// - It does not use candle's `QMatMul`, whose hidden scratch moves when it grows, unless
     ///   `quantized::cuda::set_force_dmmv(true)` is in force. [`QuantizedLinear`](crate::nn::QuantizedLinear)
-    ///   is fine on the thread that calls the pass: the runner notices it, and runs eagerly.
+    ///   has no such scratch.
     /// - Under `Device::new_cuda_with_stream`, no other thread uses that device, or drops one of its
     ///   tensors, during a call of this runner. Its work would be captured too.
     ///

@@ -15,9 +15,6 @@ pub enum EagerReason {
         /// The name of the call, such as `Step::page_table`.
         call: &'static str,
     },
-    /// The pass uses a [`QuantizedLinear`](crate::nn::QuantizedLinear). On a GPU that layer runs
-    /// candle's kernels, whose scratch memory can move.
-    QuantizedLinear,
     /// The pass could not be captured or replayed, for example because it reads a tensor back.
     #[non_exhaustive]
     CaptureFailed {
@@ -50,10 +47,6 @@ impl fmt::Display for EagerReason {
             Self::HostCall { call } => {
                 write!(f, "the pass calls `{call}`, which a graph cannot follow")
             }
-            Self::QuantizedLinear => write!(
-                f,
-                "the pass uses `QuantizedLinear`, and the scratch memory of candle's quantized kernels can move"
-            ),
             Self::CaptureFailed { error } => write!(f, "the capture failed: {error}"),
             Self::ReplayDiffered => write!(
                 f,

@@ -11,8 +11,8 @@ use candle_core::{DType, Device, Result, Tensor};
 
 use super::evidence::{Evidence, Inputs};
 use super::{EagerReason, Pass};
+use crate::backend::ThreadOrder;
 use crate::backend::graph::{Graph, KeptUploads, discard_stored_error, upload_into};
-use crate::backend::{ThreadOrder, moving_scratch};
 use crate::kv_cache::{CacheId, Effects, Step};
 
 /// The minimum length of the step table's buffer, in u32 values. This is a megabyte, which holds
@@ -232,12 +232,9 @@ impl Recordings {
     ) -> Result<(Tensor, Outcome)> {
         let device = step.device().clone();
         let uploads = KeptUploads::new(&device)?;
-        let scratch_uses = moving_scratch::uses();
         let logits = run_pass(pass, step)?;
-        let obstacle = |effects: &Effects| match effects.host_call() {
-            Some(call) => Some(EagerReason::HostCall { call }),
-            None => (moving_scratch::uses() > scratch_uses).then_some(EagerReason::QuantizedLinear),
-        };
+        let obstacle =
+            |effects: &Effects| effects.host_call().map(|call| EagerReason::HostCall { call });
         let effects = step.effects();
         if let Some(reason) = obstacle(&effects) {
             return Ok((logits, Outcome::GaveUp(reason)));

@@ -1,10 +1,10 @@
 //! The linear layer. It runs the kernel of `ops/linear` on the CPU, and candle's matrix product on
 //! a GPU and for F64.
 
-use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use crate::backend::runs_on_host;
+use crate::backend::{empty, runs_on_host};
 use crate::ops::linear as operator;
 
 /// A drop-in for [`candle_nn::Linear`]: change the `use` line.
@@ -132,12 +132,6 @@ impl Linear {
         };
         self.bias().map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias.to_dtype(x.dtype())?))
     }
-}
-
-/// Makes a tensor without elements. Metal has no empty buffers, so the tensor is an empty view of a
-/// buffer with one element.
-pub(super) fn empty(shape: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
-    Tensor::zeros(1, dtype, device)?.narrow(0, 0, 0)?.reshape(shape)
 }
 
 impl From<candle_nn::Linear> for Linear {

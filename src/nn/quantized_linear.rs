@@ -1,20 +1,21 @@
 //! The linear layer for quantized weights.
 //!
 //! A layer is a list of parts, which has several only after `fuse`. Each part runs on the CPU
-//! kernel of `ops/quantized_linear`, as a plain `Linear`, or on candle's quantized GPU kernels.
+//! kernel of `ops/quantized_linear`, as a plain `Linear`, or on the GPU kernels of
+//! `ops/quantized_linear/gpu`.
 
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::quantized::{GgmlDType, QMatMul, QStorage, QTensor};
+use candle_core::quantized::QTensor;
 use candle_core::{D, DType, Device, Module, Result, Tensor};
 
 use super::Linear;
-use super::linear::empty;
-use crate::backend::{self, moving_scratch};
+use crate::backend::{self, empty};
 use crate::error::Check;
+use crate::ops::quantized_linear::gpu::{self, DeviceWeight};
 use crate::ops::quantized_linear::{self as operator, Weights};
-use crate::weights::{Format, Weight};
+use crate::weights::Weight;
 
 /// A linear layer whose weight is a [`Weight`] in any of its formats, or a candle [`QTensor`]. It takes the place of
 /// candle's `QMatMul`, and of a quantized embedding. Clones share the weight.
@@ -41,10 +42,10 @@ use crate::weights::{Format, Weight};
 ///
 /// # On a GPU
 ///
-/// The product is candle's `QMatMul`, on a copy of the input in F32, and has none of those promises. Its
-/// scratch memory can move, so [`GraphRunner`](crate::graph::GraphRunner) runs a pass with such a layer
-/// eagerly. candle has no GPU product for Q8_1 and Q8K, which are dequantized once. `docs/quantized.md` says
-/// where this has run.
+/// The weight stays quantized in device memory. Activations are not rounded, and products are summed in f32.
+/// The number of rows picks the kernel, so a row's last bits may depend on its batch: larger batches round each
+/// weight to the input's dtype. No call waits for the GPU, so a pass can be [replayed](crate::graph::GraphRunner).
+/// `docs/quantized.md` lists the kernels, and says where they have run.
 #[derive(Clone)]
 pub struct QuantizedLinear {
     /// The parts, whose outputs lie side by side in the result. There is at least one.
@@ -60,19 +61,18 @@ enum Part {
     /// One or more quantized weights in the CPU kernel's layout. The input is quantized once for
     /// all of them.
     Packed(Vec<Arc<Weights>>),
-    /// A weight of floats. It was stored that way, is empty, or has a format that a GPU cannot
-    /// multiply and was dequantized.
+    /// A weight of floats. It was stored that way, or is empty.
     Float(Linear),
-    /// A quantized weight for candle's GPU kernels.
-    OnGpu { weight: Arc<QTensor>, bias: Option<Tensor> },
+    /// One or more quantized weights in the GPU kernels' layout, which share launches.
+    OnGpu(Vec<DeviceWeight>),
 }
 
 impl QuantizedLinear {
     /// A layer with a weight of `[outputs, inputs]`, in any format.
     ///
-    /// On the CPU, a quantized weight and its bias are copied to a layout that is faster to read. It is at most
-    /// 4% larger, with its rows rounded up to a multiple of 32. The layer does not keep the `QTensor`, so drop
-    /// yours to hold only one copy.
+    /// A quantized weight and its bias are copied to a layout that is faster to read. It is at most 4% larger,
+    /// with its rows rounded up to a multiple of 32, or on a GPU of 4. The layer does not keep the `QTensor`, so
+    /// drop yours to hold only one copy.
     ///
     /// # Errors
     /// If the weight is no matrix, if the bias is not `[outputs]` floats on its device, or if memory is short.
@@ -99,7 +99,7 @@ impl QuantizedLinear {
         )
     }
 
-    /// [`QuantizedLinear::new`] for a weight in any [`Format`], on `device`. A weight in a file is read a few
+    /// [`QuantizedLinear::new`] for a weight in any [format](crate::weights::Format), on `device`. A weight in a file is read a few
     /// rows at a time. The IQ3 and IQ2 formats grow by a quarter to three fifths, since their codebooks are
     /// expanded for speed.
     ///
@@ -132,15 +132,15 @@ impl QuantizedLinear {
             true => operator::pack(check, weight, bias.as_ref())?,
             false => None,
         };
-        let part = match (packed, candles_gpu_dtype(weight.format())) {
+        let part = match (packed, weight.format().encoding()) {
             (Some(weights), _) => Part::Packed(vec![Arc::new(weights)]),
             (None, _) if outputs * inputs == 0 => {
                 Part::Float(Linear::new(empty(weight.dims(), DType::F32, device)?, bias))
             }
             (None, None) => Part::Float(Linear::new(weight.to_tensor(device)?, bias)),
-            (None, Some(dtype)) => {
-                let storage = QStorage::from_data(weight.rows(0..outputs)?, device, dtype)?;
-                Part::OnGpu { weight: QTensor::new(storage, weight.dims())?.into(), bias }
+            (None, Some(encoding)) => {
+                let bias = operator::bias_on_host(bias.as_ref())?;
+                Part::OnGpu(vec![DeviceWeight::upload(check, weight, encoding, &bias, device)?])
             }
         };
         Ok(Self { parts: vec![part], outputs, inputs, device: device.clone() })
@@ -149,7 +149,7 @@ impl QuantizedLinear {
     /// One layer whose outputs are those of `layers`, side by side, such as queries, keys and values.
     ///
     /// Their formats may differ, and no weight is copied. On the CPU, quantized layers that follow each other
-    /// quantize the input once, and share the threads in one call.
+    /// quantize the input once, and share the threads in one call. On a GPU, up to four of them share a launch.
     ///
     /// # Errors
     /// If there is no layer, or if their inputs or devices differ.
@@ -191,6 +191,7 @@ impl QuantizedLinear {
             for part in layer.parts {
                 match (fused.parts.last_mut(), part) {
                     (Some(Part::Packed(weights)), Part::Packed(more)) => weights.extend(more),
+                    (Some(Part::OnGpu(weights)), Part::OnGpu(more)) => weights.extend(more),
                     (_, part) => fused.parts.push(part),
                 }
             }
@@ -202,11 +203,11 @@ impl QuantizedLinear {
     /// `[ids.., inputs]`. So one layer serves as an embedding and as the head that is tied to it.
     /// The bias is not added.
     ///
-    /// The numbers are checked on the host, so on a GPU the call waits until they are ready.
+    /// On a GPU the numbers are not read back, and one past the last row gives a row of NaN.
     ///
     /// # Errors
-    /// If `ids` is not U32 on the layer's device, if it holds a number past the last row, or if the layer is
-    /// [fused](Self::fuse) from several.
+    /// If `ids` is not U32 on the layer's device, if the layer is [fused](Self::fuse) from several, or on the
+    /// CPU if `ids` holds a number past the last row.
     ///
     /// ```
     /// # use candle_core::quantized::{GgmlDType, QTensor};
@@ -219,44 +220,57 @@ impl QuantizedLinear {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn embedding(&self, ids: &Tensor) -> Result<Tensor> {
+        self.embedding_as(ids, DType::F32)
+    }
+
+    /// [`QuantizedLinear::embedding`] with the rows rounded to `dtype`, which on a GPU saves a launch.
+    ///
+    /// # Errors
+    /// As [`QuantizedLinear::embedding`], and if `dtype` is not F32, F16 or BF16.
+    ///
+    /// ```
+    /// # use candle_core::quantized::{GgmlDType, QTensor};
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_decode::nn::QuantizedLinear;
+    /// let table = Tensor::randn(0f32, 1., (100, 64), &Device::Cpu)?;
+    /// let layer = QuantizedLinear::new(QTensor::quantize(&table, GgmlDType::Q8_0)?, None)?;
+    /// let rows = layer.embedding_as(&Tensor::new(&[7u32], &Device::Cpu)?, DType::BF16)?;
+    /// assert_eq!(rows.dtype(), DType::BF16);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn embedding_as(&self, ids: &Tensor, dtype: DType) -> Result<Tensor> {
+        const CHECK: Check = Check("QuantizedLinear::embedding");
         let is_fused = match &self.parts[..] {
             [Part::Packed(weights)] => weights.len() > 1,
+            [Part::OnGpu(weights)] => weights.len() > 1,
             parts => parts.len() > 1,
         };
         if is_fused {
-            let check = Check("QuantizedLinear::embedding");
-            return Err(check.refusal("self", "is fused from several layers", "one weight"));
+            return Err(CHECK.refusal("self", "is fused from several layers", "one weight"));
         }
-        if !backend::runs_on_host(&self.device) {
-            moving_scratch::note_use();
-        }
-        let numbers = operator::check_ids(ids, [self.outputs, self.inputs], &self.device)?;
+        CHECK.float("dtype", dtype)?;
+        operator::check_ids(ids, self.inputs, &self.device)?;
+        let is_on_host = backend::runs_on_host(&self.device);
+        let numbers = if is_on_host { operator::read_ids(ids, self.outputs)? } else { Vec::new() };
         let shape = [ids.dims(), &[self.inputs]].concat();
-        if numbers.len() * self.inputs == 0 {
-            return empty(&shape, DType::F32, &self.device);
+        if shape.contains(&0) {
+            return empty(&shape, dtype, &self.device);
         }
-        // The lookup uses a copy of the numbers that were checked, because another thread could
-        // have changed `ids` since.
-        let checked = || Tensor::new(&numbers[..], &self.device);
         match &self.parts[0] {
             Part::Packed(weights) => {
                 let rows = operator::dequantize_rows(&weights[0], &numbers)?;
-                Tensor::from_vec(rows, shape, &self.device)
+                Tensor::from_vec(rows, shape, &self.device)?.to_dtype(dtype)
             }
-            Part::Float(layer) => {
-                layer.weight().index_select(&checked()?, 0)?.to_dtype(DType::F32)?.reshape(shape)
+            Part::Float(layer) if is_on_host => {
+                // The lookup uses a copy of the numbers that were checked, because another thread
+                // could have changed `ids` since.
+                let checked = Tensor::new(numbers, &self.device)?;
+                layer.weight().index_select(&checked, 0)?.to_dtype(dtype)?.reshape(shape)
             }
-            Part::OnGpu { weight, .. } => weight.embedding(&checked()?)?.reshape(shape),
+            Part::Float(layer) => gpu::float_embedding(layer.weight(), ids, dtype),
+            Part::OnGpu(weights) => gpu::quantized_embedding(&weights[0], ids, dtype),
         }
     }
-}
-
-/// candle's name of a format for which it has a GPU product.
-fn candles_gpu_dtype(format: Format) -> Option<GgmlDType> {
-    use GgmlDType::*;
-    [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K]
-        .into_iter()
-        .find(|&dtype| format == dtype.into())
 }
 
 impl Part {
@@ -264,36 +278,9 @@ impl Part {
         match self {
             Self::Packed(weights) => operator::quantized_linear(x, weights),
             Self::Float(layer) => layer.forward(x),
-            Self::OnGpu { weight, bias } => {
-                moving_scratch::note_use();
-                with_candles_kernels(x, weight, bias.as_ref())
-            }
+            Self::OnGpu(weights) => gpu::multiply(x, weights),
         }
     }
-}
-
-/// Multiplies `x` by a weight on a GPU with candle's `QMatMul`. The weight must not be empty.
-fn with_candles_kernels(
-    x: &Tensor,
-    weight: &Arc<QTensor>,
-    bias: Option<&Tensor>,
-) -> Result<Tensor> {
-    let (outputs, inputs) = weight.shape().dims2()?;
-    let shape = [&x.dims()[..x.rank() - 1], &[outputs]].concat();
-    if x.elem_count() == 0 {
-        return empty(&shape, x.dtype(), x.device());
-    }
-    // On Metal, candle's kernels read only F32, ignore the offset of a view, and read the weight
-    // once for each element of a third dimension. So the input becomes an F32 matrix at offset 0.
-    let mut rows = x.to_dtype(DType::F32)?.reshape(((), inputs))?;
-    if rows.layout().start_offset() > 0 {
-        rows = rows.force_contiguous()?;
-    }
-    let mut product = QMatMul::QTensor(weight.clone()).forward(&rows)?;
-    if let Some(bias) = bias {
-        product = product.broadcast_add(&bias.to_dtype(DType::F32)?)?;
-    }
-    product.to_dtype(x.dtype())?.reshape(shape)
 }
 
 impl Module for QuantizedLinear {

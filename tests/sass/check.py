@@ -7,6 +7,10 @@ describes the tensor-core kernels that were timed on an H200, as `ptxas` 12.9 bu
 today's must have the same matrix and copy instructions in its main loop, a loop of the same length
 within 2%, and no more spills. Its registers must allow as many blocks on a multiprocessor.
 The wide kernel for FP8 heads of 128, which has not been timed, may spill a few bytes too.
+
+The products with quantized weights have not been timed. Each has a loop for every layout of codes,
+which must load the codes and the activations 16 bytes at a time, and stay within a budget of
+instructions.
 """
 
 import csv
@@ -31,6 +35,14 @@ WIDEST_FP8 = re.compile(r"tensor_attention_wide_\w+_F8E4M3_128")
 # That kernel may spill up to this many bytes.
 WIDEST_FP8_SPILLS = 80
 
+QUANTIZED = re.compile(r"quantized_(matvec|mma)_(\w+)_(\d+)")
+# The bits of a code in each of `CODE_LAYOUTS`. A cell of 128 weights takes one load for each bit.
+CODE_BITS = [4, 5, 6, 8, 2, 3, 4, 3]
+# By the rows of a thread block, the most instructions of a cell in the shortest and longest loop.
+QUANTIZED_BUDGETS = {1: (770, 960), 4: (1390, 1660), 16: (680, 1000), 32: (750, 1080)}
+# A shorter loop than this unpacks no cell.
+CELL_WEIGHTS = 128
+
 
 @dataclass
 class Build:
@@ -41,6 +53,8 @@ class Build:
     stack_bytes: int
     # The opcodes of the innermost loop that holds every HMMA, if there is any.
     loop: list[str]
+    # For a quantized product, the opcodes of each loop over cells, with their modifiers.
+    cell_loops: list[list[str]]
 
 
 def run(*command: str | Path) -> str:
@@ -52,25 +66,47 @@ def number_in(pattern: str, text: str) -> int:
     return int(re.findall(pattern, text)[0])
 
 
+def loops_in(listing: str) -> list[list[str]]:
+    """The opcodes, with their modifiers, from the target of each backward branch to the branch."""
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?([\w.]+)([^;]*);", listing)
+    code = [(int(address, 16), opcode, operands) for address, opcode, operands in found]
+    jumps = [
+        (int(operands.split()[-1], 16), address)
+        for address, opcode, operands in code
+        if opcode.split(".")[0] == "BRA"
+    ]
+    return [
+        [opcode for address, opcode, _ in code if start <= address <= end]
+        for start, end in jumps
+        if start <= end
+    ]
+
+
+def count(prefix: str, loop: list[str]) -> int:
+    return sum(opcode.startswith(prefix) for opcode in loop)
+
+
 def main_loop(listing: str) -> list[str]:
-    code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?(\w+)([^;]*);", listing)
-    products = [int(address, 16) for address, opcode, _ in code if opcode == "HMMA"]
+    products = listing.count(" HMMA.")
     if not products:
         return []
-    jumps = [
-        (int(operands.split()[-1], 16), int(address, 16))
-        for address, opcode, operands in code
-        if opcode == "BRA"
+    loops = [loop for loop in loops_in(listing) if count("HMMA", loop) == products]
+    return [opcode.split(".")[0] for opcode in min(loops, key=len)]
+
+
+def cell_loops(listing: str) -> list[list[str]]:
+    return [
+        loop
+        for loop in loops_in(listing)
+        if len(loop) > CELL_WEIGHTS and count("LDG", loop) and not count("STG", loop)
     ]
-    loops = [(start, end) for start, end in jumps if start <= products[0] and products[-1] <= end]
-    start, end = min(loops, key=lambda loop: loop[1] - loop[0])
-    return [opcode for address, opcode, _ in code if start <= int(address, 16) <= end]
 
 
 def build(ptx: Path, card: str) -> Build:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         report = run(TOOLS / "ptxas", "--verbose", f"-arch={card}", ptx, "-o", cubin.name)
-        has_products = "mma.sync" in ptx.read_text()
+        is_quantized = QUANTIZED.fullmatch(ptx.stem)
+        has_products = is_quantized or "mma.sync" in ptx.read_text()
         listing = run(TOOLS / "cuobjdump", "-sass", cubin.name) if has_products else ""
     return Build(
         kernel=ptx.stem,
@@ -78,7 +114,8 @@ def build(ptx: Path, card: str) -> Build:
         registers=number_in(r"Used (\d+) registers", report),
         spilled_bytes=number_in(r"(\d+) bytes spill stores", report),
         stack_bytes=number_in(r"(\d+) bytes stack frame", report),
-        loop=main_loop(listing),
+        loop=[] if is_quantized else main_loop(listing),
+        cell_loops=cell_loops(listing) if is_quantized else [],
     )
 
 
@@ -102,8 +139,29 @@ def attention_faults(found: Build, measured: dict[str, str]) -> list[str]:
     return faults
 
 
+def quantized_faults(found: Build, kind: str, dtype: str, rows: int) -> list[str]:
+    faults = []
+    # A thread loads the 32 inputs of a cell for each of its rows: one in eight on tensor cores.
+    own_rows = rows // 8 if kind == "mma" else rows
+    input_loads = own_rows * (8 if dtype == "F32" else 4)
+    expected = sorted(bits + input_loads for bits in CODE_BITS)
+    loads = sorted(count("LDG.E.128", loop) for loop in found.cell_loops)
+    if loads != expected:
+        return [f"{loads} loads of 16 bytes in the loops, expected {expected}"]
+    products = {count("HMMA", loop) for loop in found.cell_loops}
+    if products != {2 * rows if kind == "mma" else 0}:
+        faults.append(f"{products} HMMA in the loops")
+    lengths = sorted(map(len, found.cell_loops))
+    shortest, longest = QUANTIZED_BUDGETS[rows]
+    if lengths[0] > shortest or lengths[-1] > longest:
+        faults.append(f"loops of {lengths}, expected at most {shortest} to {longest}")
+    return faults
+
+
 def other_faults(found: Build) -> list[str]:
     faults = []
+    if name := QUANTIZED.fullmatch(found.kernel):
+        faults += quantized_faults(found, name[1], name[2], int(name[3]))
     allowed = WIDEST_FP8_SPILLS if WIDEST_FP8.fullmatch(found.kernel) else 0
     if max(found.spilled_bytes, found.stack_bytes) > allowed:
         faults.append(f"{found.spilled_bytes} bytes spilled and {found.stack_bytes} on the stack")

@@ -29,6 +29,8 @@ mod prefixes;
 mod probabilities;
 mod processors;
 mod promises;
+#[cfg(gpu)]
+mod quantized_gpu;
 mod quantized_linear;
 mod random_sample;
 mod rms_norm;

@@ -220,15 +220,8 @@ fn extreme_rows_overflow_nothing_and_spoil_no_other() {
     });
 }
 
-/// The stand-in driver runs PTX, and candle's default kernels for CUDA are machine code.
-fn choose_kernels_that_run() {
-    #[cfg(feature = "cuda")]
-    candle_core::quantized::cuda::set_force_dmmv(crate::support::driver::is_stand_in());
-}
-
 #[test]
 fn every_device_takes_any_format_view_and_dtype() {
-    choose_kernels_that_run();
     on_every_device(|device| {
         for (format, dtype) in QUANTIZED.into_iter().zip(FLOATS.into_iter().cycle()) {
             let weight = weight(format, [8, 512], device)?;
@@ -236,8 +229,8 @@ fn every_device_takes_any_format_view_and_dtype() {
             let layer = QuantizedLinear::new(weight.clone(), Some(bias.clone()))?;
             let all = normal((4, 2, 512), dtype, 2, device)?;
             for x in [all.get(1)?.get(1)?, all.narrow(0, 1, 2)?, all.narrow(1, 1, 1)?] {
-                // candle's kernels may give one scale to 256 activations, and keep their sums in f16.
-                assert_within(1.0 / 127.0, &layer.forward(&x)?, &x, &weight, Some(&bias))?;
+                // A GPU may round each weight to BF16 instead, which moves it by 1/256 of itself.
+                assert_within(1.0 / 254.0, &layer.forward(&x)?, &x, &weight, Some(&bias))?;
             }
         }
         Ok(())
@@ -268,14 +261,7 @@ fn looked_up_rows_are_the_dequantized_ones() {
             let expected = table.index_select(&ids.to_device(&Device::Cpu)?.flatten_all()?, 0)?;
             let found = layer(format, [40, 512], device)?.embedding(&ids)?;
             assert_eq!((found.dims(), found.dtype()), (&[2, 3, 512][..], DType::F32));
-            // candle's GPU kernels fuse the multiplication with the minimum.
-            let tolerance = if on_the_host(device) { 0.0 } else { 1e-7 };
-            for (found, expected) in values(&found)?.into_iter().zip(values(&expected)?) {
-                assert!(
-                    (found - expected).abs() <= tolerance,
-                    "{format:?}: {found} for {expected}"
-                );
-            }
+            assert_eq!(values(&found)?, values(&expected)?, "{format:?}");
         }
         Ok(())
     });
@@ -283,7 +269,6 @@ fn looked_up_rows_are_the_dequantized_ones() {
 
 #[test]
 fn fused_layers_give_the_bits_of_their_parts() {
-    choose_kernels_that_run();
     on_every_device(|device| {
         let parts = [(Q4K, 33), (Q8_0, 0), (Q6K, 130), (F16, 3), (Q5_0, 5), (Q4_0, 1)];
         let parts = parts.map(|(format, outputs)| {
@@ -366,7 +351,13 @@ fn bad_arguments_are_refused() {
         assert_refused(small.forward(&zeros(&[32], DType::U32)?), &["`x`", "U32"]);
 
         let words = ["QuantizedLinear::embedding", "`ids` holds 2", "2 rows"];
-        assert_refused(small.embedding(&Tensor::new(&[1u32, 2], device)?), &words);
+        let past_the_end = small.embedding(&Tensor::new(&[1u32, 2], device)?);
+        if on_the_host(device) {
+            assert_refused(past_the_end, &words);
+        } else {
+            let is_nan = values(&past_the_end?)?.into_iter().map(f64::is_nan);
+            assert!(is_nan.eq([[false; 32], [true; 32]].concat()));
+        }
         assert_refused(small.embedding(&zeros(&[1], DType::F32)?), &["`ids`", "F32", "U32"]);
         let vast = zeros(&[1], DType::U32)?.broadcast_as(1usize << 50)?;
         assert_refused(small.embedding(&vast), &["`ids`", "fit in memory"]);

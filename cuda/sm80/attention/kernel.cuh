@@ -5,7 +5,6 @@
 // split of its keys. A block takes a piece of an item: rows that share a key head. It walks the keys in tiles,
 // which start at multiples of their size, and copies later tiles while it multiplies the current one.
 //
-//   instructions.cuh   the inline PTX
 //   tiling.cuh         the division of a piece among warps, and the layout of shared memory
 //   loads.cuh          from the cache to shared memory, and on to registers
 //   softmax.cuh        the arithmetic of one tile
@@ -18,7 +17,7 @@
 #include "../../../kernels/scoring.h"
 #include "../../../kernels/attention_common.h"
 
-#include "instructions.cuh"
+#include "../instructions.cuh"
 #include "tiling.cuh"
 #include "loads.cuh"
 #include "softmax.cuh"

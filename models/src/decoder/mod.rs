@@ -93,7 +93,7 @@ impl Decoder {
 
     /// Without `wanted`, there is a row for every token.
     fn logits(&self, ids: &Tensor, wanted: Option<&Tensor>, step: &mut Step<'_>) -> Result<Tensor> {
-        let mut x = self.embedding.embedding(ids)?.to_dtype(self.activation_dtype)?;
+        let mut x = self.embedding.embedding(ids, self.activation_dtype)?;
         if let Some(scale) = self.embedding_scale {
             x = (x * scale)?;
         }

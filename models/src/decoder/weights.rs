@@ -60,11 +60,11 @@ impl Projection {
         weights.projection(inputs, parts, Some(Tensor::cat(&biases, 0)?))
     }
 
-    /// The weight's rows with these numbers.
-    pub fn embedding(&self, ids: &Tensor) -> candle_core::Result<Tensor> {
+    /// The weight's rows with these numbers, in `dtype`.
+    pub fn embedding(&self, ids: &Tensor, dtype: DType) -> candle_core::Result<Tensor> {
         match self {
-            Self::Float(layer) => layer.weight().index_select(ids, 0),
-            Self::Quantized(layer) => layer.embedding(ids),
+            Self::Float(layer) => layer.weight().index_select(ids, 0)?.to_dtype(dtype),
+            Self::Quantized(layer) => layer.embedding_as(ids, dtype),
         }
     }
 

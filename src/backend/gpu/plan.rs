@@ -26,7 +26,7 @@ impl Grid {
 
 /// The number of 64-bit values that hold any kernel's parameter struct. This is far below what CUDA
 /// and Metal accept as inline arguments.
-const MAX_PARAM_U64S: usize = 40;
+const MAX_PARAM_U64S: usize = 46;
 
 /// One launch of a kernel, with its arguments.
 #[derive(Debug)]

@@ -30,6 +30,11 @@ impl Target {
     pub(crate) fn runs_sm80(&self) -> bool {
         matches!(self.back_end, BackEnd::Cuda { capability: 80.. })
     }
+
+    /// Whether candle has a matrix product in bf16 for the GPU.
+    pub(crate) fn has_bf16_matmul(&self) -> bool {
+        self.back_end == BackEnd::Metal || self.runs_sm80()
+    }
 }
 
 /// Targets for tests of plans, which need no GPU.

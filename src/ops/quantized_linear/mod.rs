@@ -1,5 +1,5 @@
 //! The linear layer, `x Wᵀ + b`, for a quantized `W`: its checks for every device, and its operator
-//! for the CPU. On a GPU the layer uses candle's kernels instead.
+//! for the CPU. `gpu` has the operators for CUDA and Metal.
 //!
 //! `tiles` repacks a weight's blocks into the layout that `tile` draws.
 //! In each call, `cpu` quantizes the input with `activations`, and has threads run `product` on the
@@ -7,6 +7,7 @@
 
 mod activations;
 mod cpu;
+pub(crate) mod gpu;
 mod product;
 #[cfg(test)]
 mod tests;
@@ -60,10 +61,8 @@ pub(crate) fn check_input(x: &Tensor, dims: [usize; 2], device: &Device) -> Resu
     FORWARD.on_device("x", x.device(), device)
 }
 
-/// Checks that `ids` are indices of rows in a weight of shape `[outputs, inputs]`, and returns them
-/// on the host.
-pub(crate) fn check_ids(ids: &Tensor, dims: [usize; 2], device: &Device) -> Result<Vec<u32>> {
-    let [outputs, inputs] = dims;
+/// Checks all but the values of `ids`, for a lookup in rows of `inputs` on `device`.
+pub(crate) fn check_ids(ids: &Tensor, inputs: usize, device: &Device) -> Result<()> {
     EMBEDDING.dtype("ids", ids, DType::U32)?;
     EMBEDDING.on_device("ids", ids.device(), device)?;
     backend::check_host_storage(ids)?;
@@ -71,7 +70,13 @@ pub(crate) fn check_ids(ids: &Tensor, dims: [usize; 2], device: &Device) -> Resu
     if !backend::cpu::fits_in_memory::<f32>(count.saturating_mul(inputs.max(2))) {
         return Err(EMBEDDING.wrong_shape("ids", ids, "rows that fit in memory"));
     }
-    let ids = if count == 0 { Vec::new() } else { backend::read_back(&ids.flatten_all()?)? };
+    Ok(())
+}
+
+/// Returns the values of `ids`, which has passed [`check_ids`], if all are below `outputs`.
+pub(crate) fn read_ids(ids: &Tensor, outputs: usize) -> Result<Vec<u32>> {
+    let ids =
+        if ids.elem_count() == 0 { Vec::new() } else { backend::read_back(&ids.flatten_all()?)? };
     match ids.iter().find(|&&id| id as usize >= outputs) {
         Some(id) => {
             let expected = format_args!("numbers below the weight's {outputs} rows");
@@ -79,6 +84,11 @@ pub(crate) fn check_ids(ids: &Tensor, dims: [usize; 2], device: &Device) -> Resu
         }
         None => Ok(ids),
     }
+}
+
+/// The values of a bias that has passed [`check_layer`]. Without a bias, there are none.
+pub(crate) fn bias_on_host(bias: Option<&Tensor>) -> Result<Vec<f32>> {
+    bias.map_or(Ok(Vec::new()), |bias| backend::read_back(&bias.to_dtype(DType::F32)?))
 }
 
 /// Repacks a CPU layer into tiles, or returns `None` if its weight is not quantized. The layer must
@@ -89,7 +99,7 @@ pub(crate) fn pack(
     bias: Option<&Tensor>,
 ) -> Result<Option<Weights>> {
     let Some(format) = FormatId::of(weight.format()) else { return Ok(None) };
-    let bias = bias.map_or(Ok(Vec::new()), |bias| bias.to_dtype(DType::F32)?.to_vec1())?;
+    let bias = bias_on_host(bias)?;
     Weights::pack(check, format, [weight.dims()[0], weight.dims()[1]], weight, bias).map(Some)
 }
 
@@ -111,7 +121,7 @@ fn multiply_with(dot: DotInstructions, x: &Tensor, weights: &[Arc<Weights>]) -> 
 }
 
 /// Dequantizes the weight's rows at `ids`, and returns them end to end. The indices must have come
-/// from [`check_ids`].
+/// from [`read_ids`].
 pub(crate) fn dequantize_rows(weights: &Weights, ids: &[u32]) -> Result<Vec<f32>> {
     let len = ids.len() * weights.inputs();
     let mut rows = zeroed(len).ok_or_else(|| {

@@ -2,11 +2,9 @@
 
 use std::sync::Mutex;
 
-use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Device, Error, Result, Tensor};
 use candle_decode::graph::{EagerReason, GraphRunner};
 use candle_decode::kv_cache::{Capacity, Step};
-use candle_decode::nn::QuantizedLinear;
 
 use super::model::{Model, Twins, VOCABULARY};
 
@@ -60,17 +58,6 @@ fn tables_that_the_host_makes_are_named() {
         reason_for(|_, step| step.read(0, step.sequences()[0].id).map(drop)),
         "Step::read",
     );
-}
-
-#[test]
-fn a_quantized_layer_is_named() {
-    candle_core::quantized::cuda::set_force_dmmv(crate::support::driver::is_stand_in());
-    let reason = reason_for(|logits, _| {
-        let x = Tensor::ones((1, 64), DType::F32, logits.device())?;
-        let layer = QuantizedLinear::new(QTensor::quantize(&x, GgmlDType::Q8_0)?, None)?;
-        x.apply(&layer).map(drop)
-    });
-    assert_holds(reason, "uses `QuantizedLinear`");
 }
 
 #[test]

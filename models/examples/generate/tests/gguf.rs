@@ -151,17 +151,72 @@ fn a_stop_string_of_byte_tokens_ends_the_answer_at_once() -> Result<()> {
 
 #[cfg(feature = "cuda")]
 #[test]
-fn on_cuda_a_quantized_file_runs_eagerly_and_agrees_with_the_cpu() -> Result<()> {
-    candle_core::quantized::cuda::set_force_dmmv(super::driver::is_stand_in());
+fn on_cuda_a_quantized_file_is_replayed_and_agrees_with_the_cpu() -> Result<()> {
     let flags = r#"--max-tokens 5 --logprobs --logit-bias {"300":100}"#;
     let on = |device| {
         run(&made_by_llama_cpp(PARTS[0]), "a", &format!("{flags} --raw --device {device}"))
     };
     let (found, _) = on("cuda --dtype f16")?;
-    assert_eq!((found.logprobs.len(), found.replayed_passes), (5, 0));
+    assert_eq!((found.logprobs.len(), found.replayed_passes), (5, 2));
     for (found, expected) in found.logprobs.iter().zip(on("cpu")?.0.logprobs) {
         let error = found["logprob"].as_f64().unwrap() - expected["logprob"].as_f64().unwrap();
         assert!(error.abs() < 0.1, "{found} for {expected}");
+    }
+    Ok(())
+}
+
+/// The kernels and the matrix products in the graph of a decode step, if the stand-in driver can count them.
+#[cfg(feature = "cuda")]
+fn launches_in_a_graph(path: &Path, sequences: usize) -> Result<Option<u64>> {
+    use candle_decode::graph::GraphRunner;
+    use candle_decode::kv_cache::{CacheConfig, KvCache, Step};
+
+    use super::driver::{counts, graph_counts, is_stand_in};
+
+    let device = Device::new_cuda(0)?;
+    let checkpoint = Checkpoint::open(path.to_str().unwrap())?;
+    let (config, decoder) = (checkpoint.config(), checkpoint.load(DType::BF16, &device, 32)?);
+    let capacity = Capacity::tokens(32 * sequences);
+    let mut cache =
+        KvCache::new(&CacheConfig::new(config.cache_layers(), DType::BF16, capacity), &device)?;
+    let scheduled = (0..sequences).map(|_| Ok((cache.add_sequence()?, 1)));
+    let scheduled = scheduled.collect::<Result<Vec<_>>>()?;
+    let pass = |ids: &Tensor, step: &mut Step<'_>| decoder.forward(ids, step);
+    // SAFETY: the pass borrows the weights, keeps nothing, and has a device of its own.
+    let mut runner = unsafe { GraphRunner::new(config.vocab_size, pass) };
+    let mut decode = |token| -> Result<u64> {
+        let mut step = cache.begin_step(&scheduled)?;
+        runner.forward(&vec![token; sequences], &mut step)?;
+        step.commit()?;
+        Ok(runner.replayed_passes() as u64)
+    };
+    // One step captures the graph, and one checks it.
+    assert_eq!([decode(1)?, decode(2)?, decode(3)?], [0, 0, 1]);
+    if !is_stand_in() {
+        return Ok(None);
+    }
+    let graphs = graph_counts()[0];
+    assert_eq!((decode(4)?, graph_counts()[0] - graphs), (2, 1));
+    // A graph holds what the pass launches, and the stand-in counts that only outside a graph.
+    let launches = || counts()[0] + graph_counts()[2];
+    let before = launches();
+    pass(&Tensor::new(vec![5u32; sequences], &device)?, &mut cache.begin_step(&scheduled)?)?;
+    Ok(Some(launches() - before))
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn on_cuda_a_quantized_decode_step_is_one_graph_with_the_launches_of_bf16() -> Result<()> {
+    let mut contents = Contents::read(&PARTS.map(made_by_llama_cpp))?;
+    for tensor in contents.tensors.values_mut().filter(|tensor| tensor.rank() == 2) {
+        *tensor = QTensor::quantize(&tensor.dequantize(&Device::Cpu)?, GgmlDType::BF16)?;
+    }
+    let in_bf16 = tempfile::NamedTempFile::new()?;
+    contents.write(in_bf16.path())?;
+    for sequences in [1, 3] {
+        let quantized = launches_in_a_graph(&made_by_llama_cpp(PARTS[0]), sequences)?;
+        assert_eq!(quantized, launches_in_a_graph(in_bf16.path(), sequences)?);
+        assert_ne!(quantized, Some(0));
     }
     Ok(())
 }

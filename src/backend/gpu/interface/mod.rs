@@ -6,11 +6,14 @@
 mod attention;
 mod buffers;
 mod cache;
+mod quantized;
 mod rows;
 mod sampling;
 mod tilings;
 
-pub(crate) use self::{attention::*, buffers::*, cache::*, rows::*, sampling::*, tilings::*};
+pub(crate) use self::{
+    attention::*, buffers::*, cache::*, quantized::*, rows::*, sampling::*, tilings::*,
+};
 
 /// Returns the text of `interface.h`, which declares the same constants and structs in C. It
 /// asserts each struct's size, and since neither side has padding, equal sizes mean equal offsets.
@@ -22,6 +25,8 @@ pub(crate) fn header() -> String {
         attention::declarations,
         tilings::declarations,
         sampling::declarations,
+        quantized::declarations,
+        quantized::code_layouts,
     ];
     parts.map(|part| part()).concat()
 }

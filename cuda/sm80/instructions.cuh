@@ -1,4 +1,4 @@
-// The inline PTX of tensor-core attention: asynchronous copies, matrix loads and matrix products.
+// The inline PTX of the tensor-core kernels: asynchronous copies, matrix loads and matrix products.
 
 // ---- Asynchronous copies from global to shared memory. Shared addresses have 32 bits.
 
