@@ -1,5 +1,5 @@
-//! Times operators and whole steps on a GPU, in bf16, and prints the table of `docs/performance.md` row by
-//! row.
+//! Times operators and whole steps on a GPU, in bf16 and Q4_K, and prints the table of
+//! `docs/performance.md` row by row.
 //!
 //! ```text
 //! cargo bench --features cuda --bench gpu -- decode   # arguments pick the rows whose names hold them
@@ -10,6 +10,7 @@
 
 mod data;
 mod operators;
+mod quantized;
 mod steps;
 mod table;
 mod timing;
@@ -22,6 +23,7 @@ fn main() -> anyhow::Result<()> {
     }
     let mut table = table::Table::start(device)?;
     operators::rows(&mut table);
+    quantized::rows(&mut table);
     steps::rows(&mut table);
     table.finish()
 }

@@ -1,22 +1,35 @@
 //! Whole steps of a Llama with random weights, greedy sampling and its read-back included.
 
 use anyhow::{Result, ensure};
+use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_decode::graph::GraphRunner;
 use candle_decode::kv_cache::{CacheConfig, Capacity, KvCache, Step};
 use candle_decode::sampler::{Sampler, SamplingParams};
-use candle_decode_models::{Config, Decoder};
+use candle_decode_fixtures::gguf::Contents;
+use candle_decode_models::{Checkpoint, Config, Decoder};
 use candle_nn::VarBuilder;
 use candle_nn::var_builder::SimpleBackend;
 use serde_json::json;
 
 use crate::data::{fill, normal};
+use crate::quantized::random_q4_k;
 use crate::table::Table;
 use crate::timing::wall;
 
-/// The name, the hidden and inner widths, the layers, and whether the embedding is tied.
-const MODELS: [(&str, [usize; 3], bool); 2] =
-    [("Llama-3.2-1B", [2048, 8192, 16], true), ("Llama-3.1-8B", [4096, 14_336, 32], false)];
+/// The name, the hidden and inner widths, the layers, whether the embedding is tied, and the weights.
+const MODELS: [(&str, [usize; 3], bool, Stored); 3] = [
+    ("Llama-3.2-1B", [2048, 8192, 16], true, Stored::Bf16),
+    ("Llama-3.1-8B", [4096, 14_336, 32], false, Stored::Bf16),
+    ("Llama-3.1-8B Q4_K", [4096, 14_336, 32], false, Stored::Q4K),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stored {
+    Bf16,
+    /// The model is loaded from a GGUF file, which is first written to the temporary folder.
+    Q4K,
+}
 
 struct RandomWeights;
 
@@ -50,17 +63,37 @@ struct Model {
 }
 
 impl Model {
-    fn new(table: &Table, [hidden, inner, layers]: [usize; 3], is_tied: bool) -> Result<Self> {
-        let (heads, kv_heads) = if table.is_smoke_test { (1, 1) } else { (32, 8) };
-        let config = Config::parse(&json!({
+    fn new(table: &Table, widths: [usize; 3], is_tied: bool, stored: Stored) -> Result<Self> {
+        let [hidden, inner, layers] = widths;
+        // A row of Q4_K has whole blocks of 256.
+        let (heads, kv_heads, inner) = match (table.is_smoke_test, stored) {
+            (true, Stored::Bf16) => (1, 1, table.size(inner)),
+            (true, Stored::Q4K) => (2, 1, 256),
+            (false, _) => (32, 8, inner),
+        };
+        let json = json!({
             "vocab_size": table.size(128_256), "hidden_size": hidden / 32 * heads,
-            "intermediate_size": table.size(inner), "num_hidden_layers": table.size(layers),
+            "intermediate_size": inner, "num_hidden_layers": table.size(layers),
             "num_attention_heads": heads, "num_key_value_heads": kv_heads, "tie_word_embeddings": is_tied,
             "max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "rope_theta": 5e5,
-        }))?;
-        let weights =
-            VarBuilder::from_backend(Box::new(RandomWeights), DType::BF16, table.device.clone());
-        Ok(Self { llama: Decoder::new(&config, &weights)?, config })
+        });
+        let (config, device) = (Config::parse(&json)?, &table.device);
+        if stored == Stored::Bf16 {
+            let weights =
+                VarBuilder::from_backend(Box::new(RandomWeights), DType::BF16, device.clone());
+            return Ok(Self { llama: Decoder::new(&config, &weights)?, config });
+        }
+        let file = tempfile::NamedTempFile::new()?;
+        let weight = |_: &str, dims: &[usize]| match dims {
+            [_] => Ok(QTensor::quantize(
+                &Tensor::ones(dims, DType::F32, &Device::Cpu)?,
+                GgmlDType::F32,
+            )?),
+            _ => random_q4_k(dims),
+        };
+        Contents::new(&json, weight)?.write(file.path())?;
+        let checkpoint = Checkpoint::open(&file.path().to_string_lossy())?;
+        Ok(Self { llama: checkpoint.load(DType::BF16, device, config.context)?, config })
     }
 
     /// No step is committed, so each has the same context.
@@ -109,12 +142,13 @@ impl Model {
 }
 
 pub fn rows(table: &mut Table) {
-    for (name, widths, is_tied) in MODELS {
+    for (name, widths, is_tied, stored) in MODELS {
         // The first row that is wanted makes the weights.
         let mut model = None;
         let mut row = |table: &mut Table, case: String, sizes, with_graphs| {
             table.row(&case, |table| {
-                let made = model.take().map_or_else(|| Model::new(table, widths, is_tied), Ok)?;
+                let made =
+                    model.take().map_or_else(|| Model::new(table, widths, is_tied, stored), Ok)?;
                 model.insert(made).time(table, sizes, with_graphs)
             });
         };
