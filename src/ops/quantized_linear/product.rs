@@ -60,8 +60,9 @@ impl<D: IntegerDot> Product<'_, D> {
     fn multiply_any_rows<const FORMAT: usize, const VECTORS: usize>(self) {
         match self.rows {
             // With the number of rows as a constant 1, the loops over rows vanish, and the unpacked
-            // codes go straight into their products.
-            1 => Self { rows: 1, ..self }.multiply::<FORMAT, VECTORS, 1>(),
+            // codes go straight into their products. Two vectors then fit any set of registers, and
+            // share each broadcast of the activations.
+            1 => Self { rows: 1, ..self }.multiply::<FORMAT, 2, 1>(),
             _ => self.multiply::<FORMAT, VECTORS, 3>(),
         }
     }
@@ -79,13 +80,20 @@ impl<D: IntegerDot> Product<'_, D> {
             for (tile, weights) in tiles.iter().enumerate() {
                 let weights = &weights[index / blocks * bytes..][..bytes];
                 let sums = &mut sums[tile * rows..][..rows];
+                let stored = Stored::new::<FORMAT>(weights, block);
                 let ahead = weights.as_ptr().wrapping_add(block * bytes / blocks + PREFETCH_BYTES);
-                for line in 0..(bytes / blocks).div_ceil(CACHE_LINE) {
-                    dot.simd().prefetch(ahead.wrapping_add(line * CACHE_LINE));
-                }
-                for slice in 0..TILE_OUTPUTS / (VECTORS * D::Simd::LANES) {
+                let slices = TILE_OUTPUTS / (VECTORS * D::Simd::LANES);
+                let lines_per_slice = (bytes / blocks).div_ceil(CACHE_LINE * slices);
+                for slice in 0..slices {
+                    // A burst of prefetches would stall on the processor's few buffers for misses, so they
+                    // are spread between the products.
+                    for line in 0..lines_per_slice {
+                        dot.simd().prefetch(
+                            ahead.wrapping_add((slice * lines_per_slice + line) * CACHE_LINE),
+                        );
+                    }
                     let first = slice * VECTORS * D::Simd::LANES;
-                    let unpacked = Unpacked::<D, FORMAT, VECTORS>::new(dot, weights, block, first);
+                    let unpacked = Unpacked::<D, FORMAT, VECTORS>::new(dot, &stored, first);
                     let (x_groups, x_rest) = x.as_chunks::<ROWS>();
                     let (sum_groups, sum_rest) = sums.as_chunks_mut::<ROWS>();
                     for group in 0..x_groups.len() {
@@ -97,6 +105,46 @@ impl<D: IntegerDot> Product<'_, D> {
                     }
                 }
             }
+        }
+    }
+}
+
+/// The fields of one block of a tile. Their lengths are constants, which spares the inner loops all checks
+/// of bounds. A field that the format lacks is empty.
+struct Stored<'a> {
+    scales: &'a [u8],
+    mins: &'a [u8],
+    /// Those of the block's one or two sub-blocks.
+    sub_scales: &'a [u8],
+    sub_mins: &'a [u8],
+    codes: &'a [u8],
+}
+
+impl<'a> Stored<'a> {
+    /// `weights` is one super-block of a tile, and `block` is an index within it.
+    #[inline(always)]
+    fn new<const FORMAT: usize>(weights: &'a [u8], block: usize) -> Self {
+        let format = const { ENCODINGS[FORMAT] };
+        let field = |is_there: bool, start: usize, len: usize| {
+            if is_there { &weights[start..][..len] } else { &[] }
+        };
+        let sub_blocks = BLOCK / format.sub_block;
+        let (first, factors) = (block * sub_blocks, sub_blocks * TILE_OUTPUTS);
+        let has_sub_mins = format.has_min && format.sub_scales == SubScales::Bytes;
+        Self {
+            scales: &weights[..format.min_offset()],
+            mins: field(format.has_min, format.min_offset(), 2 * TILE_OUTPUTS),
+            sub_scales: field(
+                format.sub_scales != SubScales::None,
+                format.sub_scale_offset(first),
+                factors,
+            ),
+            sub_mins: field(has_sub_mins, format.sub_min_offset(first), factors),
+            codes: field(
+                true,
+                format.codes_offset(block),
+                format.bits() as usize * CODE_LINE_BYTES,
+            ),
         }
     }
 }
@@ -128,26 +176,24 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
         levels => levels,
     };
 
-    /// Unpacks a block for the outputs from `first` on. `weights` is one super-block of a tile, and
-    /// `block` is an index within that super-block.
+    /// Unpacks a block for the outputs from `first` on.
     #[inline(always)]
-    fn new(dot: D, weights: &[u8], block: usize, first: usize) -> Self {
+    fn new(dot: D, stored: &Stored<'_>, first: usize) -> Self {
         let zeros = [[dot.simd().splat(0.0); 2]; VECTORS];
         let codes = [[dot.splat(0); QUADS]; VECTORS];
         let mut unpacked = Self { dot, first, codes, scales: zeros, mins: zeros };
         for vector in 0..VECTORS {
-            unpacked.load_codes(weights, block, vector);
-            unpacked.load_scales(weights, block, vector);
+            unpacked.load_codes(stored.codes, vector);
+            unpacked.load_scales(stored, vector);
         }
         unpacked
     }
 
     #[inline(always)]
-    fn load_codes(&mut self, weights: &[u8], block: usize, vector: usize) {
+    fn load_codes(&mut self, lines: &[u8], vector: usize) {
         let format = const { ENCODINGS[FORMAT] };
         let dot = self.dot;
         let output = self.first + vector * D::Simd::LANES;
-        let lines = &weights[format.codes_offset(block)..];
         for quad in 0..QUADS {
             // Planes do not overlap, so XOR merges them. Starting from the top bit of each byte
             // makes the same XOR flip that bit, for signed codes.
@@ -170,39 +216,40 @@ impl<D: IntegerDot, const FORMAT: usize, const VECTORS: usize> Unpacked<D, FORMA
     }
 
     #[inline(always)]
-    fn load_scales(&mut self, weights: &[u8], block: usize, vector: usize) {
+    fn load_scales(&mut self, stored: &Stored<'_>, vector: usize) {
         let format = const { ENCODINGS[FORMAT] };
         let dot = self.dot;
         let simd = dot.simd();
         let output = self.first + vector * D::Simd::LANES;
         let scale = match format.scale {
-            Scale::F16 => load::<_, f16>(simd, &weights[2 * output..]),
-            Scale::F32 => load::<_, f32>(simd, &weights[4 * output..]),
+            Scale::F16 => load::<_, f16>(simd, &stored.scales[2 * output..]),
+            Scale::F32 => load::<_, f32>(simd, &stored.scales[4 * output..]),
             // The byte becomes a float's exponent. That makes the smallest scale, 2⁻¹²⁸, which blocks of zeros
             // have, exactly zero: as a subnormal number it would be slow to multiply.
             Scale::E8M0 => {
-                let exponents = dot.shift_left(dot.load_signed_bytes(&weights[output..]), 23);
+                let exponents = dot.shift_left(dot.load_signed_bytes(&stored.scales[output..]), 23);
                 simd.mul(dot.as_floats(dot.and(exponents, dot.splat(0xff << 23))), simd.splat(0.5))
             }
         };
         let scale = simd.mul(scale, simd.splat(format.scale_factor));
         let min = match format.has_min {
-            true => load::<_, f16>(simd, &weights[format.min_offset() + 2 * output..]),
+            true => load::<_, f16>(simd, &stored.mins[2 * output..]),
             false => simd.splat(0.0),
         };
         for index in 0..Self::SUB_BLOCKS {
-            let sub_block = block * Self::SUB_BLOCKS + index;
+            let at = index * TILE_OUTPUTS + output;
             let (sub_scale, sub_min) = match format.sub_scales {
                 SubScales::None => (dot.splat(1), dot.splat(1)),
                 SubScales::Bytes => {
-                    // A format without a minimum ignores `mins`, so the optimiser drops that load.
-                    let scales = &weights[format.sub_scale_offset(sub_block) + output..];
-                    let mins = &weights[format.sub_min_offset(sub_block) + output..];
-                    (dot.load_signed_bytes(scales), dot.load_signed_bytes(mins))
+                    let sub_min = if format.has_min {
+                        dot.load_signed_bytes(&stored.sub_mins[at..])
+                    } else {
+                        dot.splat(0)
+                    };
+                    (dot.load_signed_bytes(&stored.sub_scales[at..]), sub_min)
                 }
                 SubScales::Nibbles => {
-                    let both = &weights[format.sub_scale_offset(sub_block) + output..];
-                    let both = dot.load_signed_bytes(both);
+                    let both = dot.load_signed_bytes(&stored.sub_scales[at..]);
                     (dot.and(both, dot.splat(15)), dot.and(dot.shift_right(both, 4), dot.splat(15)))
                 }
             };
