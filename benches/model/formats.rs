@@ -1,4 +1,5 @@
-//! Each format of weights beside llama.cpp, on random weights of Llama 3.2 1B's shape. Both read one file.
+//! GGUF files beside llama.cpp: those that are named, or one in each format with random weights of Llama 3.2
+//! 1B's shape. Both programs read the same file.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -26,7 +27,7 @@ const FORMATS: [GgmlDType; 5] =
 const CASES: [Case; 3] = [
     Case { name: "Decode", sequences: 1, context: 0, tokens: 24, prefill: false },
     Case { name: "16 sequences", sequences: 16, context: 4, tokens: 8, prefill: false },
-    Case { name: "Prefill of 256", sequences: 1, context: 0, tokens: 256, prefill: true },
+    Case { name: "Prefill of 512", sequences: 1, context: 0, tokens: 512, prefill: true },
 ];
 const CACHE_TOKENS: usize = 512;
 /// A matrix repeats this many quantized rows, since quantizing a billion weights would take minutes.
@@ -84,7 +85,8 @@ pub fn print_peak_memory(path: &Path) -> Result<()> {
     CASES
         .into_iter()
         .try_for_each(|case| with_case(&model, &mut cache, case, |ours| ours().map(drop)))?;
-    let config = Config::parse(&config_json())?;
+    let file = Checkpoint::open(&path.to_string_lossy())?;
+    let config = file.config();
     let token_bytes = config.layers() * 2 * config.kv_heads * config.head_dim * 2;
     let needed = path.metadata()?.len() as f64 + (CACHE_TOKENS * token_bytes) as f64;
     println!("{}", peak_bytes().map_or("?".into(), |peak| format!("{:.2}×", peak / needed)));
@@ -108,49 +110,65 @@ fn reads_per_second(words: &[u64], reads: usize) -> f64 {
     rate(reading::read_once).max(rate(reading::read_in_streams::<4, 16>))
 }
 
-/// `filters` pick formats by name.
-pub fn run(peer: Option<&LlamaCpp>, filters: &[String]) -> Result<()> {
+fn print_heading() {
     let names = CASES.map(|case| case.name).join(" | ");
     println!(
         "\n| Tokens per second, ours / llama.cpp's | {names} | Decode over the limit | Peak memory |"
     );
     println!("|---|--:|--:|--:|--:|--:|");
+}
+
+fn print_row(name: &str, path: &Path, peer: Option<&LlamaCpp>) -> Result<()> {
+    let (model, mut cache) = load(path)?;
+    // A decode step reads the whole file, as long as the embedding is the head.
+    let words = vec![1; path.metadata()?.len() as usize / 8];
+    let mut shares_of_the_limit = Vec::new();
+    print!("| {name} |");
+    for case in CASES {
+        let mut ours = Vec::new();
+        let mut theirs = Vec::new();
+        let mut flash_attention = None;
+        with_case(&model, &mut cache, case, |time_ours| {
+            for _ in 0..ROUNDS {
+                let rate = time_ours()?;
+                ours.push(rate);
+                if case.name == CASES[0].name {
+                    shares_of_the_limit.push(rate / reads_per_second(&words, case.tokens));
+                }
+                if let Some(peer) = peer {
+                    theirs.push(peer.best_rate(path, &mut flash_attention, case)?);
+                }
+            }
+            Ok(())
+        })?;
+        match [ours, theirs].map(median) {
+            [ours, theirs] if theirs.is_nan() => print!(" {ours:.1} |"),
+            [ours, theirs] => print!(" {ours:.1} / {theirs:.1}, **{:.2}×** |", ours / theirs),
+        }
+    }
+    println!(" {:.0}% | {} |", 100.0 * median(shares_of_the_limit), peak_memory(path)?);
+    Ok(())
+}
+
+pub fn run_files(peer: Option<&LlamaCpp>, paths: &[String]) -> Result<()> {
+    print_heading();
+    let mut paths = paths.iter().map(Path::new);
+    paths.try_for_each(|path| {
+        print_row(&path.file_stem().unwrap_or_default().to_string_lossy(), path, peer)
+    })
+}
+
+/// `filters` pick formats by name.
+pub fn run(peer: Option<&LlamaCpp>, filters: &[String]) -> Result<()> {
+    print_heading();
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("model.gguf");
     for format in FORMATS {
         let name = format!("{format:?}").replace('K', "_K");
-        if !filters.is_empty() && !filters.iter().any(|filter| name.eq_ignore_ascii_case(filter)) {
-            continue;
+        if filters.is_empty() || filters.iter().any(|filter| name.eq_ignore_ascii_case(filter)) {
+            write_model(&path, format)?;
+            print_row(&name, &path, peer)?;
         }
-        write_model(&path, format)?;
-        let (model, mut cache) = load(&path)?;
-        // A decode step reads the whole file, since the embedding is the head.
-        let words = vec![1; path.metadata()?.len() as usize / 8];
-        let mut shares_of_the_limit = Vec::new();
-        print!("| {name} |");
-        for case in CASES {
-            let mut ours = Vec::new();
-            let mut theirs = Vec::new();
-            let mut flash_attention = None;
-            with_case(&model, &mut cache, case, |time_ours| {
-                for _ in 0..ROUNDS {
-                    let rate = time_ours()?;
-                    ours.push(rate);
-                    if case.name == CASES[0].name {
-                        shares_of_the_limit.push(rate / reads_per_second(&words, case.tokens));
-                    }
-                    if let Some(peer) = peer {
-                        theirs.push(peer.best_rate(&path, &mut flash_attention, case)?);
-                    }
-                }
-                Ok(())
-            })?;
-            match [ours, theirs].map(median) {
-                [ours, theirs] if theirs.is_nan() => print!(" {ours:.1} |"),
-                [ours, theirs] => print!(" {ours:.1} / {theirs:.1}, **{:.2}×** |", ours / theirs),
-            }
-        }
-        println!(" {:.0}% | {} |", 100.0 * median(shares_of_the_limit), peak_memory(&path)?);
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Runs the benchmarks of an existing build of llama.cpp.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::utils::barrier_pool;
@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::Case;
 
 pub struct LlamaCpp {
-    /// Holds `llama-bench` and `llama-batched-bench`.
+    /// Holds `llama-bench`, `llama-batched-bench` and `llama-perplexity`.
     pub programs: PathBuf,
 }
 
@@ -45,21 +45,37 @@ impl LlamaCpp {
                 ("llama-batched-bench", format!("{size} --output-format jsonl"), "speed_tg")
             }
         };
-        let (threads, switch) =
-            (barrier_pool().n_workers() + 1, if flash_attention { "on" } else { "off" });
-        let mut command = Command::new(self.programs.join(program));
-        command.arg("-m").arg(model).args(format!("{flags} -t {threads} -fa {switch}").split(' '));
-        let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
-        ensure!(
-            output.status.success(),
-            "{command:?}: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        let printed = String::from_utf8(output.stdout)?;
+        let switch = if flash_attention { "on" } else { "off" };
+        let mut command = self.command(program, model, &format!("{flags} -fa {switch}"));
+        let printed = String::from_utf8(succeed(&mut command)?.stdout)?;
         let mut results =
             printed.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         results
             .find_map(|result| result[field].as_f64())
             .with_context(|| format!("{command:?} printed {printed}"))
     }
+
+    /// The perplexity of the text in the file `text`, in pieces of `piece` tokens.
+    pub fn perplexity(&self, model: &Path, text: &Path, piece: usize) -> Result<f64> {
+        let mut command =
+            self.command("llama-perplexity", model, &format!("-c {piece} -b {piece}"));
+        let log = String::from_utf8(succeed(command.arg("-f").arg(text))?.stderr)?;
+        let figure =
+            log.split_once("Final estimate: PPL = ").and_then(|(_, rest)| rest.split(' ').next());
+        Ok(figure.with_context(|| format!("{command:?} printed {log}"))?.parse()?)
+    }
+
+    /// The program gets as many threads as we have.
+    fn command(&self, program: &str, model: &Path, flags: &str) -> Command {
+        let threads = barrier_pool().n_workers() + 1;
+        let mut command = Command::new(self.programs.join(program));
+        command.arg("-m").arg(model).args(format!("{flags} -t {threads}").split(' '));
+        command
+    }
+}
+
+fn succeed(command: &mut Command) -> Result<Output> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(output)
 }

@@ -4,13 +4,15 @@
 //! ```text
 //! LLAMA_CPP=llama.cpp/build/bin cargo bench --bench model   # without it, ours alone
 //! cargo bench --bench model -- formats [Q4_0 ..]            # only the table of weight formats
-//! cargo bench --bench model -- perplexity FILE.gguf ..      # beside the dequantized weights'
+//! cargo bench --bench model -- files FILE.gguf ..           # the same table, for these files
+//! cargo bench --bench model -- perplexity FILE.gguf ..      # beside llama.cpp's
 //! cargo bench --bench model -- cache-dtypes                 # the perplexity with each
 //! cargo bench --bench model -- serving                      # the scheduler
 //! cargo bench --bench model -- threads                      # on cores that are shared
 //! ```
 //!
-//! `BENCH_MODEL` names another model. Other arguments pick the cases whose names hold them.
+//! `BENCH_MODEL` names another model, and `BENCH_SET` a narrower instruction set. Other
+//! arguments pick the cases whose names hold them.
 
 mod formats;
 mod llama_cpp;
@@ -23,7 +25,7 @@ mod stock;
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::quantized::GgmlDType;
 use candle_core::{DType, Device, Tensor};
 use candle_decode::kv_cache::{Capacity, KvCache, SequenceId};
@@ -134,6 +136,10 @@ fn peak_bytes() -> Option<f64> {
 }
 
 fn main() -> Result<()> {
+    reading::chosen_instruction_set().scope(run).context("this CPU lacks the chosen set")?
+}
+
+fn run() -> Result<()> {
     if let Some(path) = std::env::var_os(formats::MEASURED_FILE) {
         return formats::print_peak_memory(path.as_ref());
     }
@@ -150,7 +156,8 @@ fn main() -> Result<()> {
     match filters.first().map(String::as_str) {
         Some("serving") => serving::run(&name, &files),
         Some("formats") => formats::run(peer.as_ref(), &filters[1..]),
-        Some("perplexity") => perplexity::run(&filters[1..]),
+        Some("perplexity") => perplexity::run(peer.as_ref(), &filters[1..]),
+        Some("files") => formats::run_files(peer.as_ref(), &filters[1..]),
         Some("cache-dtypes") => perplexity::by_cache_dtype(&name),
         Some(_) => compare_real_model(&name, &files, peer.as_ref(), &filters),
         None => {

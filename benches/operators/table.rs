@@ -39,11 +39,7 @@ impl Table {
             Ok("cpu") | Err(_) => Device::Cpu,
             Ok(other) => candle_core::bail!("BENCH_DEVICE is {other}, expected cpu, cuda or metal"),
         };
-        let set = std::env::var("BENCH_SET").map_or(InstructionSet::active(), |name| {
-            let mut sets = InstructionSet::available();
-            let named = sets.find(|set| format!("{set:?}").eq_ignore_ascii_case(&name));
-            named.expect("BENCH_SET names an instruction set that this processor has")
-        });
+        let set = crate::reading::chosen_instruction_set();
         let criterion = Criterion::default()
             .warm_up_time(Duration::from_millis(40))
             .measurement_time(Duration::from_millis(120))

@@ -1,9 +1,10 @@
-//! The limit of anything that must read its data once.
+//! The limit of anything that must read its data once, and the conditions that all contenders share.
 
 use std::hint::black_box;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use candle_core::utils::barrier_pool;
+use candle_decode::InstructionSet;
 
 type Line = [u64; 8];
 
@@ -48,6 +49,14 @@ fn fetch(_line: *const Line) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
     }
+}
+
+/// The set that `BENCH_SET` names, or else the processor's widest.
+pub fn chosen_instruction_set() -> InstructionSet {
+    let Ok(name) = std::env::var("BENCH_SET") else { return InstructionSet::active() };
+    let named =
+        InstructionSet::available().find(|set| format!("{set:?}").eq_ignore_ascii_case(&name));
+    named.expect("BENCH_SET names an instruction set that this processor has")
 }
 
 /// Peers and limits get as many threads as candle's pool has, which ignores the cores that the process
