@@ -55,10 +55,19 @@ impl LlamaCpp {
             .with_context(|| format!("{command:?} printed {printed}"))
     }
 
-    /// The perplexity of the text in the file `text`, in pieces of `piece` tokens.
-    pub fn perplexity(&self, model: &Path, text: &Path, piece: usize) -> Result<f64> {
-        let mut command =
-            self.command("llama-perplexity", model, &format!("-c {piece} -b {piece}"));
+    /// The perplexity of the text in the file `text`, over its first `pieces` of `piece` tokens.
+    pub fn perplexity(
+        &self,
+        model: &Path,
+        text: &Path,
+        piece: usize,
+        pieces: usize,
+    ) -> Result<f64> {
+        let mut command = self.command(
+            "llama-perplexity",
+            model,
+            &format!("-c {piece} -b {piece} --chunks {pieces}"),
+        );
         let log = String::from_utf8(succeed(command.arg("-f").arg(text))?.stderr)?;
         let figure =
             log.split_once("Final estimate: PPL = ").and_then(|(_, rest)| rest.split(' ').next());

@@ -15,6 +15,8 @@ use crate::llama_cpp::LlamaCpp;
 /// A text that never changes.
 const TEXT: &str = include_str!("../../LICENSE-APACHE");
 const PIECE: usize = 256;
+/// Both sides score the same tokens, so a few pieces show a difference of a percent.
+const PIECES: usize = 4;
 
 fn text() -> String {
     TEXT.split_whitespace().collect::<Vec<_>>().join(" ")
@@ -24,13 +26,13 @@ fn text() -> String {
 fn pieces(model: &str) -> Result<Vec<Vec<u32>>> {
     let model = Model::open(&ModelOptions::new(model))?;
     let tokens = model.encode(&Prompt::Raw(text()))?;
-    let bos = Some(tokens[0]).filter(|&first| {
-        model.encode(&Prompt::Raw("0".into())).is_ok_and(|other| other[0] == first)
-    });
-    Ok(tokens
-        .chunks_exact(PIECE)
-        .map(|piece| [&[bos.unwrap_or(piece[0])], &piece[1..]].concat())
-        .collect())
+    // Two different texts begin with the same token only if the tokenizer adds it.
+    let has_bos = model.encode(&Prompt::Raw("0".into()))?[0] == tokens[0];
+    let mut pieces = Vec::from_iter(tokens.chunks_exact(PIECE).take(PIECES).map(<[u32]>::to_vec));
+    if has_bos {
+        pieces.iter_mut().for_each(|piece| piece[0] = tokens[0]);
+    }
+    Ok(pieces)
 }
 
 /// Safetensors are loaded in f32, so that only the cache and quantized weights round.
@@ -60,7 +62,7 @@ pub fn run(peer: Option<&LlamaCpp>, paths: &[String]) -> Result<()> {
     println!("| Perplexity | Ours | llama.cpp | Difference |\n|---|--:|--:|--:|");
     for path in paths {
         let ours = perplexity(path, DType::F16)?;
-        let theirs = peer.perplexity(path.as_ref(), text_file.path(), PIECE)?;
+        let theirs = peer.perplexity(path.as_ref(), text_file.path(), PIECE, PIECES)?;
         let name = Path::new(path).file_stem().unwrap_or_default().display();
         println!("| {name} | {ours:.3} | {theirs:.3} | {:+.2}% |", 100.0 * (ours / theirs - 1.0));
     }
