@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use candle_core::quantized::{GgmlDType, QStorage, QTensor};
@@ -29,6 +29,8 @@ const CASES: [Case; 3] = [
     Case { name: "16 sequences", sequences: 16, context: 4, tokens: 8, prefill: false },
     Case { name: "Prefill of 512", sequences: 1, context: 0, tokens: 512, prefill: true },
 ];
+/// A case that has run for this long has averaged its noise out, and gets no further turn.
+const ENOUGH_TIME: Duration = Duration::from_secs(45);
 const CACHE_TOKENS: usize = 512;
 /// A matrix repeats this many quantized rows, since quantizing a billion weights would take minutes.
 const DISTINCT_ROWS: usize = 64;
@@ -129,7 +131,8 @@ fn print_row(name: &str, path: &Path, peer: Option<&LlamaCpp>) -> Result<()> {
         let mut theirs = Vec::new();
         let mut flash_attention = None;
         with_case(&model, &mut cache, case, |time_ours| {
-            for _ in 0..ROUNDS {
+            let start = Instant::now();
+            for _ in (0..ROUNDS).take_while(|_| start.elapsed() < ENOUGH_TIME) {
                 let rate = time_ours()?;
                 ours.push(rate);
                 if case.name == CASES[0].name {
