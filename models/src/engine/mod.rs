@@ -81,8 +81,8 @@ impl Engine {
         }
         let pass = move |ids: &Tensor, step: &mut Step<'_>| decoder.forward(ids, step);
         // SAFETY: the pass owns the weights, which nothing else can reach or replace. It keeps no tensor, and
-        // uses only candle and candle-decode, whose `QuantizedLinear` the runner notices. The device, which
-        // the cache was checked to be on, is from `Device::new_cuda`, where each thread has its own stream.
+        // uses only candle and candle-decode, and no `QMatMul`. The device, which the cache was
+        // checked to be on, is from `Device::new_cuda`, where each thread has its own stream.
         let runner = unsafe { GraphRunner::new(vocabulary, pass) };
         let runner = if parts.options.no_graphs { runner.max_graphs(0) } else { runner };
         Ok(Self { model: model.clone(), scheduler, runner, answers: HashMap::new() })

@@ -1,6 +1,8 @@
 //! One revision of a model on the Hugging Face Hub. `hf-hub` fetches its files, into the cache that other
 //! programs use too.
 
+mod mirror;
+
 use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -11,6 +13,7 @@ use hf_hub::api::sync::{Api, ApiBuilder, ApiError};
 use hf_hub::{Cache, Repo, RepoType};
 use indicatif::ProgressBar;
 
+use self::mirror::MirroredFile;
 use super::files::{SINGLE_WEIGHTS, WEIGHTS_INDEX};
 use crate::console::one_line;
 
@@ -64,6 +67,8 @@ impl HubSettings {
 
 pub struct Snapshot {
     api: Api,
+    cache: Cache,
+    token: Option<String>,
     model: String,
     /// The model's folder in the cache.
     folder: PathBuf,
@@ -77,9 +82,12 @@ impl Snapshot {
     pub fn open(model: &str, settings: HubSettings) -> Result<Self> {
         let HubSettings { endpoint, cache, token, is_offline } = settings;
         let folder = cache.join(Repo::model(model.into()).folder_name());
-        let api = ApiBuilder::from_cache(Cache::new(cache)).with_endpoint(endpoint);
+        let cache = Cache::new(cache);
+        let api = ApiBuilder::from_cache(cache.clone()).with_endpoint(endpoint);
         let mut snapshot = Self {
-            api: api.with_token(token).build()?,
+            api: api.with_token(token.clone()).build()?,
+            cache,
+            token,
             model: model.into(),
             folder,
             commit: "main".into(),
@@ -128,9 +136,7 @@ impl Snapshot {
 
     fn commit_of_main(&self) -> Option<String> {
         let commit = std::fs::read_to_string(self.folder.join("refs/main")).ok()?;
-        let commit = commit.trim();
-        let is_hash = !commit.is_empty() && commit.bytes().all(|byte| byte.is_ascii_hexdigit());
-        is_hash.then(|| commit.to_owned())
+        Some(commit.trim().to_owned()).filter(|commit| is_hash(commit))
     }
 
     fn path(&self, kind: &str, name: &str) -> PathBuf {
@@ -144,12 +150,10 @@ impl Snapshot {
             !is_offline,
             "it is not in the cache, and HF_HUB_OFFLINE is set or the Hub has failed"
         );
-        let repo = Repo::with_revision(self.model.clone(), RepoType::Model, self.commit.clone());
-        let repo = self.api.repo(repo);
         let mut failures = 0;
         loop {
             let mut bar = Bar(ProgressBar::new(0));
-            let error = match repo.download_with_progress(name, &mut bar) {
+            let error = match self.attempt(name, &mut bar) {
                 Ok(path) => return discard_unless_whole(&path, bar.0.length()).map(|()| true),
                 // Another program is fetching the same file, and each attempt waits some seconds for it.
                 Err(ApiError::LockAcquisition(_)) => continue,
@@ -176,6 +180,21 @@ impl Snapshot {
         }
     }
 
+    fn attempt(&self, name: &str, bar: &mut Bar) -> Result<PathBuf, ApiError> {
+        let repo = Repo::with_revision(self.model.clone(), RepoType::Model, self.commit.clone());
+        let remote = self.api.repo(repo.clone());
+        match remote.download_with_progress(name, &mut *bar) {
+            Err(ApiError::MissingHeader(_)) => {
+                let url = remote.url(name);
+                let file = MirroredFile::ask(&url, self.token.as_deref())?;
+                let path = file.store(&self.folder, name, bar)?;
+                self.cache.repo(repo).create_ref(&file.commit)?;
+                Ok(path)
+            }
+            result => result,
+        }
+    }
+
     /// Takes a 404. The marker of an absent file binds every program that shares the cache, so it is written
     /// only if the Hub itself says that this commit lacks the file, and not for a proxy's 404.
     fn note_absence(&self, name: &str, response: &ureq::Response) -> Result<bool> {
@@ -191,6 +210,10 @@ impl Snapshot {
         }
         Ok(false)
     }
+}
+
+fn is_hash(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// `hf-hub` keeps whatever arrives, even from a server that breaks off silently or ignores a range.

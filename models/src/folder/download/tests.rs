@@ -27,6 +27,8 @@ enum Fault {
 struct Upstream {
     main: &'static str,
     fault: Fault,
+    /// Only an answer to `HEAD` names the commit and the file's hash.
+    is_mirror: bool,
     requests: usize,
 }
 
@@ -47,8 +49,9 @@ fn respond(mut stream: TcpStream, upstream: &Mutex<Upstream>) -> std::io::Result
     let commit = if parts[5] == "main" { upstream.main } else { parts[5] };
     let name = parts[6];
     let contents = commit.repeat(4);
-    let range =
-        head.iter().find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-')).unwrap();
+    let is_head = parts[0] == "head";
+    let range = head.iter().find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'));
+    let range = range.unwrap_or(("0", ""));
     let is_probe = !range.1.is_empty();
     let start =
         if upstream.fault == Fault::CutOnceAndNoRanges { 0 } else { range.0.parse().unwrap() };
@@ -69,10 +72,14 @@ fn respond(mut stream: TcpStream, upstream: &Mutex<Upstream>) -> std::io::Result
         _ => {
             headers += &format!("etag: \"{commit}{}\"\r\n", name.len());
             headers += &format!("content-range: bytes {start}-/{}\r\n", contents.len());
-            (206, body)
+            (if upstream.fault == Fault::CutOnceAndNoRanges { 200 } else { 206 }, body)
         }
     };
+    if upstream.is_mirror && !is_head {
+        headers.clear();
+    }
     let sent = match upstream.fault {
+        _ if is_head => 0,
         Fault::CutAfter(bytes) if !is_probe => bytes.min(body.len()),
         Fault::CutOnceAndNoRanges if !is_probe && range.0 == "0" => 3,
         _ => body.len(),
@@ -85,8 +92,12 @@ impl Mock {
     fn start() -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let endpoint = format!("http://{}", listener.local_addr()?);
-        let upstream =
-            Arc::new(Mutex::new(Upstream { main: "aa", fault: Fault::None, requests: 0 }));
+        let upstream = Arc::new(Mutex::new(Upstream {
+            main: "aa",
+            fault: Fault::None,
+            is_mirror: false,
+            requests: 0,
+        }));
         let served = upstream.clone();
         std::thread::spawn(move || {
             listener.incoming().flatten().for_each(|stream| _ = respond(stream, &served))
@@ -185,6 +196,26 @@ fn a_cut_download_resumes_and_a_spoiled_one_is_not_kept() -> Result<()> {
     mock.upstream().requests = 0;
     assert!(mock.fetch("../outside", false).is_err());
     assert_eq!(mock.upstream().requests, 0);
+    Ok(())
+}
+
+#[test]
+fn a_mirror_that_describes_files_only_for_head_serves_them_whole() -> Result<()> {
+    let mock = Mock::start()?;
+    mock.upstream().is_mirror = true;
+    assert_eq!(mock.fetch("config.json", false)?.as_deref(), Some("aaaaaaaa"));
+    mock.upstream().main = "bb";
+    assert_eq!(mock.fetch("missing", false)?, None);
+    for (fault, name) in [(Fault::CutAfter(3), "a"), (Fault::CutOnceAndNoRanges, "bc")] {
+        mock.upstream().fault = fault;
+        assert_eq!(mock.fetch(name, false)?.as_deref(), Some("aaaaaaaa"));
+        assert_eq!(mock.fetch(name, true)?.as_deref(), Some("aaaaaaaa"));
+    }
+
+    let mock = Mock::start()?;
+    mock.upstream().is_mirror = true;
+    mock.upstream().main = "..";
+    assert!(one_line(&mock.fetch("config.json", false).unwrap_err()).contains("invalid"));
     Ok(())
 }
 
