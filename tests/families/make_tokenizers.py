@@ -1,4 +1,4 @@
-"""Writes tokenizers.json: small tokenizers with various settings, and transformers' tokens for each.
+"""Writes tokenizers.json: tokenizers with various settings, and transformers' tokens for each.
 
     python tests/families/make_tokenizers.py
 """
@@ -18,7 +18,7 @@ LETTERS = list("abtolsendk<>/|fxu")
 FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
 
 
-def tokenizer(first: list[str], space: str, **steps: Any) -> dict[str, Any]:
+def tokenizer(first: list[str], space: str, **steps: object) -> dict[str, Any]:
     tokens = [*first, space, *LETTERS, "ab", f"{space}a"]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     added = [FLAGS | {"id": vocabulary[text], "content": text, "special": True} for text in first]

@@ -2,7 +2,7 @@
 
     python tests/gguf/make_formats.py
 
-tests/suite/weights.rs draws the same bytes. There are enough to reach every entry of every codebook.
+tests/suite/weights.rs draws the same bytes. They reach every entry of every codebook.
 """
 
 from pathlib import Path
